@@ -1,0 +1,63 @@
+#include "ps_core/kernels/integer_average.h"
+
+#include <cstring>
+
+namespace bps {
+namespace {
+
+__extension__ using Int128 = __int128;
+
+// Calls `visit` with a value of the type and one of its wide type.
+template <typename Visit>
+auto with_types(DType dtype, Visit visit) {
+  switch (dtype) {
+    case DType::kInt8:
+      return visit(int8_t{}, int32_t{});
+    case DType::kUInt8:
+      return visit(uint8_t{}, int32_t{});
+    case DType::kInt32:
+      return visit(int32_t{}, int64_t{});
+    default:
+      return visit(int64_t{}, Int128{});
+  }
+}
+
+template <typename In, typename Wide, typename Out>
+void add_and_divide(const Sum& sum, Wide divisor) {
+  for (size_t i = 0; i < sum.elements; ++i) {
+    Wide total = 0;
+    for (size_t input = 0; input < sum.input_count; ++input) {
+      In value;
+      std::memcpy(&value, sum.inputs[input] + i * sizeof value, sizeof value);
+      total += value;
+    }
+    const auto result = static_cast<Out>(total / divisor - (total % divisor < 0 ? 1 : 0));
+    std::memcpy(sum.output + i * sizeof result, &result, sizeof result);
+  }
+}
+
+}  // namespace
+
+size_t wide_size_of(DType dtype) {
+  return with_types(dtype, [](auto /*narrow*/, auto wide) { return sizeof wide; });
+}
+
+void sum_widening(const Sum& sum) {
+  with_types(sum.dtype, [&](auto narrow, auto wide) {
+    add_and_divide<decltype(narrow), decltype(wide), decltype(wide)>(sum, 1);
+  });
+}
+
+void average_integers(const Sum& sum, bool wide_inputs) {
+  with_types(sum.dtype, [&](auto narrow, auto wide) {
+    using Narrow = decltype(narrow);
+    using Wide = decltype(wide);
+    if (wide_inputs) {
+      add_and_divide<Wide, Wide, Narrow>(sum, static_cast<Wide>(sum.divisor));
+    } else {
+      add_and_divide<Narrow, Wide, Narrow>(sum, static_cast<Wide>(sum.divisor));
+    }
+  });
+}
+
+}  // namespace bps

@@ -1,0 +1,31 @@
+#include "ps_core/kernels/sum.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace bps {
+
+const std::vector<SumKernel>& sum_kernels() {
+  static const std::vector<SumKernel> kernels = [] {
+    std::vector<SumKernel> found;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      found.push_back({"avx512", sum_avx512});
+    }
+    unsigned unused = 0;
+    unsigned features = 0;
+    __get_cpuid(1, &unused, &unused, &features, &unused);
+    if (__builtin_cpu_supports("avx2") && (features & bit_F16C) != 0) {
+      found.push_back({"avx2", sum_avx2});
+    }
+#elif defined(__aarch64__)
+    found.push_back({"neon", sum_neon});
+#endif
+    found.push_back({"portable", sum_portable});
+    return found;
+  }();
+  return kernels;
+}
+
+}  // namespace bps

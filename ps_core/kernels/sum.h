@@ -1,0 +1,37 @@
+// Element-wise sums. Every kernel gives the same bits:
+//  - inputs are added in the order given, and the total is divided once;
+//  - fp16 and bf16 are added and divided in fp32, then rounded to nearest even;
+//  - every NaN comes out as the positive quiet NaN, since processors differ in which they keep;
+//  - integers wrap around.
+#pragma once
+
+#include <vector>
+
+#include "ps_core/kernels/dtype.h"
+
+namespace bps {
+
+struct Sum {
+  DType dtype;
+  const std::byte* const* inputs;  // No alignment is needed.
+  size_t input_count;              // At least one.
+  std::byte* output;               // May be one of the inputs.
+  size_t elements;
+  const float* weights = nullptr;  // A factor for each input. Only for fp16 and bf16.
+  uint32_t divisor = 1;            // Only for floating-point types.
+};
+
+struct SumKernel {
+  const char* name;
+  void (*run)(const Sum&);
+};
+
+// Those that this processor can run, fastest first.
+const std::vector<SumKernel>& sum_kernels();
+
+void sum_portable(const Sum& sum);
+void sum_avx2(const Sum& sum);
+void sum_avx512(const Sum& sum);
+void sum_neon(const Sum& sum);
+
+}  // namespace bps

@@ -1,0 +1,135 @@
+// The sum, written once over vectors of any width. Each kernel includes this under its own
+// instruction set, so nothing here may have external linkage or come from another header.
+//
+// `Isa` gives kBytes, the width of a vector, and the conversions widen_half and narrow_half.
+#pragma once
+
+namespace bps {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header)
+
+template <typename T, size_t kBytes>
+struct VectorOf {
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias.
+  typedef T Type __attribute__((vector_size(kBytes)));
+};
+template <typename T, size_t kBytes>
+using Vector = typename VectorOf<T, kBytes>::Type;
+
+template <typename To, typename From>
+To bits_as(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// A format says how elements lie in memory (Stored), and how they are added up (Total).
+template <typename Isa, typename T>
+struct Integers {
+  using Element = T;
+  using Stored = Vector<T, Isa::kBytes>;
+  using Total = Stored;
+  static constexpr bool kWeighted = false;
+  static Total widen(Stored stored) { return stored; }
+  static Stored finish(Total total, uint32_t /*divisor*/) { return total; }
+};
+
+template <typename Isa, typename T>
+struct Floats : Integers<Isa, T> {
+  using Total = Vector<T, Isa::kBytes>;
+  static Total finish(Total total, uint32_t divisor) {
+    const auto by = static_cast<T>(divisor);
+    // The reciprocal of a power of two is exact, and multiplying is much faster.
+    total = (divisor & (divisor - 1)) == 0 ? total * (1 / by) : total / by;
+    const Total nan = Total{} + static_cast<T>(__builtin_nan(""));
+    return total == total ? total : nan;  // NOLINT(misc-redundant-expression)
+  }
+};
+
+template <typename Isa>
+struct Halves {
+  using Element = uint16_t;
+  using Stored = Vector<uint16_t, Isa::kBytes / 2>;
+  using Total = Vector<float, Isa::kBytes>;
+  static constexpr bool kWeighted = true;
+  static Total widen(Stored stored) { return Isa::widen_half(stored); }
+  static Stored finish(Total total, uint32_t divisor) {
+    return Isa::narrow_half(Floats<Isa, float>::finish(total, divisor));
+  }
+};
+
+template <typename Isa>
+struct BrainFloats : Halves<Isa> {
+  using Stored = Vector<uint16_t, Isa::kBytes / 2>;
+  using Total = Vector<float, Isa::kBytes>;
+  using Bits = Vector<uint32_t, Isa::kBytes>;
+  static Total widen(Stored stored) {
+    return bits_as<Total>(__builtin_convertvector(stored, Bits) << 16);
+  }
+  static Stored finish(Total total, uint32_t divisor) {
+    const auto bits = bits_as<Bits>(Floats<Isa, float>::finish(total, divisor));
+    return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Stored);
+  }
+};
+
+// Sums kVectors vectors at `offset`, or only `bytes` of each.
+template <typename Format, size_t kVectors>
+__attribute__((always_inline)) inline void sum_block(const Sum& sum, size_t offset, size_t bytes) {
+  using Stored = typename Format::Stored;
+  typename Format::Total totals[kVectors];  // NOLINT(modernize-avoid-c-arrays)
+  size_t input = 0;
+  do {
+#pragma GCC unroll 4
+    for (size_t v = 0; v < kVectors; ++v) {
+      Stored stored{};
+      __builtin_memcpy(&stored, sum.inputs[input] + offset + v * sizeof stored, bytes);
+      auto value = Format::widen(stored);
+      if constexpr (Format::kWeighted) {
+        if (sum.weights != nullptr) value *= sum.weights[input];
+      }
+      totals[v] = input == 0 ? value : totals[v] + value;
+    }
+  } while (++input < sum.input_count);
+#pragma GCC unroll 4
+  for (size_t v = 0; v < kVectors; ++v) {
+    const Stored stored = Format::finish(totals[v], sum.divisor);
+    __builtin_memcpy(sum.output + offset + v * sizeof stored, &stored, bytes);
+  }
+}
+
+// By value, so that the compiler knows that no store changes the description.
+template <typename Format>
+void sum_format(const Sum sum) {
+  constexpr size_t kVector = sizeof(typename Format::Stored);
+  const size_t bytes = sum.elements * sizeof(typename Format::Element);
+  size_t offset = 0;
+  for (; offset + 4 * kVector <= bytes; offset += 4 * kVector) {
+    sum_block<Format, 4>(sum, offset, kVector);
+  }
+  for (; offset < bytes; offset += kVector) {
+    sum_block<Format, 1>(sum, offset, bytes - offset < kVector ? bytes - offset : kVector);
+  }
+}
+
+template <typename Isa>
+void sum_with(const Sum& sum) {
+  switch (sum.dtype) {
+    case DType::kFloat16:
+      return sum_format<Halves<Isa>>(sum);
+    case DType::kBFloat16:
+      return sum_format<BrainFloats<Isa>>(sum);
+    case DType::kFloat32:
+      return sum_format<Floats<Isa, float>>(sum);
+    case DType::kFloat64:
+      return sum_format<Floats<Isa, double>>(sum);
+    case DType::kInt8:  // Unsigned addition wraps to the same bits, and is defined.
+    case DType::kUInt8:
+      return sum_format<Integers<Isa, uint8_t>>(sum);
+    case DType::kInt32:
+      return sum_format<Integers<Isa, uint32_t>>(sum);
+    case DType::kInt64:
+      return sum_format<Integers<Isa, uint64_t>>(sum);
+  }
+}
+
+}  // namespace
+}  // namespace bps

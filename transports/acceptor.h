@@ -1,0 +1,28 @@
+// A listening socket, for any van that sets its links up over one.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <functional>
+
+#include "transports/poller.h"
+
+namespace bps {
+
+Fd open_socket(int family, int type);  // Non-blocking.
+
+class Acceptor final : Poller::Watcher {
+ public:
+  // `name` is the address as an error should show it.
+  Acceptor(Poller& poller, Fd socket, const sockaddr* address, socklen_t length,
+           const std::string& name, std::function<void(Fd)> accepted);
+  const Fd& socket() const { return socket_; }
+
+ private:
+  void on_ready(uint32_t events) override;
+
+  Fd socket_;
+  std::function<void(Fd)> accepted_;
+};
+
+}  // namespace bps

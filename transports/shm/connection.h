@@ -1,0 +1,48 @@
+// One shared-memory link. Its Unix socket hands over the memory, and afterwards only tells of the
+// peer's end.
+#pragma once
+
+#include <deque>
+
+#include "transports/poller.h"
+#include "transports/shm/segment.h"
+#include "transports/van.h"
+
+namespace bps::shm {
+
+class Connection final : public Link, Poller::Watcher {
+ public:
+  Connection(const VanContext& context, Fd socket);
+
+  void send(const Label& label, Buffer payload) override;
+  void close() override;
+
+  void offer_memory();  // The connecting side's part of the set-up.
+  bool closed() const { return !socket_.valid(); }
+  void fail(std::string reason);
+  bool progress();
+  bool arm();
+
+ private:
+  struct Outgoing {
+    Label label;
+    Buffer payload;
+  };
+
+  void on_ready(uint32_t events) override;
+  bool peer_is_our_user();
+  void take_memory();
+  void attach(const Fd& memory, size_t side, Fd doorbell, Fd peer_doorbell);
+  bool receive();
+
+  VanContext context_;
+  Fd socket_;
+  Fd doorbell_;
+  std::shared_ptr<Segment> segment_;
+  std::deque<Outgoing> backlog_;
+  bool armed_ = false;
+  bool unannounced_ = false;  // Messages were written since the reader was last woken.
+  std::string failure_;
+};
+
+}  // namespace bps::shm

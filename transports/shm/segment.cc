@@ -1,0 +1,122 @@
+#include "transports/shm/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "transports/poller.h"
+#include "transports/pool.h"
+
+// Each side sets its flag and then looks for work; the other adds work and then looks at the flag.
+// Sequentially consistent atomics make sure that at least one of them sees the other.
+
+namespace bps::shm {
+namespace {
+
+constexpr size_t kSmall = 224;
+
+bool take_flag(std::atomic<uint32_t>& flag) { return flag.load() != 0 && flag.exchange(0) != 0; }
+
+}  // namespace
+
+Fd Segment::create_memory() {
+  Fd memory = Fd::open_or_throw("create shared memory",
+                                [] { return memfd_create("byteps_like", MFD_CLOEXEC); });
+  if (ftruncate(memory.get(), 2 * sizeof(Channel)) != 0) throw_errno("size shared memory");
+  return memory;
+}
+
+bool Segment::is_memory(const Fd& memory) {
+  struct stat status{};
+  return fstat(memory.get(), &status) == 0 && status.st_size == 2 * sizeof(Channel);
+}
+
+Segment::Segment(const Fd& memory, size_t side, Fd peer_doorbell)
+    : mapping_(2 * sizeof(Channel), &memory),
+      out_(reinterpret_cast<Channel*>(mapping_.data())[side]),
+      in_(reinterpret_cast<Channel*>(mapping_.data())[1 - side]),
+      peer_doorbell_(std::move(peer_doorbell)) {
+  static_assert(sizeof(Entry::small) == kSmall && std::atomic<uint32_t>::is_always_lock_free);
+}
+
+bool Segment::has_room(size_t size) const {
+  return out_.written.load() - out_.read.load() < kEntries &&
+         (size <= kSmall || ~out_.busy_slots.load() != 0);
+}
+
+bool Segment::write(const Label& label, const Buffer& payload) {
+  if (!has_room(payload.size())) return false;
+  const uint32_t position = out_.written.load();
+  Entry& entry = out_.ring[position % kEntries];
+  entry.label = label;
+  entry.size = static_cast<uint32_t>(payload.size());
+  std::byte* target = entry.small.data();
+  if (payload.size() > kSmall) {
+    entry.slot = static_cast<uint32_t>(__builtin_ctz(~out_.busy_slots.load()));
+    out_.busy_slots.fetch_or(1U << entry.slot);
+    target = out_.slots[entry.slot].data();
+  }
+  if (!payload.empty()) std::memcpy(target, payload.data(), payload.size());
+  out_.written.store(position + 1);
+  return true;
+}
+
+void Segment::wake_reader() {
+  if (out_.written.load() != out_.read.load() && take_flag(out_.reader_asleep)) {
+    ring(peer_doorbell_);
+  }
+}
+
+bool Segment::readable() const { return in_.written.load() != in_.read.load(); }
+
+bool Segment::read(Pool& pool, Label& label, Buffer& payload) {
+  const uint32_t position = in_.read.load();
+  const Entry& entry = in_.ring[position % kEntries];
+  const uint32_t size = entry.size;
+  const uint32_t slot = entry.slot;
+  label = entry.label;
+  if (size <= kSmall) {
+    payload = pool.copy(entry.small.data(), size);
+  } else if (size > kMaxPayload || slot >= kSlots || loans_[slot].segment != nullptr) {
+    return false;
+  } else if (lent_ < kSlots / 2) {
+    ++lent_;
+    loans_[slot].segment = shared_from_this();
+    loans_[slot].slot = slot;
+    payload = Buffer(in_.slots[slot].data(), size, &loans_[slot]);
+  } else {
+    // The receiver may be holding its loans until a later message arrives.
+    payload = pool.copy(in_.slots[slot].data(), size);
+    free_slot(slot);
+  }
+  in_.read.store(position + 1);
+  return true;
+}
+
+void Segment::wake_writer() {
+  if (take_flag(in_.writer_blocked)) ring(peer_doorbell_);
+}
+
+void Segment::free_slot(uint32_t slot) {
+  in_.busy_slots.fetch_and(~(1U << slot));
+  wake_writer();
+}
+
+void Segment::Loan::returned() noexcept {
+  const std::shared_ptr<Segment> owner = std::move(segment);
+  --owner->lent_;
+  owner->free_slot(slot);
+}
+
+bool Segment::arm(const Buffer* blocked) {
+  in_.reader_asleep.store(1);
+  if (blocked != nullptr) out_.writer_blocked.store(1);
+  return !readable() && (blocked == nullptr || !has_room(blocked->size()));
+}
+
+void Segment::disarm() { in_.reader_asleep.store(0, std::memory_order_relaxed); }
+
+}  // namespace bps::shm

@@ -1,0 +1,122 @@
+#include "transports/tcp/tcp_van.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <optional>
+#include <stdexcept>
+#include <string_view>
+#include <unordered_set>
+
+#include "transports/acceptor.h"
+#include "transports/tcp/connection.h"
+
+namespace bps {
+namespace {
+
+using Address = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+Address parse(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  if (colon == std::string::npos ||
+      getaddrinfo(text.substr(0, colon).c_str(), text.c_str() + colon + 1, &hints, &found) != 0) {
+    throw std::invalid_argument("\"" + text + "\" is not an IP address and a port");
+  }
+  return {found, freeaddrinfo};
+}
+
+void set_option(const Fd& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+// BBR paces each connection by its own past rate and pauses to probe, and one late connection
+// holds up a sum for everybody. Any other choice of the administrator's stays. Reno is the one
+// algorithm that every user is allowed.
+void avoid_bbr(const Fd& socket) {
+  std::array<char, 16> current{};
+  socklen_t length = current.size();
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, current.data(), &length);
+  if (std::string_view(current.data(), 3) != "bbr") return;
+  for (const std::string_view name : {"cubic", "reno"}) {
+    const auto size = static_cast<socklen_t>(name.size());
+    if (setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), size) == 0) return;
+  }
+}
+
+class TcpVan final : public Van {
+ public:
+  explicit TcpVan(const VanContext& context) : shared_{context, {}, {}} {}
+  ~TcpVan() override {
+    for (const auto& connection : connections_) connection->close();
+  }
+
+  std::string listen(const std::string& where) override {
+    const Address address = parse(where);
+    Fd socket = open_tuned(address->ai_family);  // Accepted sockets inherit the options.
+    set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+    acceptor_.emplace(shared_.context.poller, std::move(socket), address->ai_addr,
+                      address->ai_addrlen, where, [this](Fd peer) { adopt(std::move(peer)); });
+    sockaddr_in6 bound{};  // The port lies at the same offset in both families.
+    socklen_t length = sizeof bound;
+    getsockname(acceptor_->socket().get(), reinterpret_cast<sockaddr*>(&bound), &length);
+    return where.substr(0, where.rfind(':') + 1) + std::to_string(ntohs(bound.sin6_port));
+  }
+
+  std::shared_ptr<Link> connect(const std::string& where) override {
+    const Address address = parse(where);
+    Fd socket = open_tuned(address->ai_family);
+    const int error = ::connect(socket.get(), address->ai_addr, address->ai_addrlen) ? errno : 0;
+    auto connection = adopt(std::move(socket));
+    if (error != 0 && error != EINPROGRESS) connection->fail(describe_errno(error));
+    return connection;
+  }
+
+  bool progress() override {
+    bool called = false;
+    while (!shared_.due.empty()) {
+      batch_.swap(shared_.due);
+      for (const auto& connection : batch_) {
+        called |= connection->attend();
+        if (connection->closed()) connections_.erase(connection);
+      }
+      batch_.clear();
+    }
+    return called;
+  }
+
+  bool arm() override { return shared_.due.empty(); }
+
+ private:
+  Fd open_tuned(int family) const {
+    Fd socket = open_socket(family, SOCK_STREAM);
+    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    const double timeout_ms = std::min(shared_.context.timeout_seconds * 1000, 2e9);
+    set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(timeout_ms));
+    avoid_bbr(socket);
+    return socket;
+  }
+
+  std::shared_ptr<tcp::Connection> adopt(Fd socket) {
+    return *connections_.insert(std::make_shared<tcp::Connection>(shared_, std::move(socket))).first;
+  }
+
+  tcp::Shared shared_;
+  std::unordered_set<std::shared_ptr<tcp::Connection>> connections_;
+  std::vector<std::shared_ptr<tcp::Connection>> batch_;
+  std::optional<Acceptor> acceptor_;
+};
+
+}  // namespace
+
+std::unique_ptr<Van> make_tcp_van(const VanContext& context) {
+  return std::make_unique<TcpVan>(context);
+}
+
+}  // namespace bps

@@ -1,0 +1,10 @@
+// Messages over TCP. Addresses are "IP:PORT", with a numeric IPv4 or IPv6 address.
+#pragma once
+
+#include "transports/van.h"
+
+namespace bps {
+
+std::unique_ptr<Van> make_tcp_van(const VanContext& context);
+
+}  // namespace bps

@@ -1,0 +1,68 @@
+// The transport interface: reliable, ordered messages between threads of different processes.
+//
+// A van, its links and its buffers belong to one thread. No call blocks. Callbacks run only inside
+// Poller::wait and Van::progress, and may call anything here.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+
+#include "transports/buffer.h"
+
+namespace bps {
+
+class Poller;
+class Pool;
+
+// Every van can size its receive slots by this.
+constexpr size_t kMaxPayload = size_t{512} << 10;
+
+using Label = std::array<std::byte, 24>;  // Travels with each payload, and means nothing to a van.
+
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  virtual ~Link() = default;
+  // Queues a message, also before the link is up. Those queued together leave together, at the
+  // next progress() at the latest. The van holds `payload` until its memory may be reused.
+  virtual void send(const Label& label, Buffer payload) = 0;
+  // Drops what is queued. No callback follows on this side, and later sends are ignored.
+  virtual void close() = 0;
+
+  int tag = -1;  // For the receiver's own use.
+};
+
+class Receiver {
+ public:
+  virtual ~Receiver() = default;
+  // Where a payload of `size` bytes is wanted, if anywhere. A van may deliver it elsewhere.
+  virtual Buffer destination(Link& /*link*/, const Label& /*label*/, size_t /*size*/) { return {}; }
+  // `payload` may be kept for any time: held payloads never stop a link.
+  virtual void on_message(Link& link, const Label& label, Buffer payload) = 0;
+  // The link broke, could not be made, or was closed by the peer after all that had left it.
+  virtual void on_closed(Link& link, const std::string& reason) = 0;
+};
+
+class Van {
+ public:
+  virtual ~Van() = default;
+  // Returns the address for peers to connect to. An accepted link shows with its first message.
+  virtual std::string listen(const std::string& where) = 0;
+  virtual std::shared_ptr<Link> connect(const std::string& address) = 0;
+  // Sends what is queued and reaps completions. True if it called the receiver.
+  virtual bool progress() = 0;
+  // Asks to be woken through the poller. False if there is work, so the thread must not sleep.
+  virtual bool arm() = 0;
+};
+
+struct VanContext {
+  Poller& poller;
+  Pool& pool;
+  Receiver& receiver;
+  double timeout_seconds;  // How long sent bytes may go unacknowledged.
+};
+
+// Throws std::invalid_argument for a name that this build lacks.
+std::unique_ptr<Van> make_van(const std::string& name, const VanContext& context);
+
+}  // namespace bps
