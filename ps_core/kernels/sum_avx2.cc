@@ -21,7 +21,8 @@ struct Avx2 {
     return _mm256_cvtph_ps(bits_as<__m128i>(halves));
   }
   static Vector<uint16_t, kBytes / 2> narrow_half(Vector<float, kBytes> floats) {
-    return bits_as<Vector<uint16_t, kBytes / 2>>(_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+    return bits_as<Vector<uint16_t, kBytes / 2>>(
+        _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
   }
 };
 

@@ -21,7 +21,8 @@ struct Avx512 {
     return _mm512_maskz_cvtph_ps(0xffff, bits_as<__m256i>(halves));
   }
   static Vector<uint16_t, kBytes / 2> narrow_half(Vector<float, kBytes> floats) {
-    return bits_as<Vector<uint16_t, kBytes / 2>>(_mm512_maskz_cvtps_ph(0xffff, floats, _MM_FROUND_TO_NEAREST_INT));
+    return bits_as<Vector<uint16_t, kBytes / 2>>(
+        _mm512_maskz_cvtps_ph(0xffff, floats, _MM_FROUND_TO_NEAREST_INT));
   }
 };
 

@@ -104,7 +104,8 @@ class TcpVan final : public Van {
   }
 
   std::shared_ptr<tcp::Connection> adopt(Fd socket) {
-    return *connections_.insert(std::make_shared<tcp::Connection>(shared_, std::move(socket))).first;
+    return *connections_.insert(std::make_shared<tcp::Connection>(shared_, std::move(socket)))
+                .first;
   }
 
   tcp::Shared shared_;

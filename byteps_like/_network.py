@@ -1,0 +1,79 @@
+"""Addresses: the scheduler's, this host's, and which processes share a machine."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+import sys
+import time
+from pathlib import Path
+
+from ._errors import ConfigError
+from ._settings import Settings
+
+_SIOCGIFADDR = 0x8915
+# A cluster's name service may learn of the scheduler only after its workers have started.
+_NAME_PATIENCE = 60.0
+
+
+def resolve(variable: str, host: str, patience: float = 0) -> str:
+    """The numeric address of `host`, IPv4 if it has one."""
+    deadline = time.monotonic() + patience
+    warned = False
+    while True:
+        try:
+            found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+        except (socket.gaierror, UnicodeError) as error:
+            problem = f"{variable} is {host!r}, which has no address: {error}."
+            if time.monotonic() >= deadline or isinstance(error, UnicodeError):
+                raise ConfigError(problem) from None
+        if not warned:
+            print(f"byteps_like: {problem} Trying for {patience:g} s.", file=sys.stderr)
+            warned = True
+        time.sleep(0.5)
+
+
+def scheduler_address(settings: Settings) -> str:
+    patience = min(_NAME_PATIENCE, settings.start_timeout)
+    return resolve("DMLC_PS_ROOT_URI", settings.scheduler_host, patience)
+
+
+def own_address(settings: Settings, scheduler: str) -> str:
+    """The address that this role listens on, and gives to its peers."""
+    if settings.node_host:
+        return resolve("DMLC_NODE_HOST", settings.node_host)
+    if settings.interface:
+        return _interface_address(settings.interface)
+    family = socket.AF_INET6 if ":" in scheduler else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((scheduler, settings.scheduler_port))  # Picks a route; sends nothing.
+        except OSError as error:
+            raise ConfigError(
+                f"DMLC_PS_ROOT_URI is {settings.scheduler_host}, to which this host has no route: "
+                f"{error.strerror}."
+            ) from None
+        return str(probe.getsockname()[0])
+
+
+def _interface_address(name: str) -> str:
+    known = [interface for _, interface in socket.if_nameindex()]
+    if name not in known:
+        raise ConfigError(f"DMLC_INTERFACE is {name!r}, but this host has only {', '.join(known)}.")
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", os.fsencode(name)))
+        except OSError:
+            raise ConfigError(
+                f"DMLC_INTERFACE is {name!r}, which has no IPv4 address. Set DMLC_NODE_HOST."
+            ) from None
+    return socket.inet_ntoa(reply[20:24])
+
+
+def machine_identity() -> str:
+    """Equal for processes that the shared-memory van can connect, whatever their host names."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"

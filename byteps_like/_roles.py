@@ -1,0 +1,164 @@
+"""Starts the core in each of its roles, from the settings."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import uuid
+from contextlib import suppress
+
+from . import _network
+from ._errors import ConfigError, Error
+from ._settings import Settings
+
+try:
+    from . import _core as core
+except ImportError as error:
+    raise ImportError(
+        f"byteps_like in {os.path.dirname(__file__)} has no working compiled core. If that is a "
+        "source checkout, run `pip install -e .` there, or start Python in another directory."
+    ) from error
+
+__all__ = ["core", "join", "report_early_failure", "serve", "start_local_scheduler"]
+
+_EARLY_FAILURE_PATIENCE = 5.0
+
+
+def _terms(settings: Settings) -> core.Terms:
+    servers = settings.servers if settings.distributed else 0
+    return core.Terms(settings.workers, servers, settings.van, settings.shared_memory)
+
+
+def _timeouts(settings: Settings) -> core.Timeouts:
+    return core.Timeouts(
+        settings.timeout, settings.start_timeout, settings.stall_warning, settings.stall_timeout
+    )
+
+
+def _lanes(settings: Settings) -> int:
+    """One thread moves some tens of Gbit/s. On a worker, most cores belong to the model."""
+    cores = len(os.sched_getaffinity(0))
+    if settings.role == "server":
+        return settings.server_threads or min(max(cores // 2, 1), 16)
+    return settings.worker_threads or min(max(cores // settings.local_size // 4, 1), 8)
+
+
+def _local_scheduler(settings: Settings, generation: int) -> core.ControlAddress:
+    launch = settings.launch or f"port{settings.scheduler_port}"
+    return core.ControlAddress("shm", f"byteps_like-{os.geteuid()}-{launch}-{generation}")
+
+
+def start_local_scheduler(settings: Settings, generation: int) -> core.Scheduler | None:
+    """A job of one worker has no scheduler process: its first rank runs one on a thread."""
+    if settings.distributed or settings.local_size == 1 or settings.local_rank != 0:
+        return None
+    address = _local_scheduler(settings, generation)
+    try:
+        return core.Scheduler(_terms(settings), address, _timeouts(settings))
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise Error(f"Rank 0 {error.strerror}.") from None
+        raise ConfigError(
+            "Another process on this machine has BYTEPS_LOCAL_RANK=0. Start each job with "
+            "`bps run` or `bpslaunch`, or give each its own DMLC_PS_ROOT_PORT."
+        ) from None
+
+
+def _member(settings: Settings, place: str) -> core.Member:
+    machine = _network.machine_identity()
+    if settings.role == "server":
+        return core.Member(True, -1, -1, 0, 1, "", machine, place)
+    on_its_own = settings.local_size == 1 and settings.worker_id is None
+    return core.Member(
+        is_server=False,
+        worker_id=-1 if settings.worker_id is None else settings.worker_id,
+        rank=-1 if settings.global_rank is None else settings.global_rank,
+        local_rank=settings.local_rank,
+        local_size=settings.local_size,
+        launch=settings.launch or (uuid.uuid4().hex if on_its_own else machine),
+        machine=machine,
+        place=place,
+    )
+
+
+def _lane_addresses(settings: Settings, address: str) -> list[str]:
+    count = _lanes(settings)
+    if not settings.port:
+        return [f"{address}:0"] * count
+    first = settings.port + (settings.local_rank * count if settings.role == "worker" else 0)
+    if first + count > 1 << 16:
+        raise ConfigError(f"DMLC_PORT is {settings.port}, which leaves too few ports above it.")
+    return [f"{address}:{first + lane}" for lane in range(count)]
+
+
+def join(settings: Settings, generation: int = 0) -> core.Node:
+    """Begin to join the job as a rank or a server. `generation` counts earlier jobs here."""
+    core.set_log_level(getattr(core.Level, settings.log_level))
+    place = socket.gethostname()
+    if settings.distributed:
+        scheduler_ip = _network.scheduler_address(settings)
+        address = _network.own_address(settings, scheduler_ip)
+        where = f"{scheduler_ip}:{settings.scheduler_port}"
+        scheduler = core.ControlAddress("tcp", where)
+        name = f"the scheduler at {where} (DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT)"
+        place, lanes = f"{place}, {address}", _lane_addresses(settings, address)
+    elif settings.local_size > 1:
+        scheduler = _local_scheduler(settings, generation)
+        name, lanes = f"worker rank 0 ({place})", [""] * _lanes(settings)
+    else:
+        scheduler, name, lanes = core.ControlAddress("", ""), "", []
+    member = _member(settings, place)
+    try:
+        return core.Node(
+            _terms(settings),
+            member,
+            _timeouts(settings),
+            scheduler,
+            name,
+            lanes,
+            settings.failure_pipe,
+        )
+    except OSError as error:
+        raise _listening_error(error, "DMLC_PORT", "DMLC_NODE_HOST") from None
+
+
+def _listening_error(error: OSError, port_variable: str, address_variable: str) -> Error:
+    problem = f"This role {error.strerror}."
+    if error.errno in (errno.EADDRINUSE, errno.EACCES):
+        return ConfigError(f"{problem} Choose another {port_variable}.")
+    if error.errno == errno.EADDRNOTAVAIL:
+        return ConfigError(f"{problem} {address_variable} must be an address of this host.")
+    return Error(problem)
+
+
+def _start_scheduler(settings: Settings) -> core.Scheduler:
+    core.set_log_level(getattr(core.Level, settings.log_level))
+    address = "0.0.0.0" if settings.listen_everywhere else _network.scheduler_address(settings)
+    where = core.ControlAddress("tcp", f"{address}:{settings.scheduler_port}")
+    try:
+        return core.Scheduler(_terms(settings), where, _timeouts(settings))
+    except OSError as error:
+        raise _listening_error(
+            error, "DMLC_PS_ROOT_PORT", "Unless DMLC_USE_KUBERNETES=1, DMLC_PS_ROOT_URI"
+        ) from None
+
+
+def serve(settings: Settings) -> None:
+    """Be the scheduler or a server until the job ends."""
+    if settings.role == "worker":
+        raise ConfigError("DMLC_ROLE must be server or scheduler to serve.")
+    if not settings.distributed:
+        return
+    if settings.role == "scheduler":
+        _start_scheduler(settings).wait_ended()
+    else:
+        join(settings).wait_ended()
+
+
+def report_early_failure(settings: Settings, message: str) -> None:
+    """Spare the other hosts the wait for a worker whose ranks will never join."""
+    with suppress(ConfigError):
+        address = _network.resolve("DMLC_PS_ROOT_URI", settings.scheduler_host)
+        scheduler = core.ControlAddress("tcp", f"{address}:{settings.scheduler_port}")
+        core.report_early_failure(scheduler, message, _EARLY_FAILURE_PATIENCE)

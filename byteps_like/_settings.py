@@ -1,0 +1,179 @@
+"""Every environment variable that a role reads, parsed and checked in one place."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from ._errors import ConfigError
+
+T = TypeVar("T")
+
+
+# A parser raises ValueError with what it would have accepted.
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,19}", text) or not lowest <= int(text) <= highest:
+            raise ValueError(f"a whole number from {lowest} to {highest}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(lowest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not lowest <= value <= 1e9:
+            raise ValueError(f"a number of seconds, at least {lowest:g}")
+        return value
+
+    return parse
+
+
+def _one_of(meanings: Mapping[str, T]) -> Callable[[str], T]:
+    def parse(text: str) -> T:
+        if text.lower() not in meanings:
+            raise ValueError("one of " + ", ".join(meanings))
+        return meanings[text.lower()]
+
+    return parse
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?", text):
+        raise ValueError("a host name or an IP address, with no scheme and no port")
+    return text.strip("[]")
+
+
+switch = _one_of({"0": False, "1": True, "false": False, "true": True})
+_port = whole_number(1, 65535)
+_role = _one_of({name: name for name in ("worker", "server", "scheduler")})
+_van = _one_of(
+    {"0": "tcp", "zmq": "tcp", "multivan": "tcp", "1": "verbs", "ibverbs": "verbs"}
+    | {"fabric": "fabric", "ucx": "ucx"}
+)
+_log_level = _one_of(
+    {"trace": "INFO", "debug": "INFO", "info": "INFO", "warning": "WARNING"}
+    | {"error": "SILENT", "fatal": "SILENT"}
+)
+
+
+def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[str], T], default: T) -> T:
+    """An empty variable counts as unset."""
+    text = environ.get(name, "").strip()
+    try:
+        return parse(text) if text else default
+    except ValueError as error:
+        raise ConfigError(f"{name} is {text!r}, but must be {error}.") from None
+
+
+def _variable(name: str, parse: Callable[[str], object], default: object = None) -> Any:
+    return field(default=default, metadata={"name": name, "parse": parse})
+
+
+@dataclass(frozen=True)
+class Settings:
+    role: str = _variable("DMLC_ROLE", _role, "worker")
+    workers: int = _variable("DMLC_NUM_WORKER", whole_number(1, 1 << 16), 1)
+    servers: int = _variable("DMLC_NUM_SERVER", whole_number(0, 1 << 16), 0)
+    scheduler_host: str = _variable("DMLC_PS_ROOT_URI", _host, "")
+    scheduler_port: int = _variable("DMLC_PS_ROOT_PORT", _port, 0)
+    worker_id: int | None = _variable("DMLC_WORKER_ID", whole_number(0, 1 << 16))
+    local_size: int = _variable("BYTEPS_LOCAL_SIZE", whole_number(1, 4096), 1)
+    local_rank: int = _variable("BYTEPS_LOCAL_RANK", whole_number(0, 4095), 0)
+    global_rank: int | None = _variable("BYTEPS_GLOBAL_RANK", whole_number(0, 1 << 30))
+    force_distributed: bool = _variable("BYTEPS_FORCE_DISTRIBUTED", switch, False)
+
+    van: str = _variable("DMLC_ENABLE_RDMA", _van, "tcp")
+    shared_memory: bool = _variable("BYTEPS_ENABLE_IPC", switch, True)
+    node_host: str = _variable("DMLC_NODE_HOST", _host, "")
+    interface: str = _variable("DMLC_INTERFACE", str, "")
+    port: int = _variable("DMLC_PORT", whole_number(0, 65535), 0)
+    listen_everywhere: bool = _variable("DMLC_USE_KUBERNETES", switch, False)
+
+    timeout: float = _variable("BYTEPS_TIMEOUT", _seconds(1), 60.0)
+    start_timeout: float = _variable("BYTEPS_START_TIMEOUT", _seconds(1), 600.0)
+    stall_warning: float = _variable("BYTEPS_STALL_WARNING", _seconds(0), 60.0)
+    stall_timeout: float = _variable("BYTEPS_STALL_TIMEOUT", _seconds(0), 1800.0)
+
+    worker_threads: int | None = _variable("BYTEPS_IO_THREADS", whole_number(1, 64))
+    server_threads: int | None = _variable("BYTEPS_SERVER_ENGINE_THREAD", whole_number(1, 64))
+    log_level: str = _variable("BYTEPS_LOG_LEVEL", _log_level, "WARNING")
+
+    # From a launcher to its ranks.
+    launch: str = _variable("_BYTEPS_LAUNCH", str, "")
+    failure_pipe: str = _variable("_BYTEPS_FAILURE_PIPE", str, "")
+
+    @property
+    def distributed(self) -> bool:
+        """Whether the job has a scheduler process."""
+        return self.workers > 1 or self.force_distributed
+
+
+VARIABLES = {entry.name: entry.metadata["name"] for entry in fields(Settings)}
+
+# Ignoring these would give the user something other than what they asked for.
+UNSUPPORTED = {
+    "BYTEPS_ENABLE_ASYNC": "asynchronous training",
+    "BYTEPS_JOB_TOKEN": "authentication",
+    "DMLC_ENABLE_UCX": "UCX van",
+}
+
+
+def read_settings(environ: Mapping[str, str]) -> Settings:
+    settings = Settings(
+        **{
+            entry.name: read_variable(
+                environ, entry.metadata["name"], entry.metadata["parse"], entry.default
+            )
+            for entry in fields(Settings)
+        }
+    )
+    given = {name for name, value in environ.items() if value.strip()}
+    _check_complete(settings, given)
+    _check_consistent(settings)
+    for name, feature in UNSUPPORTED.items():
+        if name in given and environ[name].strip() != "0":
+            raise ConfigError(f"{name} is set, but this version has no {feature}. Unset it.")
+    return settings
+
+
+def _check_complete(settings: Settings, given: set[str]) -> None:
+    def require(name: str, meaning: str) -> None:
+        if name not in given:
+            raise ConfigError(f"{name} is not set. Set it to {meaning}.")
+
+    # Without this, each host of a job that forgot the variable would train alone, in silence.
+    if given & {"DMLC_ROLE", "DMLC_PS_ROOT_URI", "DMLC_WORKER_ID"}:
+        require("DMLC_NUM_WORKER", "the number of worker hosts")
+    if settings.distributed:
+        require("DMLC_PS_ROOT_URI", "the scheduler's host name or address")
+        require("DMLC_PS_ROOT_PORT", "the scheduler's port")
+    if "BYTEPS_LOCAL_RANK" in given:
+        require("BYTEPS_LOCAL_SIZE", "the number of ranks on this worker")
+
+
+def _check_consistent(settings: Settings) -> None:
+    def below(small: str, large: str) -> None:
+        value, limit = getattr(settings, small), getattr(settings, large)
+        if value is not None and value >= limit:
+            raise ConfigError(
+                f"{VARIABLES[small]} is {value}, but must be below {VARIABLES[large]}={limit}."
+            )
+
+    if settings.role == "worker":
+        below("worker_id", "workers")
+        below("local_rank", "local_size")
+    if settings.role == "server" and settings.distributed and settings.servers == 0:
+        raise ConfigError("DMLC_ROLE is server, but DMLC_NUM_SERVER is 0 or not set.")
+    if settings.van != "tcp" and settings.distributed:
+        raise ConfigError(
+            f"DMLC_ENABLE_RDMA asks for the {settings.van} van, which this version does not have. "
+            "Unset it to use TCP."
+        )

@@ -1,0 +1,68 @@
+"""Gives every rank the root's model and optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import _operations
+from .._basics import rank
+from .._errors import MismatchError
+from .._objects import broadcast_object
+from . import _tensors
+
+
+def broadcast_parameters(
+    params: Mapping[Any, Any] | Iterable[Any], root_rank: int, prefix: str = "Parameter."
+) -> None:
+    """Overwrite tensors with the root's: a dict, or a list of tensors or of (name, tensor)."""
+    _operations.broadcast_named(params, root_rank, prefix, _tensors.in_place)
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """Stands for a tensor, which travels outside the pickle."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return replacement(value)
+    if isinstance(value, dict):
+        return {key: _replace(item, kind, replacement) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_replace(item, kind, replacement) for item in value)
+    return value
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter."
+) -> None:
+    """Give every rank the root's state and options, also if only the root has any state yet."""
+    tensors: list[torch.Tensor] = []
+
+    def take_out(tensor: torch.Tensor) -> _Blank:
+        tensors.append(tensor)
+        return _Blank(tuple(tensor.shape), tensor.dtype)
+
+    def make_room(blank: _Blank) -> torch.Tensor:
+        tensors.append(torch.empty(blank.shape, dtype=blank.dtype, device="cpu"))
+        return tensors[-1]
+
+    is_root = rank() == root_rank
+    shapes = [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
+    outline = _replace(optimizer.state_dict(), torch.Tensor, take_out) if is_root else None
+    outline, root_shapes = broadcast_object((outline, shapes), root_rank, f"{prefix}optimizer")
+    state = _replace(outline, _Blank, make_room) if not is_root else None
+    broadcast_parameters(tensors, root_rank, f"{prefix}optimizer.")
+    if shapes != root_shapes:
+        raise MismatchError(
+            f"The optimizer of rank {rank()} has other parameters than that of rank {root_rank}."
+        )
+    if state is not None:
+        optimizer.load_state_dict(state)

@@ -1,0 +1,36 @@
+"""What a tensor becomes on the wire."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import torch
+
+__all__ = ["Compression", "Compressor"]
+
+
+class Compressor(Protocol):
+    def compress(self, tensor: torch.Tensor, /) -> tuple[torch.Tensor, Any]:
+        """Return the tensor to send, and whatever `decompress` needs."""
+
+    def decompress(self, tensor: torch.Tensor, ctx: Any, /) -> torch.Tensor: ...
+
+
+class _Cast:
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        self._dtype = dtype
+
+    def compress(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        if self._dtype is None or not tensor.is_floating_point():
+            return tensor, None
+        return tensor.to(self._dtype), tensor.dtype
+
+    def decompress(self, tensor: torch.Tensor, ctx: Any) -> torch.Tensor:
+        return tensor if ctx is None else tensor.to(ctx)
+
+
+class Compression:
+    """`none` sends a tensor as it is. `fp16` rounds floating-point types to float16."""
+
+    none: Compressor = _Cast(None)
+    fp16: Compressor = _Cast(torch.float16)

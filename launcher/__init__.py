@@ -1,0 +1,1 @@
+"""The commands `bps` and `bpslaunch`. Installed as byteps_like._launcher."""

@@ -1,0 +1,70 @@
+// The control messages, and a thread's means to exchange them.
+#pragma once
+
+#include "ps_core/wire.h"
+#include "transports/poller.h"
+#include "transports/van.h"
+
+namespace bps {
+
+// Fields follow each name. M is a member, S the scheduler. kJoin and kAbort keep their numbers
+// and first fields for ever, so that any two versions can tell each other that they differ.
+enum class Control : uint8_t {
+  kJoin,          // M: protocol version, Terms, Member, its timeout
+  kAbort,         // Both: Cause, message
+  kHeartbeat,     // Both
+  kMembers,       // S: some of the roster's members
+  kRosterEnd,     // S: job id, the receiver's place in the roster
+  kReady,         // M: all of its links work
+  kStart,         // S
+  kStalled,       // M: tensor name, seconds waited, whether that is too long
+  kQuery,         // S: tensor name
+  kReply,         // M: whether it has submitted that tensor, the name that it submitted last
+  kNotice,        // S: a warning to show
+  kFinished,      // M: how many operations it has submitted
+  kPeerFinished,  // S: that member's name, the count
+  kRelease,       // S: every rank has finished
+};
+
+struct ControlAddress {
+  std::string van;
+  std::string address;
+};
+
+// Members are in this order so that the van lets go of its buffers before the pool ends.
+struct Channel {
+  Channel(const std::string& van_name, Receiver& receiver, double timeout)
+      : van(make_van(van_name, {poller, pool, receiver, timeout})) {}
+
+  static void send_payload(Link& link, Control type, Buffer payload) {
+    link.send(Label{static_cast<std::byte>(type)}, std::move(payload));
+  }
+  template <typename... T>
+  void send(Link& link, Control type, const T&... fields) {
+    send_payload(link, type, Writer(fields...).finish(pool));
+  }
+  void send(Link& link, const Failure& failure) {
+    send(link, Control::kAbort, failure.cause(), std::string(failure.what()));
+  }
+
+  // Sends, sleeps for `seconds` at most, and delivers what has come.
+  void turn(double seconds) {
+    const bool idle = !van->progress() && van->arm();
+    poller.wait(std::chrono::milliseconds(idle ? static_cast<int>(seconds * 1000) + 1 : 0));
+    van->progress();
+  }
+
+  Poller poller;
+  Pool pool;
+  std::unique_ptr<Van> van;
+};
+
+inline Control type_of(const Label& label) { return static_cast<Control>(label[0]); }
+
+inline Failure read_failure(Reader& reader) {
+  const auto cause = reader.get<Cause>();
+  if (cause > Cause::kSystem) throw Garbled();
+  return {cause, reader.get<std::string>()};
+}
+
+}  // namespace bps

@@ -1,0 +1,103 @@
+#include "ps_core/control/client.h"
+
+#include <algorithm>
+
+#include "ps_core/text.h"
+#include "ps_core/thread.h"
+
+namespace bps {
+namespace {
+
+constexpr double kFirstReminderSeconds = 10;
+constexpr double kReminderSeconds = 30;
+
+}  // namespace
+
+ControlClient::ControlClient(ControlAddress address, std::string name, const Timeouts& timeouts,
+                             Control first_type, Writer first, Handler handler)
+    : channel_(address.van, *this, timeouts.peer),
+      address_(std::move(address)),
+      name_(std::move(name)),
+      timeouts_(timeouts),
+      first_type_(first_type),
+      first_(std::move(first)),
+      handler_(std::move(handler)),
+      began_(now()),
+      next_reminder_(began_ + kFirstReminderSeconds) {}
+
+void ControlClient::turn() {
+  const double time = now();
+  const double interval = std::min(1.0, timeouts_.peer / 4);
+  if (!answered_) keep_connecting(time);
+  if (link_ != nullptr && time >= next_heartbeat_) {
+    next_heartbeat_ = time + interval;
+    send(Control::kHeartbeat);
+  }
+  channel_.turn(link_ == nullptr ? next_attempt_ - time : std::min(next_heartbeat_ - time, 0.25));
+  // If this process was stopped itself, that time says nothing about the scheduler.
+  last_heard_ += std::max(now() - time - 1, 0.0);
+  if (answered_ && now() - last_heard_ > timeouts_.peer) {
+    throw Failure(Cause::kPeerLost,
+                  name_ + " stopped answering " + seconds_text(now() - last_heard_) +
+                      " ago. Check that host and the network, or raise BYTEPS_TIMEOUT.");
+  }
+}
+
+void ControlClient::keep_connecting(double time) {
+  const auto problem = [&] {
+    return "Cannot reach " + name_ + " after " + seconds_text(time - began_) + ": " + last_error_;
+  };
+  if (time - began_ > timeouts_.start) {
+    throw Failure(Cause::kPeerLost,
+                  problem() + ". Check that it runs, or raise BYTEPS_START_TIMEOUT.");
+  }
+  if (time > next_reminder_) {
+    next_reminder_ = time + kReminderSeconds;
+    log(Level::kWarning, problem() + ". Still trying.");
+  }
+  if (link_ != nullptr || time < next_attempt_) return;
+  link_ = channel_.van->connect(address_.address);
+  Channel::send_payload(*link_, first_type_, first_.finish(channel_.pool));
+  next_heartbeat_ = 0;
+}
+
+void ControlClient::on_message(Link& link, const Label& label, Buffer payload) {
+  Reader reader(std::move(payload));
+  try {
+    if (type_of(label) == Control::kAbort) throw read_failure(reader);
+    if (type_of(label) != Control::kHeartbeat) handler_(type_of(label), reader);
+    answered_ = true;
+    last_heard_ = now();
+  } catch (const Garbled& error) {
+    link.close();
+    on_closed(link, error.what());
+  }
+}
+
+void ControlClient::on_closed(Link& /*link*/, const std::string& reason) {
+  link_.reset();
+  if (answered_) {
+    throw Failure(Cause::kPeerLost,
+                  name_ + " is gone: " + reason + ". It crashed or was killed; check its log.");
+  }
+  last_error_ = reason;
+  next_attempt_ = now() + std::clamp((now() - began_) / 10, 0.01, 0.5);
+}
+
+void ControlClient::close() {
+  if (link_ != nullptr) std::exchange(link_, nullptr)->close();
+}
+
+void report_early_failure(const ControlAddress& address, const std::string& message,
+                          double patience) {
+  ControlClient client(address, "the scheduler", {patience, patience, 0, 0}, Control::kAbort,
+                       Writer(Cause::kPeerLost, message),
+                       [](Control, Reader&) { throw Garbled(); });
+  try {
+    for (;;) client.turn();
+  } catch (const Failure&) {
+    return;  // The scheduler's answer, or its silence: either way there is no more to do.
+  }
+}
+
+}  // namespace bps

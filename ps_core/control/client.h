@@ -1,0 +1,63 @@
+// A member's line to the scheduler: reaching it, heartbeats, and noticing its loss.
+#pragma once
+
+#include <functional>
+
+#include "ps_core/control/channel.h"
+
+namespace bps {
+
+struct Timeouts {
+  double peer = 60;
+  double start = 600;
+  double stall_warning = 60;  // Zero means never, for both.
+  double stall = 1800;
+};
+
+class ControlClient final : Receiver {
+ public:
+  using Handler = std::function<void(Control, Reader&)>;
+
+  // `name` is the scheduler as messages show it. `first` is sent on each try to connect.
+  ControlClient(ControlAddress address, std::string name, const Timeouts& timeouts,
+                Control first_type, Writer first, Handler handler);
+
+  // Exchanges messages for a short while. Throws the Failure that ends the job.
+  void turn();
+  void wake() const { channel_.poller.wake(); }  // The only call that other threads may make.
+
+  template <typename... T>
+  void send(const T&... message) {
+    if (link_ != nullptr) channel_.send(*link_, message...);
+  }
+  bool connected() const { return link_ != nullptr; }
+  void close();
+
+ private:
+  void on_message(Link& link, const Label& label, Buffer payload) override;
+  void on_closed(Link& link, const std::string& reason) override;
+  void keep_connecting(double time);
+
+  Channel channel_;
+  ControlAddress address_;
+  std::string name_;
+  Timeouts timeouts_;
+  Control first_type_;
+  Writer first_;
+  Handler handler_;
+
+  std::shared_ptr<Link> link_;
+  bool answered_ = false;
+  std::string last_error_ = "it does not answer";
+  double began_;
+  double next_attempt_ = 0;
+  double next_reminder_;
+  double next_heartbeat_ = 0;
+  double last_heard_ = 0;
+};
+
+// Ends a job that is still gathering, for a worker whose ranks failed before they joined.
+void report_early_failure(const ControlAddress& address, const std::string& message,
+                          double patience);
+
+}  // namespace bps

@@ -1,0 +1,155 @@
+#include "ps_core/data/lane.h"
+
+#include "ps_core/data/aggregator.h"
+#include "ps_core/data/matcher.h"
+#include "ps_core/data/store.h"
+#include "ps_core/data/transfers.h"
+#include "ps_core/thread.h"
+
+namespace bps {
+namespace {
+
+constexpr std::chrono::milliseconds kLongSleep{10000};
+
+// Hands each message to the part of the endpoint that it is for.
+class Dispatcher final : public Mesh::Handler {
+ public:
+  Dispatcher(Post& post, Lane::Owner& owner)
+      : owner_(owner),
+        pacer_(post.topology, post.site.lanes),
+        balancer_(post.topology, post.self == 0),
+        matcher_(post, pacer_, balancer_,
+                 [&owner](const auto& operation, const Plan& plan) {
+                   owner.on_planned(operation, plan);
+                 }),
+        transfers_(post, pacer_, balancer_),
+        aggregator_(post),
+        store_client_(post),
+        store_server_(post) {}
+
+  void begin(std::shared_ptr<Operation> operation, const std::optional<Plan>& plan) {
+    if (plan) {
+      transfers_.start(std::move(operation), *plan);
+    } else if (is_collective(operation->signature.kind)) {
+      matcher_.submit(std::move(operation));
+    } else {
+      store_client_.submit(std::move(operation));
+    }
+  }
+  void pump() { transfers_.pump(); }
+
+  Buffer destination(const Header& header) override {
+    if (header.message == Message::kResult) return transfers_.output_for(header);
+    if (header.message == Message::kValue) return store_client_.output_for(header);
+    return {};
+  }
+
+  void on_message(uint32_t from, const Header& header, Buffer payload) override {
+    switch (header.message) {
+      case Message::kOffer:
+        return matcher_.on_offer(from, header, std::move(payload));
+      case Message::kHostOffer:
+        return matcher_.on_host_offer(from, header, std::move(payload));
+      case Message::kHostAnswer:
+        return matcher_.on_host_answer(header, payload);
+      case Message::kAnswer:
+        return matcher_.on_answer(header, std::move(payload));
+      case Message::kPart:
+        return transfers_.on_part(from, header, std::move(payload));
+      case Message::kPush:
+        return aggregator_.on_push(from, header, std::move(payload), transfers_.output_for(header));
+      case Message::kResult:
+      case Message::kHostResult:
+        return transfers_.on_result(header, payload);
+      case Message::kPut:
+        return store_server_.on_put(from, header, std::move(payload));
+      case Message::kGet:
+        return store_server_.on_get(from, header);
+      case Message::kStored:
+      case Message::kValue:
+      case Message::kNoValue:
+        return store_client_.on_reply(header, payload);
+      default:
+        throw Garbled();
+    }
+  }
+
+  void on_connected() override { owner_.on_lane_connected(); }
+  void on_failure(const Failure& failure) override { owner_.on_lane_failure(failure); }
+
+ private:
+  Lane::Owner& owner_;
+  Pacer pacer_;
+  Balancer balancer_;
+  Matcher matcher_;
+  Transfers transfers_;
+  Aggregator aggregator_;
+  StoreClient store_client_;
+  StoreServer store_server_;
+};
+
+}  // namespace
+
+Lane::Lane(Owner& owner, Ledger& ledger, const MeshOptions& options)
+    : owner_(owner), ledger_(ledger), mesh_(std::make_unique<Mesh>(poller_, pool_, options)) {}
+
+void Lane::start(const Topology& topology, uint32_t endpoint) {
+  thread_ = start_thread("bps-lane", [this, &topology, endpoint] {
+    try {
+      run(topology, endpoint);
+    } catch (const Failure& failure) {
+      owner_.on_lane_failure(failure);
+    } catch (const std::exception& error) {
+      owner_.on_lane_failure(
+          {Cause::kSystem, topology.member_at(endpoint).name() + " failed: " + error.what() + "."});
+    }
+  });
+}
+
+void Lane::run(const Topology& topology, uint32_t endpoint) {
+  Post post{topology, endpoint, *mesh_, pool_, ledger_};
+  Dispatcher dispatcher(post, owner_);
+  mesh_->connect(topology, endpoint, dispatcher);
+  std::vector<Task> tasks;
+  while (take_tasks(tasks)) {
+    for (Task& task : tasks) dispatcher.begin(std::move(task.operation), task.plan);
+    dispatcher.pump();
+    const bool idle = !mesh_->progress() && mesh_->arm() && may_sleep();
+    poller_.wait(idle ? kLongSleep : std::chrono::milliseconds(0));
+  }
+}
+
+bool Lane::take_tasks(std::vector<Task>& tasks) {
+  tasks.clear();
+  const std::lock_guard lock(mutex_);
+  asleep_ = false;
+  tasks.swap(inbox_);
+  return !stopping_;
+}
+
+bool Lane::may_sleep() {
+  const std::lock_guard lock(mutex_);
+  running_on_ = std::this_thread::get_id();
+  asleep_ = inbox_.empty() && !stopping_;
+  return asleep_;
+}
+
+void Lane::post(std::shared_ptr<Operation> operation, std::optional<Plan> plan) {
+  std::unique_lock lock(mutex_);
+  inbox_.push_back({std::move(operation), std::move(plan)});
+  const bool wake = std::exchange(asleep_, false) && std::this_thread::get_id() != running_on_;
+  lock.unlock();
+  if (wake) poller_.wake();
+}
+
+void Lane::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  poller_.wake();
+  if (thread_.joinable()) thread_.join();
+  mesh_.reset();
+}
+
+}  // namespace bps

@@ -1,0 +1,62 @@
+// One I/O thread and all that it owns. Lanes share no state: a process gets faster on a fast link
+// by having more of them. Other threads reach a lane only through its inbox.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "ps_core/data/layout.h"
+#include "ps_core/data/ledger.h"
+#include "ps_core/data/mesh.h"
+#include "transports/poller.h"
+#include "transports/pool.h"
+
+namespace bps {
+
+class Lane {
+ public:
+  // Called on the lane's thread.
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    virtual void on_lane_connected() = 0;
+    virtual void on_lane_failure(const Failure& failure) = 0;
+    virtual void on_planned(const std::shared_ptr<Operation>& operation, const Plan& plan) = 0;
+  };
+
+  Lane(Owner& owner, Ledger& ledger, const MeshOptions& options);  // Listens at once.
+  ~Lane() { stop(); }
+  const LaneAddress& address() const { return mesh_->address(); }
+
+  void start(const Topology& topology, uint32_t endpoint);
+  // A new operation, or this lane's part of one that has its plan. From any thread.
+  void post(std::shared_ptr<Operation> operation, std::optional<Plan> plan = std::nullopt);
+  // After this no tensor is touched, and the links are closed.
+  void stop();
+
+ private:
+  struct Task {
+    std::shared_ptr<Operation> operation;
+    std::optional<Plan> plan;
+  };
+
+  void run(const Topology& topology, uint32_t endpoint);
+  bool take_tasks(std::vector<Task>& tasks);  // False when it is time to stop.
+  bool may_sleep();
+
+  Owner& owner_;
+  Ledger& ledger_;
+  Poller poller_;
+  Pool pool_;
+  std::unique_ptr<Mesh> mesh_;
+
+  std::mutex mutex_;
+  std::vector<Task> inbox_;
+  bool asleep_ = false;
+  std::thread::id running_on_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace bps

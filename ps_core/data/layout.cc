@@ -1,0 +1,100 @@
+#include "ps_core/data/layout.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace bps {
+namespace {
+
+constexpr size_t kAlignment = 64;
+// A tensor is not cut finer than this just to reach every site.
+constexpr size_t kSmallestWorthwhile = 4096;
+
+// Hosts other than the root's each pass a part on, so the root sends the tensor once.
+std::vector<double> shares_of_broadcast(const Topology& topology, int32_t root) {
+  std::vector<double> shares(topology.hosts(), 1.0 / (topology.hosts() - 1));
+  shares[topology.site_of(static_cast<uint32_t>(root))] = 0;
+  return shares;
+}
+
+}  // namespace
+
+// With n hosts and spare links worth k hosts' links, D = n² + kn - 2k. A host takes (n - k) / D
+// and a spare link 2(n - 1) / D (Jiang et al., OSDI 2020).
+std::vector<double> shares_of_sum(const Topology& topology, const std::vector<uint8_t>& speeds) {
+  const size_t hosts = topology.hosts();
+  std::vector<double> shares(topology.sites().size());
+  double k = 0;
+  for (size_t site = hosts; site < shares.size() && hosts > 1; ++site) {
+    const double speed = speeds.empty() ? 1 : speeds[site - hosts] / double{kFullSpeed};
+    shares[site] = topology.sites()[site].link_share * speed;
+    k += shares[site];
+  }
+  const auto n = static_cast<double>(hosts);
+  const bool spares_suffice = k > n - 1e-6;
+  const double d = n * n + k * n - 2 * k;
+  for (size_t site = 0; site < shares.size(); ++site) {
+    if (site < hosts) {
+      shares[site] = spares_suffice ? 0 : (n - k) / d;
+    } else {
+      shares[site] *= spares_suffice ? 1 / k : 2 * (n - 1) / d;
+    }
+  }
+  return shares;
+}
+
+Layout::Layout(const Topology& topology, const Signature& signature, const Plan& plan)
+    : bytes_(signature.bytes()), id_(plan.id), stripes_(topology.stripes()) {
+  const std::vector<double> shares = signature.kind == Kind::kBroadcast && topology.hosts() > 1
+                                         ? shares_of_broadcast(topology, signature.root)
+                                         : shares_of_sum(topology, plan.speeds);
+  const auto serving = static_cast<size_t>(
+      std::count_if(shares.begin(), shares.end(), [](double share) { return share > 0; }));
+  if (bytes_ < serving * kSmallestWorthwhile) {
+    seat_a_sample(shares, bytes_ / kSmallestWorthwhile + 1);
+    return;
+  }
+  seat_by_share(shares);
+  // Rounding to the alignment must not push a chunk past the plan's size.
+  const auto room = static_cast<double>(plan.chunk_bytes - 2 * kAlignment);
+  const double largest = *std::max_element(shares.begin(), shares.end());
+  rounds_ = static_cast<size_t>(std::ceil(static_cast<double>(bytes_) * largest / room));
+}
+
+void Layout::seat_by_share(const std::vector<double>& shares) {
+  double start = 0;
+  for (uint32_t site = 0; site < shares.size(); ++site) {
+    if (shares[site] > 0) seats_.push_back({site, static_cast<uint32_t>(start * kWhole)});
+    start += shares[site];
+  }
+}
+
+// Equal chunks for a few sites. Over many operations, each site gets its share.
+void Layout::seat_a_sample(const std::vector<double>& shares, size_t count) {
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  const double phase = std::ldexp(static_cast<double>(id_ * kGoldenRatio >> 44), -20);
+  uint32_t site = 0;
+  double covered = shares[0];
+  for (size_t i = 0; i < count; ++i) {
+    const double point = (static_cast<double>(i) + phase) / static_cast<double>(count);
+    while (covered <= point && site + 1 < shares.size()) covered += shares[++site];
+    seats_.push_back({site, static_cast<uint32_t>(i * kWhole / count)});
+  }
+}
+
+size_t Layout::start_of(size_t index) const {
+  if (index == chunks()) return bytes_;
+  __extension__ using Wide = unsigned __int128;
+  const Wide position = Wide{index / seats_.size()} * kWhole + seats_[index % seats_.size()].start;
+  const auto start = static_cast<size_t>(position * bytes_ / kWhole / rounds_);
+  return start - start % kAlignment;
+}
+
+Chunk Layout::chunk(size_t index) const {
+  const size_t offset = start_of(index);
+  const size_t seat = index % seats_.size();
+  return {offset, start_of(index + 1) - offset, seats_[seat].site,
+          static_cast<uint32_t>((id_ + index / seats_.size() + seat) % stripes_)};
+}
+
+}  // namespace bps

@@ -1,0 +1,157 @@
+#include "ps_core/data/mesh.h"
+
+#include "ps_core/thread.h"
+
+namespace bps {
+namespace {
+
+constexpr int kFirstPings = 3;
+constexpr double kRecheckSeconds = 0.1;
+
+}  // namespace
+
+Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options) {
+  const VanContext context{poller, pool, *this, options.timeout};
+  local_ = make_van("shm", context);
+  address_.local = local_->listen("");
+  if (options.network_address.empty()) return;
+  network_ = make_van(options.van, context);
+  address_.network = network_->listen(options.network_address);
+}
+
+const std::string& Mesh::address_of(uint32_t endpoint) const {
+  const LaneAddress& address =
+      topology_->member_at(endpoint).lanes[topology_->endpoints()[endpoint].lane];
+  return topology_->share_memory(self_, endpoint) ? address.local : address.network;
+}
+
+// Of two endpoints, the one with the lower number connects.
+void Mesh::connect(const Topology& topology, uint32_t self, Handler& handler) {
+  topology_ = &topology;
+  handler_ = &handler;
+  self_ = self;
+  for (const uint32_t endpoint : topology.peers_of(self)) {
+    Peer& peer = peers_[endpoint];
+    if (endpoint < self) continue;
+    Van* van = topology.share_memory(self, endpoint) ? local_.get() : network_.get();
+    if (van == nullptr) {
+      throw Failure(Cause::kConfig,
+                    "The ranks of one worker must run on one machine, in one "
+                    "network namespace and as one user.");
+    }
+    peer.link = van->connect(address_of(endpoint));
+    peer.link->tag = static_cast<int>(endpoint);
+    Header hello;
+    hello.id = topology.job();
+    hello.chunk = self;
+    send(endpoint, hello);
+    ping(endpoint);
+  }
+  unmeasured_ = peers_.size();
+  if (unmeasured_ == 0) handler.on_connected();
+}
+
+void Mesh::greet(Link& link, const Header& hello) {
+  const auto peer = peers_.find(hello.chunk);
+  if (hello.message != Message::kHello || hello.id != topology_->job() || peer == peers_.end() ||
+      peer->second.link != nullptr) {
+    link.close();
+    return;
+  }
+  link.tag = static_cast<int>(hello.chunk);
+  peer->second.link = link.shared_from_this();
+  ping(hello.chunk);
+}
+
+void Mesh::send(uint32_t endpoint, const Header& header, Buffer payload) {
+  if (endpoint == self_) {
+    to_self_.emplace_back(header, std::move(payload));
+  } else {
+    peers_.at(endpoint).link->send(header.label(), std::move(payload));
+  }
+}
+
+bool Mesh::progress() {
+  bool called = !to_self_.empty();
+  while (!to_self_.empty()) {
+    auto [header, payload] = std::move(to_self_.front());
+    to_self_.pop_front();
+    handler_->on_message(self_, header, std::move(payload));
+  }
+  called |= local_->progress();
+  if (network_ != nullptr) called |= network_->progress();
+  return called;
+}
+
+bool Mesh::arm() {
+  return to_self_.empty() && local_->arm() && (network_ == nullptr || network_->arm());
+}
+
+Buffer Mesh::destination(Link& link, const Label& label, size_t size) {
+  if (link.tag < 0) return {};
+  Buffer wanted = handler_->destination(Header::from(label));
+  return wanted.size() == size ? wanted : Buffer();
+}
+
+void Mesh::on_message(Link& link, const Label& label, Buffer payload) {
+  const Header header = Header::from(label);
+  if (link.tag < 0) return greet(link, header);
+  const auto from = static_cast<uint32_t>(link.tag);
+  try {
+    if (header.kind > Kind::kGet || static_cast<size_t>(header.dtype) >= kDTypes) throw Garbled();
+    if (header.message == Message::kPing) return send(from, header.as(Message::kPong));
+    if (header.message == Message::kPong) return on_pong(from);
+    handler_->on_message(from, header, std::move(payload));
+  } catch (const Garbled& error) {
+    link.close();
+    on_closed(link, error.what());
+  }
+}
+
+void Mesh::on_closed(Link& link, const std::string& reason) {
+  if (link.tag < 0) return;
+  const auto endpoint = static_cast<uint32_t>(link.tag);
+  const std::string self = topology_->member_at(self_).name();
+  const std::string peer = topology_->member_at(endpoint).name();
+  handler_->on_failure(
+      {Cause::kPeerLost,
+       peers_.at(endpoint).pongs == 0
+           ? peer + " cannot be reached at " + address_of(endpoint) + " from " + self + ": " +
+                 reason + ". Check its DMLC_NODE_HOST or DMLC_INTERFACE, and the firewall."
+           : peer + " is gone: " + reason + ". Check its log, and the network to its host."});
+}
+
+void Mesh::ping(uint32_t endpoint) {
+  peers_.at(endpoint).pinged_at = now();
+  send(endpoint, Header{Message::kPing});
+}
+
+void Mesh::on_pong(uint32_t endpoint) {
+  Peer& peer = peers_.at(endpoint);
+  if (peer.pinged_at == 0) throw Garbled();
+  const double sample = now() - std::exchange(peer.pinged_at, 0);
+  if (peer.pongs == 0 || sample < peer.round_trip) peer.round_trip = sample;
+  if (peer.pongs == kFirstPings) return find_farthest();
+  if (++peer.pongs < kFirstPings) return ping(endpoint);
+  if (--unmeasured_ != 0) return;
+  find_farthest();
+  handler_->on_connected();
+}
+
+void Mesh::find_farthest() {
+  round_trip_ = 0;
+  for (const auto& [endpoint, peer] : peers_) {
+    if (peer.round_trip < round_trip_) continue;
+    round_trip_ = peer.round_trip;
+    farthest_ = endpoint;
+  }
+}
+
+// The first pings compete with every process's start-up, so the farthest peer may only seem so.
+void Mesh::recheck_round_trip() {
+  if (peers_.empty() || peers_.at(farthest_).pinged_at != 0 || now() < next_recheck_) return;
+  next_recheck_ = now() + kRecheckSeconds;
+  ping(farthest_);
+}
+
+}  // namespace bps

@@ -1,0 +1,106 @@
+#include "ps_core/data/topology.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+
+namespace bps {
+namespace {
+
+// Up to here, sites of different sizes all get equal work on each endpoint.
+constexpr uint32_t kEvenStripes = 64;
+
+}  // namespace
+
+Topology::Topology(Roster roster, bool shared_memory)
+    : roster_(std::move(roster)), shared_memory_(shared_memory) {
+  form_sites();
+  weigh_servers();
+  uint32_t most = 1;
+  for (uint32_t index = 0; index < sites_.size(); ++index) {
+    Site& site = sites_[index];
+    site.first_endpoint = static_cast<uint32_t>(endpoints_.size());
+    for (uint32_t i = 0; i < site.endpoints(); ++i) {
+      endpoints_.push_back({index, i % site.size(), i / site.size()});
+    }
+    most = std::max(most, site.endpoints());
+    if (stripes_ <= kEvenStripes) stripes_ = std::lcm(stripes_, site.endpoints());
+  }
+  if (stripes_ > kEvenStripes) stripes_ = most;
+}
+
+void Topology::form_sites() {
+  std::map<std::pair<std::string, int32_t>, uint32_t> hosts;
+  for (uint32_t index = 0; index < roster_.members.size(); ++index) {
+    const Member& member = roster_.members[index];
+    auto site = static_cast<uint32_t>(sites_.size());
+    if (!member.is_server) {
+      ++ranks_;
+      site = hosts.try_emplace({member.machine, shared_memory_ ? 0 : member.worker_id}, site)
+                 .first->second;
+    }
+    const auto lanes = static_cast<uint32_t>(member.lanes.size());
+    if (site == sites_.size()) sites_.emplace_back().lanes = lanes;
+    sites_[site].members.push_back(index);
+    sites_[site].lanes = std::min(sites_[site].lanes, lanes);
+    site_of_.push_back(site);
+  }
+  hosts_ = static_cast<uint32_t>(hosts.size());
+}
+
+void Topology::weigh_servers() {
+  if (!shared_memory_) {
+    for (size_t i = hosts_; i < sites_.size(); ++i) sites_[i].link_share = 1;
+    return;
+  }
+  std::set<std::string> worker_machines;
+  std::map<std::string, int> servers;
+  for (const Member& member : roster_.members) {
+    if (member.is_server) {
+      ++servers[member.machine];
+    } else {
+      worker_machines.insert(member.machine);
+    }
+  }
+  for (size_t i = hosts_; i < sites_.size(); ++i) {
+    const std::string& machine = roster_.members[sites_[i].members[0]].machine;
+    if (worker_machines.count(machine) == 0) sites_[i].link_share = 1.0 / servers[machine];
+  }
+}
+
+uint32_t Topology::endpoint_of(uint32_t member, uint32_t lane) const {
+  const Site& site = sites_[site_of_[member]];
+  const auto found = std::find(site.members.begin(), site.members.end(), member);
+  return site.endpoint(static_cast<uint32_t>(found - site.members.begin()), lane);
+}
+
+const Member& Topology::member_at(uint32_t endpoint) const {
+  const Endpoint& where = endpoints_[endpoint];
+  return roster_.members[sites_[where.site].members[where.position]];
+}
+
+std::vector<uint32_t> Topology::peers_of(uint32_t endpoint) const {
+  const Endpoint& where = endpoints_[endpoint];
+  const Site& own = sites_[where.site];
+  std::set<uint32_t> peers;
+  for (uint32_t position = 0; position < own.size(); ++position) {
+    peers.insert(own.endpoint(position, where.lane));
+  }
+  const size_t reached = where.site < hosts_ ? sites_.size() : hosts_;
+  for (uint32_t stripe = endpoint - own.first_endpoint; stripe < stripes_;
+       stripe += own.endpoints()) {
+    for (size_t site = 0; site < reached; ++site) peers.insert(sites_[site].owner(stripe));
+  }
+  peers.erase(endpoint);
+  return {peers.begin(), peers.end()};
+}
+
+bool Topology::share_memory(uint32_t endpoint, uint32_t other) const {
+  const Member& a = member_at(endpoint);
+  const Member& b = member_at(other);
+  return a.machine == b.machine &&
+         (shared_memory_ || endpoints_[endpoint].site == endpoints_[other].site);
+}
+
+}  // namespace bps

@@ -1,0 +1,27 @@
+// What can go wrong, in the kinds that Python turns into its exception classes.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace bps {
+
+enum class Cause : uint8_t { kConfig, kPeerLost, kMismatch, kStall, kUsage, kSystem };
+
+class Failure : public std::runtime_error {
+ public:
+  Failure(Cause cause, const std::string& message) : runtime_error(message), cause_(cause) {}
+  Cause cause() const { return cause_; }
+
+ private:
+  Cause cause_;
+};
+
+// Bytes from a peer that make no sense. They end that link, never the process.
+class Garbled : public std::runtime_error {
+ public:
+  Garbled() : runtime_error("it sent a message that makes no sense") {}
+};
+
+}  // namespace bps
