@@ -9,6 +9,7 @@ import byteps_like.numpy as bps
 
 if __name__ == "__main__":
     source, name, directory = sys.argv[1:]
+    sys.path.append(str(Path(source).parent))
     function = runpy.run_path(source)[name]
     bps.init()
     result_file = Path(directory, f"rank{bps.rank()}")

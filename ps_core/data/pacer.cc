@@ -1,30 +1,24 @@
 #include "ps_core/data/pacer.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "transports/van.h"
 
 namespace bps {
 namespace {
 
-double tune(const char* n, double d) {
-  const char* v = getenv(n);
-  return v ? atof(v) : d;
-}
 constexpr double kKiB = 1024;
 constexpr double kFirstRate = 125e6;  // 1 Gbit/s
 // Enough to ride out a late wake-up on any host, and less than switches can buffer.
-const double kQueueSeconds = tune("T_Q", 0.008);
-const double kMaxQueueBytes = tune("T_MAXQ", 4096) * kKiB;  // More would fall out of the caches.
+constexpr double kQueueSeconds = 0.008;
+constexpr double kMaxQueueBytes = 4096 * kKiB;  // More would fall out of the caches.
+constexpr double kRoundsInQueue = 4;
 constexpr double kMinWindow = 64 * kKiB;
-constexpr double kMaxWindow = 65536 * kKiB;
-const double kRoundSeconds = tune("T_R", 0.002);
-const double kMinChunk = tune("T_MINC", 8) * kKiB;
-const double kMaxChunk = tune("T_MAXC", 512) * kKiB;
-// On one host, the pieces of one chunk should fit in a core's cache together.
-const double kHostRoundBytes = tune("T_HR", 512) * kKiB;
-const double kHostWindow = tune("T_HW", 2048) * kKiB;
+constexpr double kMaxWindow = 32768 * kKiB;
+constexpr double kMinChunk = 8 * kKiB;
+// On one host, a chunk should still be in the core's own cache when its result comes back.
+constexpr double kHostWindow = 512 * kKiB;
+constexpr double kMinHostChunk = 32 * kKiB;
 constexpr double kEagerSeconds = 100e-6;
 constexpr double kMaxEager = 64 * kKiB;
 
@@ -48,17 +42,20 @@ void Pacer::record(const Delivery& delivery, double round_trip) {
   epoch_ = {};
 }
 
+double Pacer::queue_bytes() const { return std::min(rate_ * kQueueSeconds, kMaxQueueBytes); }
+
 size_t Pacer::window(double round_trip) const {
-  if (topology_.hosts() == 1) return static_cast<size_t>(kHostWindow);
-  const double bytes = std::min(rate_ * kQueueSeconds, kMaxQueueBytes) + 2 * rate_ * round_trip;
-  return static_cast<size_t>(std::clamp(bytes, kMinWindow, kMaxWindow));
+  if (topology_.hosts() == 1) return size_t{2} * topology_.ranks() * chunk_bytes(1);
+  return static_cast<size_t>(
+      std::clamp(queue_bytes() + 2 * rate_ * round_trip, kMinWindow, kMaxWindow));
 }
 
 uint32_t Pacer::chunk_bytes(double largest_share) const {
-  const double round = std::min(rate_ * kRoundSeconds, kMaxQueueBytes / 4);
-  const double bytes =
-      topology_.hosts() == 1 ? kHostRoundBytes / topology_.ranks() : round * largest_share;
-  return static_cast<uint32_t>(std::clamp(bytes, kMinChunk, kMaxChunk));
+  if (topology_.hosts() == 1) {
+    return static_cast<uint32_t>(std::max(kHostWindow / 2 / topology_.ranks(), kMinHostChunk));
+  }
+  const double bytes = queue_bytes() / kRoundsInQueue * largest_share;
+  return static_cast<uint32_t>(std::clamp(bytes, kMinChunk, double{kMaxPayload}));
 }
 
 size_t Pacer::eager_bytes() const {

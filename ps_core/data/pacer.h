@@ -32,6 +32,8 @@ class Pacer {
   size_t eager_bytes() const;
 
  private:
+  double queue_bytes() const;
+
   const Topology& topology_;
   uint32_t lanes_;
   double rate_;  // Bytes of tensor each second, through this lane.

@@ -12,7 +12,10 @@
 namespace bps::tcp {
 namespace {
 
-constexpr uint32_t kMagic = 0x4c535042;  // "BPSL"
+// Below this, a copy costs less than pinning the pages and waiting for the receipt.
+constexpr size_t kLendFrom = size_t{96} << 10;
+constexpr size_t kMaxReceipts = (1 << 12) - 1;
+static_assert(kMaxPayload < 1 << 20);
 // After this many reads the other links get a turn, and what was read is used while in cache.
 constexpr int kReadsPerTurn = 4;
 
@@ -26,15 +29,30 @@ Connection::Connection(Shared& shared, Fd socket) : shared_(shared), socket_(std
 
 void Connection::send(const Label& label, Buffer payload) {
   if (closed()) return;
-  outbox_.push_back({{kMagic, static_cast<uint32_t>(payload.size()), label}, std::move(payload)});
+  const Magic magic = payload.size() >= kLendFrom ? kLent : kCopied;
+  enqueue(magic, label, std::move(payload));
   if (!blocked_) schedule();
+}
+
+void Connection::enqueue(Magic magic, const Label& label, Buffer payload) {
+  const size_t receipts = std::min(receipts_owed_, kMaxReceipts);
+  receipts_owed_ -= receipts;
+  const Frame frame{magic, static_cast<uint32_t>(payload.size()) & 0xfffff,
+                    static_cast<uint32_t>(receipts) & 0xfff, label};
+  outbox_.push_back({frame, std::move(payload),
+                     magic == kLent ? shared_.context.pool.copy(&frame, sizeof frame) : Buffer()});
 }
 
 void Connection::close() {
   if (closed()) return;
   shared_.context.poller.remove(socket_);
+  if (!lent_.empty() || (written_ != 0 && outbox_.front().frame.magic == kLent)) {
+    const linger discard{1, 0};  // Their owners may now change the pages, so they must not leave.
+    setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &discard, sizeof discard);
+  }
   socket_ = Fd();
   outbox_.clear();
+  lent_.clear();
   payload_ = Buffer();
   schedule();  // The van lets go of the connection there, outside the poller's batch.
 }
@@ -53,7 +71,7 @@ bool Connection::attend() {
   scheduled_ = false;
   if (closed()) return false;
   if (failure_.empty()) write();
-  if (failure_.empty()) return false;
+  if (failure_.empty() || closed()) return false;
   close();
   shared_.context.receiver.on_closed(*this, failure_);
   return true;
@@ -67,45 +85,51 @@ void Connection::on_ready(uint32_t events) {
 }
 
 void Connection::write() {
-  bool full = false;
-  while (!outbox_.empty() && !full) {
-    std::array<iovec, 256> pieces;
-    size_t count = 0;
-    size_t total = 0;
-    size_t skip = written_;
-    const auto add = [&](void* data, size_t size) {
-      const size_t skipped = std::min(skip, size);
-      skip -= skipped;
-      if (skipped == size) return;
-      pieces[count++] = {static_cast<std::byte*>(data) + skipped, size - skipped};
-      total += size - skipped;
-    };
-    for (auto it = outbox_.begin(); it != outbox_.end() && count + 2 <= pieces.size(); ++it) {
-      add(&it->frame, sizeof(Frame));
-      add(it->payload.data(), it->payload.size());
-    }
-    msghdr message{};
-    message.msg_iov = pieces.data();
-    message.msg_iovlen = count;
-    const ssize_t result = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
-    if (result < 0 && !try_later()) {
-      const std::string reason = describe_errno(errno);
-      while (read()) {  // The peer's last words may say why it left.
-      }
-      failure_ = reason;
-      return;
-    }
-    const size_t sent = result < 0 ? 0 : static_cast<size_t>(result);
-    full = sent < total;
-    written_ += sent;
-    while (!outbox_.empty() && written_ >= sizeof(Frame) + outbox_.front().frame.size) {
-      written_ -= sizeof(Frame) + outbox_.front().frame.size;
-      outbox_.pop_front();
-    }
+  while (receipts_owed_ != 0) enqueue(kReceipt, {}, {});
+  while (!outbox_.empty() && write_batch()) {
   }
-  if (std::exchange(blocked_, full) != full) {
+  const bool full = !outbox_.empty();
+  if (!closed() && std::exchange(blocked_, full) != full) {
     shared_.context.poller.change(socket_, full ? EPOLLIN | EPOLLOUT : EPOLLIN, this);
   }
+}
+
+// Writes the first messages, either all lent or all copied. True if the socket may take more.
+bool Connection::write_batch() {
+  const bool lend = outbox_.front().frame.magic == kLent;
+  std::array<iovec, 256> pieces;
+  size_t count = 0;
+  size_t offered = 0;
+  size_t skip = written_;
+  const auto add = [&](void* data, size_t size) {
+    const size_t skipped = std::min(skip, size);
+    skip -= skipped;
+    if (skipped == size) return;
+    pieces[count++] = {static_cast<std::byte*>(data) + skipped, size - skipped};
+    offered += size - skipped;
+  };
+  for (Outgoing& message : outbox_) {
+    if ((message.frame.magic == kLent) != lend || count + 2 > pieces.size()) break;
+    add(lend ? static_cast<void*>(message.lent_frame.data()) : &message.frame, sizeof(Frame));
+    add(message.payload.data(), message.payload.size());
+  }
+  const ssize_t result = lend ? shared_.splicer.send(socket_, pieces.data(), count, offered)
+                              : send_copy(socket_, pieces.data(), count);
+  if (result < 0) {
+    if (try_later()) return false;
+    const std::string reason = describe_errno(errno);
+    while (read()) {  // The peer's last words may say why it left.
+    }
+    failure_ = reason;
+    return false;
+  }
+  written_ += static_cast<size_t>(result);
+  while (!outbox_.empty() && written_ >= sizeof(Frame) + outbox_.front().frame.size) {
+    written_ -= sizeof(Frame) + outbox_.front().frame.size;
+    if (lend) lent_.push_back(std::move(outbox_.front()));
+    outbox_.pop_front();
+  }
+  return static_cast<size_t>(result) == offered;
 }
 
 // True if there may be more to read.
@@ -154,9 +178,15 @@ void Connection::parse(const std::byte* data, size_t size) {
 }
 
 void Connection::begin_payload() {
-  if (frame_.magic != kMagic || frame_.size > kMaxPayload) {
+  const bool known = frame_.magic == kCopied || frame_.magic == kLent || frame_.magic == kReceipt;
+  if (!known || frame_.size > kMaxPayload || frame_.receipts > lent_.size()) {
     frame_read_ = 0;
     fail("the other end does not speak this protocol");
+    return;
+  }
+  lent_.erase(lent_.begin(), lent_.begin() + frame_.receipts);
+  if (frame_.magic == kReceipt) {
+    frame_read_ = 0;
   } else if (frame_.size != 0) {
     Buffer wanted = shared_.context.receiver.destination(*this, frame_.label, frame_.size);
     if (closed()) return;
@@ -167,6 +197,10 @@ void Connection::begin_payload() {
 void Connection::deliver_if_whole() {
   if (closed() || frame_read_ < sizeof(Frame) || payload_read_ < frame_.size) return;
   frame_read_ = payload_read_ = 0;
+  if (frame_.magic == kLent) {
+    ++receipts_owed_;
+    if (!blocked_) schedule();
+  }
   shared_.context.receiver.on_message(*this, frame_.label, std::exchange(payload_, Buffer()));
 }
 

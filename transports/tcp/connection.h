@@ -1,10 +1,14 @@
 // Frames messages on one TCP stream.
+//
+// A large payload is lent to the kernel rather than copied. The other end sends a receipt when it
+// has read it, on its next frame if there is one, and only then is the buffer let go.
 #pragma once
 
 #include <deque>
 #include <vector>
 
 #include "transports/poller.h"
+#include "transports/tcp/splicer.h"
 #include "transports/van.h"
 
 namespace bps::tcp {
@@ -18,6 +22,7 @@ struct Shared {
   // One read fills the rest of the current payload in place, and then this. So a large message
   // costs one system call and hardly any copy, and many small ones share a call.
   std::array<std::byte, size_t{16} << 10> spill;
+  Splicer splicer;
 };
 
 class Connection final : public Link, Poller::Watcher {
@@ -33,19 +38,25 @@ class Connection final : public Link, Poller::Watcher {
   bool attend();
 
  private:
+  enum Magic : uint32_t { kCopied = 0x43535042, kLent = 0x4c535042, kReceipt = 0x52535042 };
+
   struct Frame {
     uint32_t magic;
-    uint32_t size;
+    uint32_t size : 20;
+    uint32_t receipts : 12;
     Label label;
   };
   struct Outgoing {
     Frame frame;
     Buffer payload;
+    Buffer lent_frame;  // A copy of `frame` that stays in one place.
   };
 
   void on_ready(uint32_t events) override;
   void schedule();
+  void enqueue(Magic magic, const Label& label, Buffer payload);
   void write();
+  bool write_batch();
   bool read();
   void parse(const std::byte* data, size_t size);
   void begin_payload();
@@ -59,6 +70,8 @@ class Connection final : public Link, Poller::Watcher {
 
   std::deque<Outgoing> outbox_;
   size_t written_ = 0;  // Of the first message.
+  std::deque<Outgoing> lent_;
+  size_t receipts_owed_ = 0;
 
   Frame frame_{};
   size_t frame_read_ = 0;

@@ -52,7 +52,7 @@ void avoid_bbr(const Fd& socket) {
 
 class TcpVan final : public Van {
  public:
-  explicit TcpVan(const VanContext& context) : shared_{context, {}, {}} {}
+  explicit TcpVan(const VanContext& context) : shared_{context, {}, {}, {}} {}
   ~TcpVan() override {
     for (const auto& connection : connections_) connection->close();
   }

@@ -1,0 +1,59 @@
+"""Runs byteps_like and its peers in turn on netlab hosts, and compares them with the targets.
+
+Needs root. The exit status is 1 if a target is missed. See docs/performance.md.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
+
+import adaptation
+import resources
+import speed
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        speed.targets,
+        speed.push_and_pull,
+        speed.limit,
+        speed.sizes,
+        adaptation.slow_spares,
+        adaptation.urgent,
+        resources.cpu,
+        resources.memory,
+    )
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python tests/benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} [all]")
+    parser.add_argument("--horovod", type=Path, metavar="DIR", help="a conda environment with it")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    options = parser.parse_args()
+    names = options.sections or list(SECTIONS)
+    if unknown := set(names) - set(SECTIONS):
+        parser.error(f"there is no section {', '.join(sorted(unknown))}")
+    if os.geteuid() != 0:
+        parser.error("netlab needs root")
+    programs = ["ip", "tc", "iperf3", *["mpirun.openmpi"] * ("targets" in names)]
+    if missing := [program for program in programs if not shutil.which(program)]:
+        parser.error(f"these programs are missing: {', '.join(missing)}")
+    if "targets" in names and not (options.horovod and (options.horovod / "bin/mpiexec").exists()):
+        parser.error("the section `targets` needs --horovod DIR")
+    missed = False
+    for name in names:
+        print(f"\n{name}", flush=True)
+        table = SECTIONS[name](options)
+        missed |= table.missed
+        if options.write:
+            table.write(name)
+    return int(missed)
+
+
+sys.exit(main())

@@ -1,0 +1,78 @@
+"""Tables and the plot, written into docs/performance.md between its markers."""
+
+import re
+
+from jobs import ROOT
+
+PAGE = ROOT / "docs/performance.md"
+PLOT = ROOT / "docs/performance.svg"
+
+
+def size_text(size):
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 1 << shift:
+            return f"{size / (1 << shift):.3g} {unit}"
+    return f"{size} B"
+
+
+def rate_text(mbit):
+    if mbit is None:
+        return "no limit"
+    return f"{mbit / 1000:g} Gbit/s" if mbit >= 1000 else f"{mbit} Mbit/s"
+
+
+def _milliseconds(seconds):
+    return f"{seconds * 1000:,.0f}" if seconds >= 0.1 else f"{seconds * 1000:.3g}"
+
+
+def time_text(timing):
+    """The median, and the range that holds the middle 80% of the rounds."""
+    ordered = sorted(timing.seconds)
+    cut = len(ordered) // 10
+    low, high = _milliseconds(ordered[cut]), _milliseconds(ordered[-1 - cut])
+    return f"{_milliseconds(timing.median)} ({low} to {high})"
+
+
+class Table:
+    """Prints each row as it comes, and remembers whether a target was missed."""
+
+    def __init__(self, *headings):
+        self.lines, self.missed = [], False
+        self.add(*headings)
+        self.add(*["---"] * len(headings))
+
+    def add(self, *cells):
+        self.lines.append("| " + " | ".join(map(str, cells)) + " |")
+        print(self.lines[-1], flush=True)
+
+    def judge(self, text, met):
+        self.missed |= not met
+        return text if met else f"**{text}, missed**"
+
+    def write(self, section):
+        pattern = rf"(<!-- {section} -->\n).*?(<!-- end -->)"
+        body = "\n".join(self.lines) + "\n"
+        page, count = re.subn(pattern, lambda m: m[1] + body + m[2], PAGE.read_text(), flags=re.S)
+        assert count == 1, f"{PAGE} has no place for {section}"
+        PAGE.write_text(page)
+
+
+def plot(sizes, series):
+    """`series` maps a set-up's name to Gloo's time over ours, for each size."""
+    import matplotlib
+
+    matplotlib.use("svg")
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "performance"})
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
+    for (name, ratios), marker in zip(series.items(), "osD^", strict=False):
+        axes.plot(sizes, ratios, marker=marker, label=name)
+    axes.axhline(1, color="gray", linestyle="--", label="Gloo")
+    axes.set_xscale("log")
+    axes.set_xticks(sizes, [size_text(size) for size in sizes], rotation=45)
+    axes.minorticks_off()
+    axes.set(xlabel="Tensor size", ylabel="Times as fast as Gloo", ylim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
