@@ -130,14 +130,17 @@ def _current() -> _Membership:
     return _membership
 
 
-def node() -> core.Node:
-    membership = _current()
-    if membership.forked:
+def refuse_in_fork() -> None:
+    if _membership is not None and _membership.forked:
         raise UsageError(
             "This process is a fork of a rank, such as a DataLoader worker. "
             "Only the rank itself can exchange tensors."
         )
-    return membership.node
+
+
+def node() -> core.Node:
+    refuse_in_fork()
+    return _current().node
 
 
 def rank() -> int:

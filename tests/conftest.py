@@ -1,0 +1,28 @@
+import os
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from jobs import ROOT
+from netlab import Cluster
+
+
+@pytest.fixture
+def netlab():
+    """Makes one emulated cluster for the test."""
+    if os.geteuid() != 0:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("netlab needs root")
+    with ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(Cluster(*arguments, **options))
+
+
+@pytest.fixture(scope="session")
+def native():
+    """Builds one of the Makefile's programs, and returns its path."""
+
+    def build(name):
+        command = ["make", "-s", f"-j{len(os.sched_getaffinity(0))}", f"../build/native/{name}"]
+        subprocess.run(command, cwd=ROOT / "tests", check=True, timeout=600)
+        return ROOT / "build/native" / name
+
+    return build

@@ -1,0 +1,50 @@
+import sys
+
+import pytest
+from jobs import BPSLAUNCH, Process
+
+from byteps_like._launcher.ranks import visible_gpus
+
+WORKER = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1}
+
+
+@pytest.mark.parametrize(
+    ("variables", "count"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": ""}, 1),
+        ({"NVIDIA_VISIBLE_DEVICES": "0,1,2"}, 3),
+        ({"NVIDIA_VISIBLE_DEVICES": "0,1,2", "CUDA_VISIBLE_DEVICES": "2, 0"}, 2),
+        ({"NVIDIA_VISIBLE_DEVICES": "0,1,2", "BYTEPS_LOCAL_SIZE": 4}, 4),
+    ],
+)
+def test_how_many_ranks_a_worker_starts(monkeypatch, variables, count):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    command = [BPSLAUNCH, "echo $BYTEPS_LOCAL_RANK/$BYTEPS_LOCAL_SIZE"]
+    with Process(command, WORKER | variables) as launcher:
+        assert sorted(launcher.succeed().split()) == [f"{rank}/{count}" for rank in range(count)]
+
+
+def test_gpus_are_counted_from_their_devices_unless_a_variable_lists_them(tmp_path):
+    for name in ("nvidia0", "nvidia3", "nvidiactl", "nvidia-uvm"):
+        (tmp_path / name).touch()
+    assert visible_gpus({}, tmp_path) == 2
+    assert visible_gpus({"NVIDIA_VISIBLE_DEVICES": "all"}, tmp_path) == 2
+    assert visible_gpus({"NVIDIA_VISIBLE_DEVICES": "void"}, tmp_path) == 0
+    assert visible_gpus({"CUDA_VISIBLE_DEVICES": "3,-1,0"}, tmp_path) == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "variables", "text"),
+    [
+        ([BPSLAUNCH, "true"], {}, "DMLC_ROLE is not set"),
+        ([BPSLAUNCH], WORKER, "needs a command"),
+        ([BPSLAUNCH, "true"], WORKER | {"DMLC_NUM_WORKER": 2}, "DMLC_PS_ROOT_URI is not set"),
+        ([BPSLAUNCH], {"DMLC_ROLE": "scheduler"}, "DMLC_NUM_WORKER is not set"),
+        ([sys.executable, "-c", "import byteps_like.server"], {}, "DMLC_ROLE must be server"),
+    ],
+)
+def test_bad_input_gets_one_line(command, variables, text):
+    with Process(command, variables) as process:
+        assert process.wait(30) == 1
+        (line,) = process.output.splitlines()
+    assert text in line

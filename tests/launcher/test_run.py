@@ -1,0 +1,105 @@
+import json
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+from jobs import BPS, Process, wait_until
+
+import byteps_like
+
+SHOW = "import json, os, sys; os.write(1, (json.dumps([sys.argv[1:], dict(os.environ)]) + '\\n').encode())"
+
+
+def run(*arguments, **variables):
+    return Process([BPS, "run", *arguments], variables)
+
+
+def gone(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(running, processes))
+
+
+def test_arguments_arrive_unchanged_and_another_jobs_variables_do_not():
+    words = ["two words", "$HOME", "it's", "", "-np", "--help", "*", ";"]
+    with run("-np", 2, "A=b c", sys.executable, "-c", SHOW, *words, DMLC_NUM_WORKER=4) as launcher:
+        ranks = [json.loads(line) for line in launcher.succeed().splitlines()]
+    assert sorted(environ["BYTEPS_LOCAL_RANK"] for _, environ in ranks) == ["0", "1"]
+    for arguments, environ in ranks:
+        assert arguments == words
+        assert (environ["A"], environ["DMLC_NUM_WORKER"]) == ("b c", "1")
+
+
+@pytest.mark.parametrize("given", [None, 7])
+def test_one_word_goes_to_a_shell_and_ranks_share_the_cores(monkeypatch, given):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    with run("-np", 2, "echo $OMP_NUM_THREADS | cat", OMP_NUM_THREADS=given) as launcher:
+        share = given or max(len(os.sched_getaffinity(0)) // 2, 1)
+        assert launcher.succeed().split() == [str(share)] * 2
+
+
+def test_the_first_failure_stops_the_rest_and_sets_the_status():
+    script = 'if [ $BYTEPS_LOCAL_RANK = 1 ]; then exit 5; fi; trap "" TERM; sleep 1000 & echo $!; wait'
+    with run("-np", 2, script) as launcher:
+        assert launcher.wait(60) == 5
+        sleeper, message = launcher.output.splitlines()
+    assert message.startswith("bps: Local rank 1 on ")
+    wait_until(lambda: not psutil.pid_exists(int(sleeper)) or gone([psutil.Process(int(sleeper))]), 30)
+
+
+def test_a_ranks_own_status_survives_the_jobs_failure():
+    script = (
+        "import sys, byteps_like.numpy as bps; bps.init();"
+        "sys.exit(3) if bps.rank() else bps.push_pull([1.0], name='x')"
+    )
+    with run("-np", 2, sys.executable, "-c", script) as launcher:
+        assert launcher.wait(60) == 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_rank_outlives_the_launcher(number):
+    script = "import time, byteps_like.numpy as bps; bps.init(); print('up', flush=True); time.sleep(999)"
+    with run("-np", 2, sys.executable, "-c", script) as launcher:
+        launcher.wait_for_output("up", 2)
+        family = launcher.family()
+        launcher.popen.send_signal(number)
+        assert launcher.wait(20) in (128 + number, -signal.SIGKILL)
+        wait_until(lambda: gone(family), 20)
+
+
+def test_two_jobs_share_a_machine():
+    script = (
+        "import sys, time, byteps_like.numpy as bps; bps.init(); time.sleep(1);"
+        "assert bps.push_pull([int(sys.argv[1])], name='x') == int(sys.argv[1])"
+    )
+    command = ["-np", 2, sys.executable, "-c", script]
+    with run(*command, 10) as first, run(*command, 20) as second:
+        assert first.succeed() == second.succeed() == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "text"),
+    [
+        (["-np", "0", "true"], {}, "'0' is not a whole number"),
+        (["true"], {}, "-np"),
+        (["-np", "2"], {}, "A command is needed"),
+        (["-np", "2", "no-such-program", "x"], {}, "Cannot run 'no-such-program'"),
+        (["-np", "2", "true"], {"BYTEPS_TIMEOUT": "soon"}, "BYTEPS_TIMEOUT is 'soon'"),
+    ],
+)
+def test_bad_input(arguments, variables, text):
+    with run(*arguments, **variables) as launcher:
+        assert launcher.wait(30) != 0
+        assert text in launcher.output.splitlines()[-1]
+        assert "Traceback" not in launcher.output
+
+
+def test_version():
+    with Process([BPS, "--version"]) as process:
+        assert process.succeed() == f"{byteps_like.__version__}\n"

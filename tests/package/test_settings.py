@@ -1,0 +1,66 @@
+import re
+
+import pytest
+from jobs import ROOT
+
+from byteps_like import ConfigError
+from byteps_like._settings import UNSUPPORTED, VARIABLES, read_settings
+
+JOB = {"DMLC_NUM_WORKER": "2", "DMLC_PS_ROOT_URI": "head", "DMLC_PS_ROOT_PORT": "9000"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("DMLC_NUM_WORKER", ""),
+        ("DMLC_NUM_WORKER", "0"),
+        ("DMLC_NUM_WORKER", "two"),
+        ("DMLC_NUM_WORKER", "2.0"),
+        ("DMLC_NUM_SERVER", "-1"),
+        ("DMLC_PS_ROOT_URI", " "),
+        ("DMLC_PS_ROOT_URI", "head:9000"),
+        ("DMLC_PS_ROOT_URI", "10.0.0.1:9000"),
+        ("DMLC_PS_ROOT_URI", "tcp://head"),
+        ("DMLC_PS_ROOT_PORT", ""),
+        ("DMLC_PS_ROOT_PORT", "65536"),
+        ("DMLC_ROLE", "master"),
+        ("DMLC_ROLE", "server"),
+        ("DMLC_WORKER_ID", "2"),
+        ("DMLC_ENABLE_RDMA", "yes"),
+        ("DMLC_ENABLE_RDMA", "ucx"),
+        ("BYTEPS_LOCAL_RANK", "0"),
+        ("BYTEPS_LOCAL_SIZE", "0"),
+        ("BYTEPS_TIMEOUT", "nan"),
+        ("BYTEPS_TIMEOUT", "5s"),
+        ("BYTEPS_LOG_LEVEL", "loud"),
+        ("BYTEPS_ENABLE_ASYNC", "1"),
+    ],
+)
+def test_a_bad_value_is_named(name, value):
+    with pytest.raises(ConfigError, match="BYTEPS_LOCAL_SIZE" if "LOCAL" in name else name):
+        read_settings(JOB | {name: value})
+
+
+def test_values_as_people_write_them():
+    given = {"DMLC_ROLE": "Server\r", "DMLC_NUM_SERVER": " 3 ", "DMLC_PS_ROOT_URI": "[fd00::1]"}
+    given |= {"BYTEPS_LOG_LEVEL": "INFO", "BYTEPS_TIMEOUT": "2.5", "DMLC_ENABLE_RDMA": "zmq"}
+    settings = read_settings(JOB | given | {"BYTEPS_ENABLE_ASYNC": "0", "DMLC_WORKER_ID": "7"})
+    assert (settings.role, settings.servers, settings.scheduler_host) == ("server", 3, "fd00::1")
+    assert (settings.log_level, settings.timeout, settings.van) == ("INFO", 2.5, "tcp")
+
+
+def manual():
+    working, _, idle = (ROOT / "docs/configuration.md").read_text().partition("## No effect")
+    return (set(re.findall(r"`([A-Z]+_[A-Z_]+)\b", part)) for part in (working, idle))
+
+
+def test_the_manual_lists_exactly_the_variables_that_are_read():
+    working, _ = manual()
+    read = {name for name in [*VARIABLES.values(), *UNSUPPORTED] if not name.startswith("_")}
+    assert {name for name in working if name.startswith(("DMLC_", "BYTEPS_"))} == read
+
+
+def test_variables_with_no_effect_are_accepted_whatever_they_hold():
+    _, idle = manual()
+    assert "BYTEPS_PARTITION_BYTES" in idle
+    assert read_settings(JOB | dict.fromkeys(idle, "anything")) == read_settings(JOB)

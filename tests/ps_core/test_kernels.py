@@ -1,0 +1,84 @@
+"""Every kernel must give NumPy's bits, on random bit patterns and on all 16-bit values."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+TYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+TYPES += [np.int8, np.uint8, np.int32, np.int64]
+
+
+def expected(inputs, divisor, weights):
+    dtype = inputs.dtype
+    if dtype.kind in "iu":
+        return inputs.sum(axis=0, dtype=dtype)
+    with np.errstate(all="ignore"):
+        terms = inputs.astype(np.float32) if dtype.itemsize == 2 else inputs
+        if len(weights):
+            terms = terms * weights[:, None]
+        total = terms[0]
+        for term in terms[1:]:
+            total = total + term
+        total = total / total.dtype.type(divisor)
+        return np.where(np.isnan(total), total.dtype.type(np.nan), total).astype(dtype)
+
+
+def cases():
+    random = np.random.default_rng(0)
+    for dtype in map(np.dtype, TYPES):
+        is_float = dtype.kind not in "iu"
+        for elements in (0, 1, 7, 15, 16, 17, 63, 64, 65, 255, 257, 1000):
+            for count in (1, 2, 3, 8):
+                noise = np.frombuffer(random.bytes(count * elements * dtype.itemsize), dtype)
+                ordinary = (random.standard_normal(count * elements) * 30).astype(int) / 7
+                for values in (noise, ordinary.astype(dtype) if is_float else noise[::-1]):
+                    inputs = values.reshape(count, elements)
+                    yield inputs, count if is_float else 1, np.zeros(0, np.float32)
+                    if dtype.itemsize == 2:
+                        yield inputs, 7, random.integers(1, 9, count).astype(np.float32)
+        if dtype.itemsize == 2:
+            every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+            for divisor in (1, 2, 3):
+                for other in (every[::-1], np.roll(every, 1), random.permutation(every)):
+                    yield np.stack([every, other]), divisor, np.zeros(0, np.float32)
+
+
+def check(command, directory):
+    """Returns the names of the kernels that ran."""
+    wanted = []
+    with (directory / "cases").open("wb") as file:
+        for inputs, divisor, weights in cases():
+            head = [TYPES.index(inputs.dtype), *inputs.shape, divisor, len(weights)]
+            file.write(np.array(head, np.uint32).tobytes() + weights.tobytes() + inputs.tobytes())
+            wanted.append((head, expected(inputs, divisor, weights).tobytes()))
+    names = subprocess.check_output([*command, "cases"], cwd=directory, text=True, timeout=200)
+    for name in names.split():
+        with (directory / name).open("rb") as results:
+            for head, bits in wanted:
+                same = results.read(len(bits)) == bits
+                assert same, f"{name} differs on {head}"
+    return names.split()
+
+
+def test_this_processor_uses_its_best_kernel(native, tmp_path):
+    names = check([native(f"kernels-{platform.machine()}")], tmp_path)
+    flags = Path("/proc/cpuinfo").read_text().split()
+    offered = {"avx512": "avx512bw", "avx2": "avx2", "neon": "asimd"}
+    assert names == [name for name, flag in offered.items() if flag in flags] + ["portable"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "processor", "kernels"),
+    [
+        ("aarch64", "cortex-a53", ["neon", "portable"]),
+        ("x86_64", "Haswell", ["avx2", "portable"]),
+        ("x86_64", "Nehalem", ["portable"]),
+    ],
+)
+def test_emulated_processor(native, tmp_path, machine, processor, kernels):
+    command = [f"qemu-{machine}", "-cpu", processor, native(f"kernels-{machine}")]
+    assert check(command, tmp_path) == kernels

@@ -1,0 +1,65 @@
+"""What crosses each link, by the switch's own counters."""
+
+import numpy as np
+import pytest
+from jobs import Job, Program
+
+import byteps_like.numpy as bps
+
+SIZE = 4 << 20
+
+
+def one_sum():
+    assert (bps.push_pull(np.ones(SIZE // 4, np.float32), name="x") == 1).all()
+
+
+def one_broadcast():
+    tensor = np.full(SIZE, bps.rank(), np.uint8)
+    bps.broadcast_parameters([tensor], root_rank=1)
+    assert (tensor == 1).all()
+
+
+def traffic(lab, function, ranks, server_hosts):
+    """Sent and received on each link, in tensors."""
+    program = Program(function)
+    with Job(len(ranks), len(server_hosts), lab) as job:
+        job.start_all(program.command, ranks, server_hosts).succeed()
+    return np.array([lab.traffic(host) for host in range(lab.hosts)]) / SIZE
+
+
+@pytest.mark.parametrize(
+    ("ranks", "server_hosts", "loads"),
+    [
+        pytest.param([1] * 4, [], [1.5] * 4, id="no server"),
+        pytest.param([1] * 4, [4, 5], [1.2] * 6, id="two spares"),
+        pytest.param([1] * 3, [3, 4, 5], [1] * 6, id="as many spares as hosts"),
+        pytest.param([3, 2], [], [1, 1], id="ranks sum on their host first"),
+        pytest.param([2] * 3, [0, 1, 2], [4 / 3] * 3, id="a server on each worker host"),
+        pytest.param([1] * 3, [0], [4 / 3] * 3, id="one badly placed server"),
+        pytest.param([1] * 3, [0, 3, 3], [1.2] * 4, id="two servers on one spare host"),
+    ],
+)
+def test_links_carry_what_the_model_says(netlab, ranks, server_hosts, loads):
+    measured = traffic(netlab(len(loads)), one_sum, ranks, server_hosts)
+    np.testing.assert_allclose(measured, np.transpose([loads, loads]), rtol=0.06)
+
+
+def test_a_broadcast_crosses_each_link_once(netlab):
+    wanted = [[1, 0], [0.5, 1], [0.5, 1], [0, 0]]
+    np.testing.assert_allclose(traffic(netlab(4), one_broadcast, [2, 1, 2], [3]), wanted, atol=0.06)
+
+
+def sums_of_noise():
+    noise = np.random.default_rng(bps.rank()).standard_normal(SIZE // 4, np.float32)
+    results = {bps.push_pull(noise, name="x").tobytes() for _ in range(14)}
+    assert len(results) == 1, "the shares changed a bit of the result"
+
+
+def test_a_slow_spare_loses_its_share_and_changes_no_bit(netlab):
+    lab = netlab(4, 200)
+    lab.limit(3, 10)
+    program = Program(sums_of_noise)
+    with Job(3, 1, lab) as job:
+        job.start_all(program.command).succeed()
+    full_share = 14 * 1.2 * SIZE
+    assert 0 < lab.traffic(3)[0] < full_share / 2
