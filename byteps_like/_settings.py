@@ -64,7 +64,9 @@ _log_level = _one_of(
 )
 
 
-def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[str], T], default: T) -> T:
+def read_variable(
+    environ: Mapping[str, str], name: str, parse: Callable[[str], T], default: T
+) -> T:
     """An empty variable counts as unset."""
     text = environ.get(name, "").strip()
     try:

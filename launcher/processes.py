@@ -95,7 +95,9 @@ def _pipe() -> Iterator[tuple[int, int]]:
 @contextmanager
 def _signals_as_bytes() -> Iterator[int]:
     """A descriptor that delivers the numbers of stop signals and of SIGCHLD."""
-    wanted = [n for n in _STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    wanted = [
+        n for n in _STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN
+    ]
     with _pipe() as (reader, writer), ExitStack() as restore:
         restore.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
         for number in (*wanted, signal.SIGCHLD):

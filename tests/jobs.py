@@ -31,7 +31,9 @@ class Process:
     """A command with its output in a file. Leaving the block kills it and its descendants."""
 
     def __init__(self, command, env=None, prefix=()):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DMLC_", "BYTEPS_"))}
+        # Unbuffered, ranks that share the file would mix their lines.
+        unwanted = ("DMLC_", "BYTEPS_", "PYTHONUNBUFFERED")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
         given = {name: str(value) for name, value in (env or {}).items() if value is not None}
         self._directory = tempfile.TemporaryDirectory()
         self._log = Path(self._directory.name, "output")

@@ -6,21 +6,16 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from .._basics import size
 from .._errors import Error, UsageAssertionError, UsageError
 from .._operations import synchronize, synchronize_all
 from .compression import Compressor
 from .ops import push_pull, push_pull_async_inplace
-
-_serial_numbers = itertools.count(1)
-# A parameter sends its gradient for the newest optimizer that has it.
-_hooks: dict[int, RemovableHandle] = {}
 
 
 def name_parameters(named_parameters: Iterable[Any]) -> dict[torch.Tensor, str]:
@@ -35,108 +30,141 @@ def name_parameters(named_parameters: Iterable[Any]) -> dict[torch.Tensor, str]:
     return {parameter: name for name, parameter in named}
 
 
-@dataclass(eq=False)
-class _Slot:
-    parameter: torch.Tensor
+class _Gradient:
+    """One parameter's gradient. Optimizers that share the parameter share this too."""
+
     name: str
     priority: int
-    passes: int = 0  # Since the last exchange.
-    handle: int | None = None
-    sent: torch.Tensor | None = None
-    context: Any = None
+    passes_per_step: int
+    compression: Compressor
 
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self.parameter = parameter
+        self.handle: int | None = None
+        self._context: Any = None
+        self.reset(averaged=False)
+        method = weakref.WeakMethod(self._on_backward)
 
-class GradientExchange:
-    def __init__(self, names: dict[torch.Tensor, str], compression: Compressor) -> None:
-        self.passes_per_step = 1
-        self._names = names
-        self._compression = compression
-        self._slots: dict[torch.Tensor, _Slot] = {}
-        serial = next(_serial_numbers)  # Two models may use the same names.
-        self._prefix = "Gradient." if serial == 1 else f"Gradient{serial}."
-        self._averaged = False  # And no backward pass has added to the gradients since.
+        def hook(_: torch.Tensor) -> None:
+            if (on_backward := method()) is not None:
+                on_backward()
 
-    def watch(self, groups: list[dict[str, Any]]) -> None:
-        """Take on the parameters that are new, or newly unfrozen."""
-        parameters = (parameter for group in groups for parameter in group["params"])
-        for index, parameter in enumerate(parameters):
-            if parameter in self._slots or not parameter.requires_grad or size() == 1:
-                continue
-            name = self._prefix + self._names.get(parameter, f"parameter#{index}")
-            # The next forward pass needs the first parameters first.
-            self._slots[parameter] = _Slot(parameter, name, priority=-index)
-            self._hook(parameter)
+        weakref.finalize(self, parameter.register_post_accumulate_grad_hook(hook).remove)
 
-    def _hook(self, parameter: torch.Tensor) -> None:
-        method = weakref.WeakMethod(self._on_gradient)
+    def reset(self, averaged: bool) -> None:
+        self._passes, self._averaged = 0, averaged
 
-        def hook(parameter: torch.Tensor) -> None:
-            if (on_gradient := method()) is not None:
-                on_gradient(parameter)
+    @property
+    def is_local(self) -> bool:
+        """Whether it holds anything that the other ranks have not seen."""
+        return self.parameter.grad is not None and not self._averaged
 
-        if id(parameter) in _hooks:
-            _hooks[id(parameter)].remove()
-        else:
-            weakref.finalize(parameter, _hooks.pop, id(parameter))
-        _hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
-
-    def _on_gradient(self, parameter: torch.Tensor) -> None:
-        slot = self._slots[parameter]
-        if slot.handle is not None:
+    def _on_backward(self) -> None:
+        if self.handle is not None:
             raise UsageAssertionError(
-                f'"{slot.name}" got a gradient from more than {self.passes_per_step} backward '
+                f'"{self.name}" got a gradient from more than {self.passes_per_step} backward '
                 "passes before step(). Raise backward_passes_per_step."
             )
         self._averaged = False
-        slot.passes += 1
-        if slot.passes >= self.passes_per_step:
-            self._send(slot)
+        self._passes += 1
+        if self._passes >= self.passes_per_step:
+            self.send()
 
-    def _send(self, slot: _Slot) -> None:
-        assert slot.parameter.grad is not None
-        slot.sent, slot.context = self._compression.compress(slot.parameter.grad)
-        slot.handle = push_pull_async_inplace(slot.sent, True, slot.name, priority=slot.priority)
+    def send(self) -> None:
+        if self.handle is not None:
+            return
+        if self.parameter.grad is None:
+            self.parameter.grad = torch.zeros_like(self.parameter)
+        sent, self._context = self.compression.compress(self.parameter.grad)
+        self.handle = push_pull_async_inplace(sent, True, self.name, priority=self.priority)
+
+    def receive(self) -> None:
+        if self.handle is None:
+            return
+        result = self.compression.decompress(synchronize(self.handle), self._context)
+        self.handle = None
+        self.reset(averaged=True)
+        if self.parameter.grad is not None and result is not self.parameter.grad:
+            with torch.no_grad():
+                self.parameter.grad.copy_(result)
+
+
+_by_parameter_id: weakref.WeakValueDictionary[int, _Gradient] = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count(1)
+
+
+class GradientExchange:
+    """The gradients of one optimizer."""
+
+    def __init__(self, names: dict[torch.Tensor, str], compression: Compressor) -> None:
+        self._names = names
+        self._compression = compression
+        self._passes_per_step = 1
+        self._gradients: dict[torch.Tensor, _Gradient] = {}
+        serial = next(_serial_numbers)  # Two models may use the same names.
+        self._prefix = "Gradient." if serial == 1 else f"Gradient{serial}."
+
+    def set_passes_per_step(self, passes: int) -> None:
+        if not isinstance(passes, int) or passes < 1:
+            raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}.")
+        self._passes_per_step = passes
+        for gradient in self._gradients.values():
+            gradient.passes_per_step = passes
+
+    def watch(self, groups: list[dict[str, Any]]) -> None:
+        """Take on the parameters that are new, or newly unfrozen."""
+        if size() == 1:
+            return
+        parameters = (parameter for group in groups for parameter in group["params"])
+        for index, parameter in enumerate(parameters):
+            if not parameter.requires_grad or parameter in self._gradients:
+                continue
+            gradient = _by_parameter_id.get(id(parameter)) or _Gradient(parameter)
+            self._gradients[parameter] = _by_parameter_id[id(parameter)] = gradient
+            gradient.name = self._prefix + self._names.get(parameter, f"parameter#{index}")
+            gradient.priority = -index  # The next forward pass needs the first ones first.
+            gradient.passes_per_step = self._passes_per_step
+            gradient.compression = self._compression
 
     def finish(self) -> None:
         """Send what is still unsent, and wait until every gradient is the average."""
-        if self._averaged or not self._slots:
-            return
-        slots = list(self._slots.values())
-        try:
-            self._exchange(slots)
-        except Error:
-            synchronize_all(slot.handle for slot in slots if slot.handle is not None)
-            raise
-        finally:
-            for slot in slots:
-                slot.passes, slot.handle, slot.sent = 0, None, None
-        self._averaged = True
+        gradients = self._gradients.values()
+        self._exchange([g.handle is not None or g.is_local for g in gradients], "step")
 
-    def _exchange(self, slots: list[_Slot]) -> None:
+    def discard(self) -> None:
+        """The gradients are about to be cleared, so none may be in flight."""
+        in_flight = [gradient.handle is not None for gradient in self._gradients.values()]
+        if any(in_flight):
+            self._exchange(in_flight, "zero_grad")
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        """Whatever the gradients hold from now on is this rank's own."""
+        for gradient in self._gradients.values():
+            gradient.reset(averaged=False)
+
+    def _exchange(self, wanted: list[bool], occasion: str) -> None:
         # A parameter that only some ranks used counts as zero on the others. One that no rank
         # used keeps no gradient, so that the optimizer leaves it alone.
-        users = torch.tensor(
-            [slot.parameter.grad is not None for slot in slots], dtype=torch.int32, device="cpu"
-        )
-        census = push_pull_async_inplace(users, False, f"{self._prefix}#users", priority=1)
-        for slot in slots:
-            if slot.handle is None and slot.parameter.grad is not None:
-                self._send(slot)
-        synchronize(census)
-        for slot, count in zip(slots, users.tolist(), strict=True):
-            if slot.handle is None and count:
-                slot.parameter.grad = torch.zeros_like(slot.parameter)
-                self._send(slot)
-        for slot in slots:
-            if slot.handle is not None:
-                self._receive(slot, synchronize(slot.handle))
-
-    def _receive(self, slot: _Slot, result: torch.Tensor) -> None:
-        gradient = slot.parameter.grad
-        result = self._compression.decompress(result, slot.context)
-        if gradient is not None and result is not gradient:
-            with torch.no_grad():
-                gradient.copy_(result)
+        gradients = list(self._gradients.values())
+        if not gradients:
+            return
+        users = torch.tensor(wanted, dtype=torch.int32, device="cpu")
+        census = push_pull_async_inplace(users, False, f"{self._prefix}#{occasion}", priority=1)
+        try:
+            for gradient in itertools.compress(gradients, wanted):
+                gradient.send()
+            for gradient in itertools.compress(gradients, synchronize(census).tolist()):
+                gradient.send()
+            for gradient in gradients:
+                gradient.receive()
+        except Error:
+            handles = [gradient.handle for gradient in gradients if gradient.handle is not None]
+            for gradient in gradients:
+                gradient.handle = None
+            with suppress(Error):
+                synchronize_all(handles)
+            raise
 
     def average_loss(self, loss: Any) -> Any:
         name = f"{self._prefix}#loss"
@@ -145,15 +173,3 @@ class GradientExchange:
         if isinstance(loss, float):
             return push_pull(torch.tensor(loss, dtype=torch.float64), name=name).item()
         return loss
-
-    def begin_step(self) -> None:
-        """The gradients are used up: the next step needs a new exchange."""
-        self._averaged = False
-
-    def discard(self) -> None:
-        """The gradients are about to be cleared, so none may be in flight."""
-        if any(slot.handle is not None for slot in self._slots.values()):
-            self.finish()
-        for slot in self._slots.values():
-            slot.passes = 0
-        self._averaged = False

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from .._basics import size
 from .._errors import UsageError
 from ._gradients import GradientExchange, name_parameters
 from .compression import Compression, Compressor
@@ -23,7 +22,7 @@ class _Distributed(torch.optim.Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Send each gradient after this many backward passes have added to it."""
-        self._exchange.passes_per_step = _checked_passes(passes)
+        self._exchange.set_passes_per_step(passes)
 
     def synchronize(self) -> None:
         """Wait until the gradients are averaged, so that they can be read or clipped."""
@@ -32,7 +31,7 @@ class _Distributed(torch.optim.Optimizer):
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Inside, `step()` does not synchronize. After `synchronize()` it would not anyway."""
+        """Inside, `step()` does not synchronize. Without it, no gradient is sent twice either."""
         self._skipping = True
         try:
             yield
@@ -73,12 +72,6 @@ class _Distributed(torch.optim.Optimizer):
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
 
-def _checked_passes(passes: int) -> int:
-    if not isinstance(passes, int) or passes < 1:
-        raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}.")
-    return passes
-
-
 @functools.cache
 def _distributed_class(plain: type) -> type:
     return type(plain.__name__, (_Distributed, plain), {})
@@ -100,10 +93,8 @@ def DistributedOptimizer(
         raise UsageError(f"optimizer must be a PyTorch optimizer, not {type(optimizer).__name__}.")
     if isinstance(optimizer, _Distributed):
         raise UsageError("This optimizer is a DistributedOptimizer already.")
-    size()  # Fails before anything is changed, if init() has not been called.
-    passes = _checked_passes(backward_passes_per_step)
     exchange = GradientExchange(name_parameters(named_parameters or ()), compression)
-    exchange.passes_per_step = passes
+    exchange.set_passes_per_step(backward_passes_per_step)
     exchange.watch(optimizer.param_groups)
     # The same object, so that a scheduler or a scaler that already holds it stays right.
     optimizer.__class__ = _distributed_class(type(optimizer))

@@ -56,7 +56,9 @@ def main() -> None:
         for batch in order.split(args.batch_size):
             shard = batch[rank::size]  # byteps_like
             optimizer.zero_grad()
-            total = nn.functional.cross_entropy(model(images[shard]), labels[shard], reduction="sum")
+            total = nn.functional.cross_entropy(
+                model(images[shard]), labels[shard], reduction="sum"
+            )
             loss = total * size / len(batch)  # Averages to the batch's mean, even if shards differ.
             loss.backward()
             optimizer.step()

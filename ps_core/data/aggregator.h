@@ -15,8 +15,13 @@ class Aggregator {
   void on_push(uint32_t from, const Header& header, Buffer payload, Buffer output);
 
  private:
+  struct Push {
+    Buffer payload;
+    double arrived_at = 0;
+  };
+
   Post& post_;
-  Collector pushes_;
+  Collector<Push> pushes_;
 };
 
 }  // namespace bps

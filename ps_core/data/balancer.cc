@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "ps_core/data/layout.h"
 #include "ps_core/text.h"
@@ -11,22 +10,31 @@ namespace bps {
 namespace {
 
 constexpr double kEpochSeconds = 0.1;
-constexpr int kSlowEpochs = 3;     // Fewer could be another process's burst.
-constexpr double kHealthy = 0.88;  // Of the hosts' capacity.
-constexpr double kHeadroom = 0.95;
+constexpr int kSlowEpochs = 5;  // Fewer could be TCP's slow start, or another process's burst.
+// Fractions of the hosts' capacity.
+constexpr double kHealthy = 0.88;
+constexpr double kSlowEvenForAStart = 0.6;
 constexpr double kUseless = 0.15;  // A spare this slow gains too little for its delay.
-// Measuring and second chances cost speed, so they are this much rarer than they are long.
-constexpr double kRarity = 100;
-constexpr double kMinPatience = 30;
-
-double patience_after(double seconds) { return std::max(kMinPatience, kRarity * seconds); }
+constexpr double kHeadroom = 0.95;
+// Measuring and second chances cost speed, so they are rare.
+constexpr double kPatienceSeconds = 30;
+constexpr double kPatiencePerSlowSecond = 100;
 
 }  // namespace
+
+void Balancer::Sample::add(const Sample& other) {
+  for (size_t site = 0; site < by_site.size(); ++site) by_site[site].add(other.by_site[site]);
+  on_hosts.add(other.on_hosts);
+  bytes += other.bytes;
+  seconds += other.seconds;
+  ++epochs;
+}
 
 Balancer::Balancer(const Topology& topology, bool vocal)
     : topology_(topology),
       vocal_(vocal),
-      traffic_(topology.sites().size()),
+      epoch_(topology.sites().size()),
+      suspect_(topology.sites().size()),
       limits_(topology.sites().size()) {
   for (const Site& site : topology.sites()) has_spares_ |= site.link_share > 0;
   has_spares_ &= topology.hosts() > 1;
@@ -35,64 +43,80 @@ Balancer::Balancer(const Topology& topology, bool vocal)
 void Balancer::record(const Delivery& delivery, double time) {
   if (!has_spares_ || !delivery.backlog) return;
   const auto bytes = static_cast<double>(delivery.bytes);
-  traffic_[delivery.site].bytes += bytes;
-  traffic_[delivery.site].byte_seconds += bytes * delivery.latency;
-  seconds_ += delivery.elapsed;
-  if (seconds_ < std::max(kEpochSeconds, 4 * delivery.latency)) return;
-  judge(time);
-  std::fill(traffic_.begin(), traffic_.end(), Traffic{});
-  seconds_ = 0;
+  const Traffic traffic{bytes, bytes * std::max(delivery.latency - delivery.waited, 0.0)};
+  epoch_.by_site[delivery.site].add(traffic);
+  if (delivery.site < topology_.hosts()) epoch_.on_hosts.add(traffic);
+  epoch_.bytes += bytes;
+  epoch_.seconds += delivery.elapsed;
+  if (++epoch_.chunks < 2 * limits_.size() ||  // Every site that serves must show in an epoch.
+      epoch_.seconds < std::max(kEpochSeconds, 4 * delivery.latency)) {
+    return;
+  }
+  if (epoch_.on_hosts.bytes == epoch_.bytes) {
+    learn_capacity(time);
+  } else {
+    judge(time);
+  }
+  clear(epoch_);
+}
+
+// A host sends all that it does not serve, and n - 1 copies of what it does.
+double Balancer::load_on_hosts(const Sample& sample) const {
+  const double n = topology_.hosts();
+  return (sample.bytes + (n - 2) / n * sample.on_hosts.bytes) / sample.seconds;
+}
+
+bool Balancer::worse_than_alone(const Sample& sample) const {
+  const double n = topology_.hosts();
+  return sample.bytes / sample.seconds * 2 * (n - 1) / n < 0.96 * host_capacity_;
+}
+
+void Balancer::learn_capacity(double time) {
+  const double load = load_on_hosts(epoch_);
+  host_capacity_ = measuring_ ? load : std::max(load, (3 * host_capacity_ + load) / 4);
+  measured_at_ = time;
+  if (measuring_ && suspect_.epochs >= kSlowEpochs &&
+      load_on_hosts(suspect_) < kSlowEvenForAStart * host_capacity_) {
+    blame(time);
+  }
+  measuring_ = false;
+  slow_seconds_ = 0;
+  clear(suspect_);
 }
 
 void Balancer::judge(double time) {
-  Traffic on_hosts;
-  double total = 0;
-  for (size_t site = 0; site < traffic_.size(); ++site) {
-    total += traffic_[site].bytes;
-    if (site >= topology_.hosts()) continue;
-    on_hosts.bytes += traffic_[site].bytes;
-    on_hosts.byte_seconds += traffic_[site].byte_seconds;
+  measuring_ |= host_capacity_ == 0;
+  if (!measuring_ && load_on_hosts(epoch_) >= kHealthy * host_capacity_ &&
+      !worse_than_alone(epoch_)) {
+    slow_seconds_ = 0;
+    return clear(suspect_);
   }
-  // A host sends all that it does not serve, and n - 1 copies of what it does.
-  const double n = topology_.hosts();
-  const double load = (total + (n - 2) / n * on_hosts.bytes) / seconds_;
-  if (on_hosts.bytes == total) {
-    host_capacity_ = measuring_ ? load : std::max(load, (3 * host_capacity_ + load) / 4);
-    if (std::exchange(measuring_, false)) measuring_seconds_ = 0;
-    measuring_seconds_ = std::min(measuring_seconds_ + seconds_, 10 * kEpochSeconds);
-    measured_at_ = time;
-    slow_epochs_ = 0;
-    return;
-  }
-  const bool worse_than_alone = total / seconds_ * 2 * (n - 1) / n < 0.96 * host_capacity_;
-  if (host_capacity_ == 0) {
-    measuring_ = true;
-  } else if (load >= kHealthy * host_capacity_ && !worse_than_alone) {
-    slow_epochs_ = 0;
-  } else {
-    slow_seconds_ = (slow_epochs_ == 0 ? 0 : slow_seconds_) + seconds_;
-    if (++slow_epochs_ < kSlowEpochs || measuring_) return;
-    // The hosts' own links may have become slower since they were measured.
-    measuring_ = time - slow_seconds_ - measured_at_ > patience_after(measuring_seconds_);
-    if (!measuring_) blame(time, on_hosts, worse_than_alone);
-  }
+  suspect_.add(epoch_);
+  slow_seconds_ += epoch_.seconds;
+  if (measuring_ || suspect_.epochs < kSlowEpochs) return;
+  // The hosts' own links may have become slower since they were measured.
+  measuring_ = time - slow_seconds_ - measured_at_ > kPatienceSeconds;
+  if (measuring_) return;
+  blame(time);
+  clear(suspect_);
 }
 
-void Balancer::blame(double time, const Traffic& on_hosts, bool worse_than_alone) {
+void Balancer::blame(double time) {
   double late = 0;
-  for (const Traffic& traffic : traffic_) late = std::max(late, traffic.latency() / 2);
-  if (on_hosts.latency() > late && !worse_than_alone) return;
-  for (size_t site = topology_.hosts(); site < traffic_.size(); ++site) {
-    if (traffic_[site].latency() <= late) continue;
-    const bool news = limits_[site].capacity == 0;
+  for (const Traffic& traffic : suspect_.by_site) late = std::max(late, traffic.transit() / 2);
+  if (suspect_.on_hosts.transit() > late && !worse_than_alone(suspect_)) return;
+  for (size_t site = topology_.hosts(); site < limits_.size(); ++site) {
+    const Traffic& traffic = suspect_.by_site[site];
+    if (traffic.transit() <= late) continue;
     const Site& spare = topology_.sites()[site];
-    limits_[site] = {traffic_[site].bytes * topology_.hosts() / seconds_ / spare.link_share,
-                     time + patience_after(slow_seconds_)};
-    if (!vocal_ || !news) continue;
-    log(Level::kInfo,
-        topology_.member_at(spare.first_endpoint).name() + " carries " +
-            std::to_string(std::lround(100 * limits_[site].capacity / host_capacity_)) +
-            "% of what a worker's link does, so it gets a smaller share.");
+    const double capacity = traffic.bytes * topology_.hosts() / suspect_.seconds / spare.link_share;
+    if (vocal_ && time >= limits_[site].until) {
+      log(Level::kInfo, topology_.member_at(spare.first_endpoint).name() + " carries " +
+                            std::to_string(std::lround(100 * capacity / host_capacity_)) +
+                            "% of what a worker's link does, so it gets a smaller share.");
+    }
+    limits_[site] = {capacity,
+                     time + std::max(kPatienceSeconds, kPatiencePerSlowSecond * slow_seconds_)};
   }
 }
 

@@ -2,8 +2,8 @@
 //
 // The shares load every link alike, so the traffic itself cannot tell whose link is the limit.
 // The balancer therefore leaves the spares out once, which shows what the workers' links carry.
-// Whenever they later carry clearly less, the spares whose results come late are the cause, and
-// what each of them carried then is its capacity.
+// Whenever they later carry clearly less, the spares whose chunks are longest on the way are the
+// cause, and what each of them carried then is its capacity.
 #pragma once
 
 #include <vector>
@@ -24,29 +24,46 @@ class Balancer {
   struct Traffic {
     double bytes = 0;
     double byte_seconds = 0;
-    double latency() const { return bytes > 0 ? byte_seconds / bytes : 0; }
+    void add(const Traffic& other) {
+      bytes += other.bytes;
+      byte_seconds += other.byte_seconds;
+    }
+    double transit() const { return bytes > 0 ? byte_seconds / bytes : 0; }
+  };
+  // A stretch of time in which the window was full.
+  struct Sample {
+    explicit Sample(size_t sites) : by_site(sites) {}
+    void add(const Sample& other);
+    std::vector<Traffic> by_site;
+    Traffic on_hosts;
+    double bytes = 0;
+    double seconds = 0;
+    size_t chunks = 0;
+    int epochs = 0;
   };
   struct Limit {
     double capacity = 0;
     double until = 0;  // Then the spare gets another chance.
   };
 
+  double load_on_hosts(const Sample& sample) const;
+  bool worse_than_alone(const Sample& sample) const;
+  void learn_capacity(double time);
   void judge(double time);
-  void blame(double time, const Traffic& on_hosts, bool worse_than_alone);
+  void blame(double time);
+  void clear(Sample& sample) const { sample = Sample(limits_.size()); }
   uint8_t speed(size_t site, double time) const;
 
   const Topology& topology_;
   bool vocal_;
   bool has_spares_ = false;
-  std::vector<Traffic> traffic_;  // This epoch's, by site.
-  double seconds_ = 0;
+  Sample epoch_;
+  Sample suspect_;  // The epochs since the last good one, or the last verdict.
+  double slow_seconds_ = 0;
 
   double host_capacity_ = 0;  // Bytes each second through this lane. Zero until measured.
   double measured_at_ = 0;
   bool measuring_ = false;
-  double measuring_seconds_ = 0;
-  int slow_epochs_ = 0;
-  double slow_seconds_ = 0;
   std::vector<Limit> limits_;
 };
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "ps_core/failure.h"
-#include "transports/buffer.h"
 
 namespace bps {
 
@@ -21,12 +20,13 @@ struct ChunkHash {
 template <typename T>
 using ChunkMap = std::unordered_map<ChunkKey, T, ChunkHash>;
 
+template <typename Piece>
 class Collector {
  public:
   explicit Collector(size_t contributors) : contributors_(contributors) {}
 
   // With the last piece, returns all of them in the contributors' order.
-  std::optional<std::vector<Buffer>> add(const ChunkKey& key, size_t contributor, Buffer piece) {
+  std::optional<std::vector<Piece>> add(const ChunkKey& key, size_t contributor, Piece piece) {
     if (contributor >= contributors_) throw Garbled();
     const auto entry = open_.try_emplace(key).first;
     auto& [pieces, count] = entry->second;
@@ -38,7 +38,7 @@ class Collector {
 
  private:
   size_t contributors_;
-  ChunkMap<std::pair<std::vector<Buffer>, size_t>> open_;
+  ChunkMap<std::pair<std::vector<Piece>, size_t>> open_;
 };
 
 }  // namespace bps

@@ -20,7 +20,8 @@ enum class Message : uint8_t {
   kHostAnswer,
   kAnswer,
   // Chunks, from a rank to its host's owner of the stripe to the site that serves, and back.
-  // `id` is the plan's and `extra` the stripe.
+  // `id` is the plan's. `extra` is the stripe on the way there, and on the way back how many
+  // nanoseconds the host's piece waited for the others.
   kPart,
   kPush,
   kResult,

@@ -14,9 +14,10 @@ namespace bps {
 struct Delivery {
   size_t bytes;
   uint32_t site;
-  double latency;  // From sending the chunk to having its result.
-  double elapsed;  // Since the last delivery, not counting time with nothing in flight.
-  bool backlog;    // More was waiting for the window.
+  double latency;     // From sending the chunk to having its result.
+  double elapsed;     // Since the last delivery, not counting time with nothing in flight.
+  bool backlog;       // More was waiting for the window.
+  double waited = 0;  // Of the latency, the time at the server for other hosts' pieces.
 };
 
 class Pacer {

@@ -92,7 +92,11 @@ void Transfers::on_part(uint32_t from, const Header& header, Buffer payload) {
   const Header& own = flight.transfer->header;
   const Buffer output = output_for(header);
   Buffer partial = post_.reducer.on_host(own.kind, own.dtype, *parts, output);
-  if (post_.topology.hosts() == 1) return on_result(header.as(Message::kResult), partial);
+  if (post_.topology.hosts() == 1) {
+    Header result = header.as(Message::kResult);
+    result.extra = 0;
+    return on_result(result, partial);
+  }
   // The root's host gets no data back, so it keeps the chunk now.
   if (own.kind == Kind::kBroadcast && !partial.empty()) copy_into(output, partial);
   post_.mesh.send(post_.topology.sites()[flight.chunk.site].owner(flight.chunk.stripe),
@@ -108,7 +112,7 @@ void Transfers::on_result(const Header& header, const Buffer& payload) {
   }
   if (header.message == Message::kResult) share_result(header, flight, output);
   flights_.erase(found);
-  settle(flight, header.chunk);
+  settle(header, flight);
   retire_if_done(*flight.transfer);
 }
 
@@ -123,10 +127,10 @@ void Transfers::share_result(const Header& header, const Flight& flight, const B
   }
 }
 
-void Transfers::settle(const Flight& flight, size_t index) {
+void Transfers::settle(const Header& header, const Flight& flight) {
   Transfer& transfer = *flight.transfer;
   --transfer.in_flight;
-  if (index >= transfer.charged_from) {
+  if (header.chunk >= transfer.charged_from) {
     transfer.charged -= flight.chunk.size;
     charged_ -= flight.chunk.size;
     if (transfer.charged == 0) charged_transfers_.erase(transfer.order);
@@ -134,8 +138,9 @@ void Transfers::settle(const Flight& flight, size_t index) {
   if (transfer.next < transfer.layout.chunks()) write_off_behind(flight);
 
   const double time = now();
-  const Delivery delivery{flight.chunk.size, flight.chunk.site, time - flight.sent_at,
-                          time - std::exchange(clock_, time), !unsent_.empty()};
+  const Delivery delivery{flight.chunk.size,     flight.chunk.site,
+                          time - flight.sent_at, time - std::exchange(clock_, time),
+                          !unsent_.empty(),      static_cast<double>(header.extra) / 1e9};
   pacer_.record(delivery, post_.mesh.round_trip());
   if (transfer.header.kind != Kind::kBroadcast) balancer_.record(delivery, time);
 }

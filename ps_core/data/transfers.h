@@ -53,14 +53,14 @@ class Transfers {
   void send_next(Transfer& transfer, double time);
   ChunkMap<Flight>::iterator find(const Header& header);
   void share_result(const Header& header, const Flight& flight, const Buffer& result);
-  void settle(const Flight& flight, size_t index);
+  void settle(const Header& header, const Flight& flight);
   void write_off_behind(const Flight& flight);
   void retire_if_done(Transfer& transfer);
 
   Post& post_;
   Pacer& pacer_;
   Balancer& balancer_;
-  Collector parts_;
+  Collector<Buffer> parts_;
 
   std::map<Order, Transfer> transfers_;
   std::map<Order, Transfer*> unsent_;

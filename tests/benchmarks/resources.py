@@ -49,7 +49,11 @@ def pause(directory, stage):
 def load_then_rest(directory):
     large, small = np.ones(16 * MIB, np.float32), np.ones(MIB // 16, np.float32)
     directory = Path(directory, str(bps.rank()))
-    for stage, tensor, rounds in (("large", large, 10), ("early", small, 1000), ("late", small, 10000)):
+    for stage, tensor, rounds in (
+        ("large", large, 10),
+        ("early", small, 1000),
+        ("late", small, 10000),
+    ):
         for number in range(rounds):
             bps.synchronize(bps.byteps_push_pull(tensor, name=f"{stage}{number}"))
         assert tensor.min() == tensor.max() == 1
@@ -93,7 +97,10 @@ def memory(options):
         "Set-up", "Peak, MiB (at most 256)", "Growth, MiB (at most 4)", "Idle, of a core (under 1%)"
     )
     for hosts, ranks, spares in ((1, 4, 0), (2, 2, 1), (4, 1, 1), (12, 1, 1)):
-        with Cluster(hosts + spares) as lab, Job(hosts, spares, lab) as job:
+        with (
+            Cluster(hosts + spares) as lab,
+            Job(hosts, spares, lab, BYTEPS_FORCE_DISTRIBUTED=1) as job,
+        ):
             gates = Path(job.enter_context(tempfile.TemporaryDirectory()))
             for rank in range(hosts * ranks):
                 (gates / str(rank)).mkdir()

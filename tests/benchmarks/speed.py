@@ -26,7 +26,9 @@ def link_bytes_per_byte(n, k):
 
 
 def targets(options):
-    table = Table("Work", "byteps_like, ms", "Peer and its best setting", "Peer, ms", "Gain", "Target")
+    table = Table(
+        "Work", "byteps_like, ms", "Peer and its best setting", "Peer, ms", "Gain", "Target"
+    )
 
     def compare(label, ours, peer_name, peer, target):
         (ours,), (peer,) = ours, peer
@@ -59,7 +61,9 @@ def targets(options):
     with Cluster(1) as lab:
         label, work = "64 MiB, 2 ranks on one host", one_tensor(1, 64 * MIB, 40, ranks_per_host=2)
         compare(label, contestants.ours(lab, work), "Gloo", contestants.gloo(lab, work), 3)
-        compare(label, contestants.ours(lab, work), "Open MPI", contestants.open_mpi(lab, work), 1.5)
+        compare(
+            label, contestants.ours(lab, work), "Open MPI", contestants.open_mpi(lab, work), 1.5
+        )
     return table
 
 
@@ -145,13 +149,17 @@ def sizes(options):
     columns = {}
     for name, (hosts, ranks, mbit) in set_ups.items():
         rounds = [min(max((64 if mbit else 512) * MIB // size, 2), 100) for size in all_sizes]
-        work = Work(hosts, tuple([size // 4] for size in all_sizes), tuple(rounds), ranks, warm_up=1)
+        work = Work(
+            hosts, tuple([size // 4] for size in all_sizes), tuple(rounds), ranks, warm_up=1
+        )
         with Cluster(hosts, mbit) as lab:
             pairs = zip(contestants.ours(lab, work), contestants.gloo(lab, work), strict=True)
         columns[name] = [(ours, gloo.median / ours.median) for ours, gloo in pairs]
     table = Table("Size", *(text for name in columns for text in (f"{name}: ms", "Gain")))
     for size, *cells in zip(all_sizes, *columns.values(), strict=True):
-        texts = [(time_text(ours), table.judge(f"{gain:.2f}", gain >= 0.98)) for ours, gain in cells]
+        texts = [
+            (time_text(ours), table.judge(f"{gain:.2f}", gain >= 0.98)) for ours, gain in cells
+        ]
         table.add(size_text(size), *(text for pair in texts for text in pair))
     if options.write:
         plot(all_sizes, {name: [gain for _, gain in cells] for name, cells in columns.items()})

@@ -1,9 +1,8 @@
 import sys
 
 import pytest
-from jobs import BPSLAUNCH, Process
-
 from byteps_like._launcher.ranks import visible_gpus
+from jobs import BPSLAUNCH, Process
 
 WORKER = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1}
 

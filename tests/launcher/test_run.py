@@ -45,12 +45,16 @@ def test_one_word_goes_to_a_shell_and_ranks_share_the_cores(monkeypatch, given):
 
 
 def test_the_first_failure_stops_the_rest_and_sets_the_status():
-    script = 'if [ $BYTEPS_LOCAL_RANK = 1 ]; then exit 5; fi; trap "" TERM; sleep 1000 & echo $!; wait'
+    script = (
+        'if [ $BYTEPS_LOCAL_RANK = 1 ]; then exit 5; fi; trap "" TERM; sleep 1000 & echo $!; wait'
+    )
     with run("-np", 2, script) as launcher:
         assert launcher.wait(60) == 5
         sleeper, message = launcher.output.splitlines()
     assert message.startswith("bps: Local rank 1 on ")
-    wait_until(lambda: not psutil.pid_exists(int(sleeper)) or gone([psutil.Process(int(sleeper))]), 30)
+    wait_until(
+        lambda: not psutil.pid_exists(int(sleeper)) or gone([psutil.Process(int(sleeper))]), 30
+    )
 
 
 def test_a_ranks_own_status_survives_the_jobs_failure():

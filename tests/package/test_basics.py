@@ -69,7 +69,15 @@ def test_every_role_exits_cleanly_and_leaves_nothing(netlab, tmp_path, explicitl
         assert len(program.results()) == 4
         assert not list(tmp_path.iterdir())
         for host in range(3):
-            sockets = [*lab.prefix(host), "ss", "-Hxt", "state", "listening", "state", "established"]
+            sockets = [
+                *lab.prefix(host),
+                "ss",
+                "-Hxt",
+                "state",
+                "listening",
+                "state",
+                "established",
+            ]
             assert subprocess.check_output(sockets, timeout=30) == b""
 
 

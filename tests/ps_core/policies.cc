@@ -97,7 +97,8 @@ TEST(Pacer, WindowFollowsTheLinkUpAndDown) {
         const uint32_t bytes = pacer.chunk_bytes(0.5);
         pacer.record({bytes, 0, window / rate, bytes / rate, true}, round_trip);
       }
-      EXPECT_NEAR(static_cast<double>(pacer.window(round_trip)) / link, 0.008 + 2 * round_trip, 1e-3);
+      EXPECT_NEAR(static_cast<double>(pacer.window(round_trip)) / link, 0.008 + 2 * round_trip,
+                  1e-3);
     }
   }
 }
@@ -115,7 +116,8 @@ class Links {
  public:
   Links(size_t hosts, std::vector<double> speeds)
       : spares(std::move(speeds)),
-        topology_(make_topology(std::string("abcdefgh", hosts), std::string("stuvwxyz", spares.size()))),
+        topology_(
+            make_topology(std::string("abcdefgh", hosts), std::string("stuvwxyz", spares.size()))),
         balancer_(topology_, false) {}
 
   // Runs operations of 100 MB, and returns the last one's time against the hosts' time alone.
@@ -135,7 +137,8 @@ class Links {
         const double elapsed = seconds / 500 * shares[site];
         const double latency = std::max(busy[site], busy[0]) > 0.999 * seconds ? 0.008 : 0.001;
         time_ += elapsed;
-        balancer_.record({static_cast<size_t>(2e5 * shares[site]), site, latency, elapsed, true}, time_);
+        balancer_.record({static_cast<size_t>(2e5 * shares[site]), site, latency, elapsed, true},
+                         time_);
       }
     }
     return seconds * host_speed / (2 * (n - 1) / n);

@@ -45,7 +45,9 @@ def check_integers(dtype, length):
     total = bps.push_pull(inputs[bps.rank()], average=False, name="sum")
     np.testing.assert_array_equal(total, inputs.sum(axis=0, dtype=dtype), strict=True)
     floor = (inputs.astype(object).sum(axis=0) // bps.size()).astype(dtype)
-    np.testing.assert_array_equal(bps.push_pull(inputs[bps.rank()], name="mean"), floor, strict=True)
+    np.testing.assert_array_equal(
+        bps.push_pull(inputs[bps.rank()], name="mean"), floor, strict=True
+    )
 
 
 def check_floats(dtype, length, digest):

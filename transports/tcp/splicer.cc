@@ -23,7 +23,8 @@ ssize_t send_copy(const Fd& socket, iovec* pieces, size_t count) {
 
 bool Splicer::open() {
   std::array<int, 2> ends{-1, -1};
-  read_end_ = Fd::open([&] { return pipe2(ends.data(), O_NONBLOCK | O_CLOEXEC) == 0 ? ends[0] : -1; });
+  read_end_ =
+      Fd::open([&] { return pipe2(ends.data(), O_NONBLOCK | O_CLOEXEC) == 0 ? ends[0] : -1; });
   write_end_ = Fd::open([&] { return ends[1]; });
   sink_ = Fd::open([] { return ::open("/dev/null", O_WRONLY | O_CLOEXEC); });
   return read_end_.valid() && sink_.valid() && fcntl(ends[1], F_SETPIPE_SZ, kPipeBytes) >= 0;

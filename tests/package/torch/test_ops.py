@@ -17,7 +17,9 @@ def every_form(device):
             tensor = torch.full(shape, 3 + 2 * rank, dtype=dtype, device=device)
             wanted = torch.full_like(tensor, 4)
             torch.testing.assert_close(bps.push_pull(tensor, name="x"), wanted)
-            torch.testing.assert_close(bps.synchronize(ops.push_pull_async(tensor, False)), wanted * 2)
+            torch.testing.assert_close(
+                bps.synchronize(ops.push_pull_async(tensor, False)), wanted * 2
+            )
             assert (tensor == 3 + 2 * rank).all()
             assert bps.synchronize(bps.byteps_push_pull(tensor, name="x", priority=2)) is tensor
             torch.testing.assert_close(tensor, wanted)

@@ -59,7 +59,9 @@ def train(model, optimizer, batches, **zeroing):
 
 
 def plain_loop(setting, model):
-    train(model, setting.wrap(sgd(model.parameters()), model.named_parameters()), setting.batches(4))
+    train(
+        model, setting.wrap(sgd(model.parameters()), model.named_parameters()), setting.batches(4)
+    )
 
 
 def adam_without_names(setting, model):
@@ -101,7 +103,9 @@ def discarded_gradients(setting, model):
 
 
 def closures(setting, model):
-    optimizer = setting.wrap(torch.optim.LBFGS(model.parameters(), 0.1, 3, line_search_fn="strong_wolfe"))
+    optimizer = setting.wrap(
+        torch.optim.LBFGS(model.parameters(), 0.1, 3, line_search_fn="strong_wolfe")
+    )
     (batch,) = setting.batches(1)
 
     def closure():
