@@ -129,14 +129,13 @@ UNSUPPORTED = {
 
 
 def read_settings(environ: Mapping[str, str]) -> Settings:
-    settings = Settings(
-        **{
-            entry.name: read_variable(
-                environ, entry.metadata["name"], entry.metadata["parse"], entry.default
-            )
-            for entry in fields(Settings)
-        }
-    )
+    values: dict[str, Any] = {
+        entry.name: read_variable(
+            environ, entry.metadata["name"], entry.metadata["parse"], entry.default
+        )
+        for entry in fields(Settings)
+    }
+    settings = Settings(**values)
     given = {name for name, value in environ.items() if value.strip()}
     _check_complete(settings, given)
     _check_consistent(settings)

@@ -72,11 +72,6 @@ class _Distributed(torch.optim.Optimizer):
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
 
-@functools.cache
-def _distributed_class(plain: type) -> type:
-    return type(plain.__name__, (_Distributed, plain), {})
-
-
 def DistributedOptimizer(
     optimizer: torch.optim.Optimizer,
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
@@ -97,7 +92,7 @@ def DistributedOptimizer(
     exchange.set_passes_per_step(backward_passes_per_step)
     exchange.watch(optimizer.param_groups)
     # The same object, so that a scheduler or a scaler that already holds it stays right.
-    optimizer.__class__ = _distributed_class(type(optimizer))
+    optimizer.__class__ = type(type(optimizer).__name__, (_Distributed, type(optimizer)), {})
     vars(optimizer).pop("step", None)  # A scheduler's wrapper around the plain step().
     vars(optimizer)["_exchange"] = exchange
     return optimizer

@@ -6,7 +6,8 @@ Ranks match tensors by `name`, in any order and from any thread. A higher `prior
 
 from __future__ import annotations
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -83,7 +84,10 @@ class _PushPull(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return _PushPull.apply(gradient, *ctx.arguments), None, None, None
+        return _differentiable(gradient, *ctx.arguments), None, None, None
+
+
+_differentiable: Callable[..., torch.Tensor] = _PushPull.apply
 
 
 def push_pull(
@@ -99,7 +103,7 @@ def push_pull(
     _tensors.check(tensor, name)
     compressed, context = compression.compress(tensor)
     if compressed.requires_grad:
-        result = _PushPull.apply(compressed, average, name, priority)
+        result = _differentiable(compressed, average, name, priority)
     else:
         result = synchronize(push_pull_async(compressed, average, name, version, priority))
-    return compression.decompress(cast(torch.Tensor, result), context)
+    return compression.decompress(result, context)

@@ -95,11 +95,11 @@ class Pending {
   std::array<py::object, 2> owners_;
 };
 
-void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+void translate(std::exception_ptr thrown) {
   constexpr std::array kClasses{"ConfigError", "PeerLostError", "MismatchError",
                                 "StallError",  "UsageError",    "Error"};
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const Failure& failure) {
     const auto text = py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(
         failure.what(), static_cast<Py_ssize_t>(std::strlen(failure.what())), "replace"));

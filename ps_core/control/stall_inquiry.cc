@@ -15,6 +15,7 @@ void StallInquiry::record(const Member& member, bool submitted, const std::strin
 std::optional<std::string> StallInquiry::report() const {
   if (missing_.empty() || missing_.size() == ranks_) return std::nullopt;
   std::vector<std::string> lines;
+  lines.reserve(missing_.size());
   for (const auto& [rank, line] : missing_) lines.push_back(line);
   return quoted(tensor_) + " has waited " + seconds_text(waited_) + " for " +
          std::to_string(missing_.size()) + " of " + std::to_string(ranks_) +

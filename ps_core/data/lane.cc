@@ -33,7 +33,7 @@ class Dispatcher final : public Mesh::Handler {
     } else if (is_collective(operation->signature.kind)) {
       matcher_.submit(std::move(operation));
     } else {
-      store_client_.submit(std::move(operation));
+      store_client_.submit(operation);
     }
   }
   void pump() { transfers_.pump(); }

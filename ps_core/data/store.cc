@@ -19,7 +19,7 @@ bool is_last_piece(const Buffer& whole, uint32_t index) {
 
 }  // namespace
 
-void StoreClient::submit(std::shared_ptr<Operation> operation) {
+void StoreClient::submit(const std::shared_ptr<Operation>& operation) {
   const Site& server = post_.topology.sites()[post_.topology.hosts() + operation->server];
   const uint32_t endpoint = server.owner(post_.self - post_.site.first_endpoint);
   const bool get = operation->signature.kind == Kind::kGet;
@@ -27,7 +27,7 @@ void StoreClient::submit(std::shared_ptr<Operation> operation) {
   header.id = operation->sequence;
   header.extra = operation->key;
   const TensorLease& tensors =
-      open_.try_emplace(header.id, post_.ledger, std::move(operation)).first->second;
+      open_.try_emplace(header.id, post_.ledger, operation).first->second;
   if (get) return post_.mesh.send(endpoint, header);
   for (; header.detail != kLast; ++header.chunk) {
     if (is_last_piece(tensors.input(), header.chunk)) header.detail = kLast;

@@ -12,7 +12,7 @@ class StoreClient {
  public:
   explicit StoreClient(Post& post) : post_(post) {}
 
-  void submit(std::shared_ptr<Operation> operation);
+  void submit(const std::shared_ptr<Operation>& operation);
   Buffer output_for(const Header& header) const;
   void on_reply(const Header& header, const Buffer& payload);
 

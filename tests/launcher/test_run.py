@@ -9,7 +9,7 @@ from jobs import BPS, Process, wait_until
 
 import byteps_like
 
-SHOW = "import json, os, sys; os.write(1, (json.dumps([sys.argv[1:], dict(os.environ)]) + '\\n').encode())"
+SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
 
 
 def run(*arguments, **variables):
@@ -68,7 +68,8 @@ def test_a_ranks_own_status_survives_the_jobs_failure():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_rank_outlives_the_launcher(number):
-    script = "import time, byteps_like.numpy as bps; bps.init(); print('up', flush=True); time.sleep(999)"
+    script = "import time, byteps_like.numpy as bps; bps.init(); print('up', flush=True);"
+        "time.sleep(999)"
     with run("-np", 2, sys.executable, "-c", script) as launcher:
         launcher.wait_for_output("up", 2)
         family = launcher.family()
