@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._errors import UsageError
 from .._operations import Exchange

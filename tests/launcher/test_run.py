@@ -68,8 +68,9 @@ def test_a_ranks_own_status_survives_the_jobs_failure():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_rank_outlives_the_launcher(number):
-    script = "import time, byteps_like.numpy as bps; bps.init(); print('up', flush=True);"
-        "time.sleep(999)"
+    script = (
+        "import time, byteps_like.numpy as bps; bps.init(); print('up', flush=True);time.sleep(999)"
+    )
     with run("-np", 2, sys.executable, "-c", script) as launcher:
         launcher.wait_for_output("up", 2)
         family = launcher.family()
