@@ -10,19 +10,26 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from . import _roles
 from ._errors import ConfigError, Error, UsageError
 from ._roles import core
-from ._settings import Settings, read_settings
+from ._settings import RANK_OF_PARENT, Settings, read_settings
+
+_SIZES_OF_OTHER_LAUNCHERS = (
+    "WORLD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+)
+_NOT_RUNNING = "byteps_like is not running. Call init() first."
 
 
 @dataclass
 class _Membership:
-    settings: Settings
     node: core.Node
     scheduler: core.Scheduler | None
-    forked: bool = False
 
     def wait_ended(self) -> None:
         try:
@@ -45,7 +52,16 @@ class _Membership:
             self.wait_ended()
 
 
+class _Place(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
 _lock = threading.Lock()
+# A rank has both. A rank's child process knows the place, but is no member.
+_place: _Place | None = None
 _membership: _Membership | None = None
 _jobs_joined = 0
 
@@ -56,14 +72,17 @@ def init(lazy: bool = True) -> None:
     With no variables this is a job of one rank. A second call does nothing. `lazy` has no effect:
     connecting at once shows a wrong set-up before the first step.
     """
-    global _membership, _jobs_joined
+    global _place, _membership, _jobs_joined
     with _lock:
-        if _membership is not None:
+        if _place is None and os.environ.get(RANK_OF_PARENT):
+            # A spawned DataLoader worker imports the script again, with its call to init().
+            _place = _Place(*map(int, os.environ[RANK_OF_PARENT].split()))
+        if _place is not None:
             return
         settings = read_settings(os.environ)
         _check_can_join(settings)
         scheduler = _roles.start_local_scheduler(settings, _jobs_joined)
-        joining = _Membership(settings, _roles.join(settings, _jobs_joined), scheduler)
+        joining = _Membership(_roles.join(settings, _jobs_joined), scheduler)
         _jobs_joined += 1
         try:
             joining.node.wait_started()
@@ -71,7 +90,10 @@ def init(lazy: bool = True) -> None:
             joining.scheduler = None  # It would wait for ranks that may never come.
             joining.abandon(error)
             raise
-        _membership = joining
+        _membership, member = joining, joining.node.member
+        _place = _Place(member.rank, joining.node.ranks, member.local_rank, member.local_size)
+        if _place.size > 1:
+            os.environ[RANK_OF_PARENT] = " ".join(map(str, _place))
         _leave_with_multiprocessing()
 
 
@@ -86,6 +108,14 @@ def _check_can_join(settings: Settings) -> None:
             f"BYTEPS_LOCAL_SIZE is {settings.local_size}, but BYTEPS_LOCAL_RANK is not set. "
             "Start the script with `bpslaunch`, which sets it for each rank."
         )
+    if not any(os.environ.get(name) for name in ("DMLC_NUM_WORKER", "BYTEPS_LOCAL_SIZE")):
+        for name in _SIZES_OF_OTHER_LAUNCHERS:
+            if os.environ.get(name, "").strip() not in ("", "0", "1"):
+                raise ConfigError(
+                    f"{name} is {os.environ[name]}, but DMLC_NUM_WORKER is not set, so each "
+                    "process would train alone. Start the job with `bps run` or `bpslaunch`, or "
+                    "set DMLC_NUM_WORKER=1 if that is meant."
+                )
     if settings.distributed and _jobs_joined:
         raise UsageError("This rank's job has ended, and its scheduler with it.")
 
@@ -95,9 +125,8 @@ def shutdown() -> None:
 
     It also happens by itself when the script ends.
     """
-    global _membership
     with _lock:
-        if _membership is None or _membership.forked:
+        if _membership is None:
             return
         leaving = _membership
         try:
@@ -107,65 +136,76 @@ def shutdown() -> None:
             leaving.abandon(error)
             raise
         finally:
-            _membership = None
+            _forget()
+
+
+def _forget() -> None:
+    global _place, _membership
+    _place = _membership = None
+    os.environ.pop(RANK_OF_PARENT, None)
 
 
 @contextmanager
 def joined() -> Iterator[None]:
     """Be a rank for the length of a block. An exception in it ends the job for everybody."""
-    global _membership
     init()
     try:
         yield
     except BaseException as error:
         _current().abandon(error)
-        _membership = None
+        _forget()
         raise
     shutdown()
 
 
-def _current() -> _Membership:
-    if _membership is None:
-        raise UsageError("byteps_like is not running. Call init() first.")
-    return _membership
+def _known_place() -> _Place:
+    if _place is None:
+        raise UsageError(_NOT_RUNNING)
+    return _place
 
 
-def refuse_in_fork() -> None:
-    if _membership is not None and _membership.forked:
+def refuse_in_child() -> None:
+    if _place is not None and _membership is None:
         raise UsageError(
-            "This process is a fork of a rank, such as a DataLoader worker. "
+            "This process is a child of a rank, such as a DataLoader worker. "
             "Only the rank itself can exchange tensors."
         )
 
 
+def _current() -> _Membership:
+    if _membership is None:
+        refuse_in_child()
+        raise UsageError(_NOT_RUNNING)
+    return _membership
+
+
 def node() -> core.Node:
-    refuse_in_fork()
     return _current().node
 
 
 def rank() -> int:
     """This process's number in the job, from 0."""
-    return _current().node.member.rank
+    return _known_place().rank
 
 
 def size() -> int:
     """The number of ranks in the job."""
-    return _current().node.ranks
+    return _known_place().size
 
 
 def local_rank() -> int:
     """This process's number on its worker, from 0."""
-    return _current().node.member.local_rank
+    return _known_place().local_rank
 
 
 def local_size() -> int:
     """The number of ranks on this worker."""
-    return _current().node.member.local_size
+    return _known_place().local_size
 
 
 @atexit.register
 def _leave() -> None:
-    if _membership is None or _membership.forked:
+    if _membership is None:
         return
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     if uncaught is not None:
@@ -188,10 +228,8 @@ def _leave_with_multiprocessing() -> None:
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-    if _membership is not None:
-        _membership.forked = True
+    global _lock, _membership
+    _lock, _membership = threading.Lock(), None
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -55,7 +55,7 @@ class Node:
         scheduler: ControlAddress,
         scheduler_name: str,
         lane_addresses: list[str],
-        failure_pipe: str,
+        launcher_pipe: str,
         /,
     ) -> None: ...
     def wait_started(self) -> None: ...

@@ -81,14 +81,14 @@ def submit(kind: Kind, name: str, tensor: Exchange, priority: int = 0, root_rank
 
 def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return, or raise, without waiting."""
-    _basics.refuse_in_fork()
+    _basics.refuse_in_child()
     entry = _in_flight.get(handle)
     return entry is None or entry[0].poll()
 
 
 def synchronize(handle: int) -> Any:
     """Wait for an operation and return its output, or None if the handle is unknown or used."""
-    _basics.refuse_in_fork()
+    _basics.refuse_in_child()
     entry = _in_flight.get(handle)
     if entry is None:
         return None

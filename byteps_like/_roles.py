@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import socket
+import sys
 import uuid
 from contextlib import suppress
 
@@ -117,7 +118,7 @@ def join(settings: Settings, generation: int = 0) -> core.Node:
             scheduler,
             name,
             lanes,
-            settings.failure_pipe,
+            settings.launcher_pipe,
         )
     except OSError as error:
         raise _listening_error(error, "DMLC_PORT", "DMLC_NODE_HOST") from None
@@ -149,6 +150,11 @@ def serve(settings: Settings) -> None:
     if settings.role == "worker":
         raise ConfigError("DMLC_ROLE must be server or scheduler to serve.")
     if not settings.distributed:
+        print(
+            f"byteps_like: DMLC_NUM_WORKER is 1, so the job needs no {settings.role}. "
+            "BYTEPS_FORCE_DISTRIBUTED=1 on every role keeps it.",
+            file=sys.stderr,
+        )
         return
     if settings.role == "scheduler":
         _start_scheduler(settings).wait_ended()

@@ -110,7 +110,7 @@ class Settings:
 
     # From a launcher to its ranks.
     launch: str = _variable("_BYTEPS_LAUNCH", str, "")
-    failure_pipe: str = _variable("_BYTEPS_FAILURE_PIPE", str, "")
+    launcher_pipe: str = _variable("_BYTEPS_LAUNCHER_PIPE", str, "")
 
     @property
     def distributed(self) -> bool:
@@ -119,6 +119,9 @@ class Settings:
 
 
 VARIABLES = {entry.name: entry.metadata["name"] for entry in fields(Settings)}
+
+# From a rank to its child processes.
+RANK_OF_PARENT = "_BYTEPS_RANK_OF_PARENT"
 
 # Ignoring these would give the user something other than what they asked for.
 UNSUPPORTED = {
@@ -140,7 +143,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     _check_complete(settings, given)
     _check_consistent(settings)
     for name, feature in UNSUPPORTED.items():
-        if name in given and environ[name].strip() != "0":
+        if name in given and environ[name].strip().lower() not in ("0", "false"):
             raise ConfigError(f"{name} is set, but this version has no {feature}. Unset it.")
     return settings
 

@@ -45,18 +45,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     # The network is what is measured, also between roles on one machine.
-    os.environ.setdefault("BYTEPS_ENABLE_IPC", "0")
+    _set_default("BYTEPS_ENABLE_IPC", "0")
     if not os.environ.get("DMLC_ROLE", "").strip():
         return _run_all_roles(arguments)
     if read_settings(os.environ).servers:
         os.environ["BYTEPS_FORCE_DISTRIBUTED"] = "1"
     settings = read_settings(os.environ)
     _check(arguments, settings.servers)
+    if arguments.workers not in (None, settings.workers) or arguments.servers not in (
+        None,
+        settings.servers,
+    ):
+        raise ConfigError(
+            "With DMLC_ROLE set, DMLC_NUM_WORKER and DMLC_NUM_SERVER give the job's size, "
+            "not --workers and --servers."
+        )
     if settings.role != "worker":
         _roles.serve(settings)
     else:
         _run_worker(arguments, settings.servers)
     return 0
+
+
+def _set_default(variable: str, value: str) -> None:
+    if not os.environ.get(variable, "").strip():
+        os.environ[variable] = value
 
 
 def _check(arguments: argparse.Namespace, servers: int) -> None:
@@ -86,8 +99,8 @@ def _run_all_roles(arguments: argparse.Namespace) -> int:
     with socket.socket() as reservation:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
-        environ = {"TOTAL_DURATION": "100"} | clean_environment()
-        environ |= {
+        _set_default("TOTAL_DURATION", "100")
+        environ = clean_environment() | {
             "DMLC_NUM_WORKER": str(workers),
             "DMLC_NUM_SERVER": str(servers),
             "DMLC_PS_ROOT_URI": "127.0.0.1",

@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from byteps_like._settings import RANK_OF_PARENT
+
 from .processes import Task
 
 
@@ -37,6 +39,7 @@ def _as_arguments(command: Sequence[str]) -> list[str]:
 
 def rank_tasks(command: Sequence[str], count: int, environ: Mapping[str, str]) -> list[Task]:
     shared = {**environ, "BYTEPS_LOCAL_SIZE": str(count), "_BYTEPS_LAUNCH": uuid.uuid4().hex}
+    shared.pop(RANK_OF_PARENT, None)  # This is a new job, even if a rank has started it.
     if count > 1:  # Otherwise every rank would start a thread for every core.
         shared.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // count, 1)))
     return [
@@ -44,6 +47,7 @@ def rank_tasks(command: Sequence[str], count: int, environ: Mapping[str, str]) -
             f"Local rank {rank} on {socket.gethostname()}",
             _as_arguments(command),
             {**shared, "BYTEPS_LOCAL_RANK": str(rank)},
+            rank,
         )
         for rank in range(count)
     ]

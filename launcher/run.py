@@ -6,7 +6,7 @@ import argparse
 import os
 
 from byteps_like import ConfigError
-from byteps_like._settings import read_settings
+from byteps_like._settings import RANK_OF_PARENT, read_settings
 
 from .arguments import count
 from .processes import announce, supervise
@@ -29,7 +29,8 @@ JOB_VARIABLES = (
 
 
 def clean_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in JOB_VARIABLES}
+    unwanted = {*JOB_VARIABLES, RANK_OF_PARENT}
+    return {name: value for name, value in os.environ.items() if name not in unwanted}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

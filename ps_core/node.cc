@@ -1,10 +1,6 @@
 #include "ps_core/node.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <climits>
-
+#include "ps_core/control/stall_inquiry.h"
 #include "ps_core/data/matcher.h"
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
@@ -21,17 +17,9 @@ constexpr double kVerdictSeconds = 2;
   throw Failure(Cause::kUsage, quoted(request.name.substr(0, kMaxNameBytes / 16)) + " " + problem);
 }
 
-void write_to_pipe(const std::string& path, const std::string& message) {
-  const Fd pipe = Fd::open([&] { return open(path.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC); });
-  const std::string record = message.substr(0, PIPE_BUF - 1) + '\0';
-  if (!pipe.valid() || write(pipe.get(), record.data(), record.size()) < 0) {
-    log(Level::kInfo, "Cannot tell the launcher of the failure: " + describe_errno(errno));
-  }
-}
-
 }  // namespace
 
-Node::Node(NodeConfig config) : config_(std::move(config)) {
+Node::Node(NodeConfig config) : config_(std::move(config)), launcher_(config_.launcher_pipe) {
   if (config_.scheduler.address.empty()) {
     config_.self.rank = config_.self.worker_id = 0;
     config_.self.lanes.resize(1);
@@ -48,6 +36,7 @@ Node::Node(NodeConfig config) : config_(std::move(config)) {
       config_.scheduler, config_.scheduler_name, config_.timeouts, Control::kJoin,
       Writer(kProtocolVersion, config_.terms, config_.self, config_.timeouts.peer),
       [this](Control type, Reader& reader) { on_control(type, reader); });
+  launcher_.tell_joining(config_.self.local_rank);
   thread_ = start_thread("bps-control", [this] { run_control(); });
 }
 
@@ -100,15 +89,20 @@ void Node::on_planned(const std::shared_ptr<Operation>& operation, const Plan& p
 
 bool Node::wait_done(Operation& operation, std::chrono::milliseconds timeout) {
   if (ledger_.wait_done(operation, timeout)) return true;
-  if (!operation.matched && ledger_.collectives() > finished_peers_count_) {
-    std::unique_lock lock(mutex_);
-    const std::string peer = finished_peer_;
-    lock.unlock();
-    report({Cause::kPeerLost, peer + " has finished, but " + self().name() +
-                                  " still needs it for " + quoted(operation.name) +
-                                  ". Every rank must make the same calls."});
-  }
+  if (!operation.matched && finished_peers_count_ != kNobodyFinished) ask_if_abandoned(operation);
   return false;
+}
+
+// The finished rank may have had its result while ours is on its way. So this asks only if that
+// rank has made fewer calls, or once the result would have been lost anyway.
+void Node::ask_if_abandoned(const Operation& operation) {
+  const double waited = now() - operation.submitted_at;
+  if (ledger_.collectives() <= finished_peers_count_ && waited < config_.timeouts.peer) return;
+  if (now() < next_question_) return;
+  next_question_ = now() + 1;
+  on_control_thread([this, name = operation.name, waited] {
+    client_->send(Control::kStalled, name, waited, Concern::kNone);
+  });
 }
 
 void Node::finish() {
@@ -159,6 +153,7 @@ void Node::run_control() {
       if (reported_ && (!client_->connected() || now() - reported_at_ > kVerdictSeconds)) {
         throw Failure(*reported_);
       }
+      launcher_.die_if_orphaned();
       check_for_stall();
       client_->turn();
     }
@@ -181,17 +176,17 @@ void Node::on_control(Control type, Reader& reader) {
     case Control::kStart:
       if (topology_ == nullptr) throw Garbled();
       return outcome_.start();
-    case Control::kQuery:
-      return client_->send(Control::kReply, ledger_.in_flight(reader.get<std::string>()),
-                           ledger_.last_submitted());
+    case Control::kQuery: {
+      const auto operation = ledger_.in_flight(reader.get<std::string>());
+      const bool submitted = operation != nullptr;
+      return client_->send(Control::kReply, StallReply{submitted, submitted && operation->matched,
+                                                       ledger_.last_submitted()});
+    }
     case Control::kNotice:
       return log(Level::kWarning, reader.get<std::string>());
-    case Control::kPeerFinished: {
-      const std::lock_guard lock(mutex_);
-      finished_peer_ = reader.get<std::string>();
+    case Control::kPeerFinished:
       finished_peers_count_ = reader.get<uint64_t>();
       return;
-    }
     case Control::kRelease:
       released_ = true;
       return;
@@ -219,17 +214,19 @@ void Node::check_for_stall() {
   const double waited = time - oldest->submitted_at;
   const bool fatal = limits.stall > 0 && waited > limits.stall;
   const bool overdue = limits.stall_warning > 0 && waited > limits.stall_warning;
+  if (std::exchange(stalled_sequence_, oldest->sequence) != oldest->sequence)
+    next_stall_report_ = 0;
   if (!fatal && (!overdue || time < next_stall_report_)) return;
   next_stall_report_ = time + waited;
-  client_->send(Control::kStalled, oldest->name, waited, fatal);
+  client_->send(Control::kStalled, oldest->name, waited,
+                fatal ? Concern::kFatal : Concern::kWarning);
 }
 
 // The lanes stop first, so that no caller gets a tensor back that is still being written.
 void Node::end(const std::optional<Failure>& failure) {
   client_->close();
   for (const auto& lane : lanes_) lane->stop();
-  if (failure && !config_.failure_pipe.empty())
-    write_to_pipe(config_.failure_pipe, failure->what());
+  if (failure) launcher_.tell_failure(failure->what());
   ledger_.close(failure.value_or(Failure(Cause::kUsage, "The job has shut down.")));
   outcome_.end(failure);
 }

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "ps_core/control/client.h"
+#include "ps_core/control/launcher_pipe.h"
 #include "ps_core/control/outcome.h"
 #include "ps_core/data/lane.h"
 
@@ -18,7 +19,7 @@ struct NodeConfig {
   ControlAddress scheduler;  // Without an address, this is a job of one rank, with no threads.
   std::string scheduler_name;
   std::vector<std::string> lane_addresses;  // Where each lane listens on the network, or "".
-  std::string failure_pipe;                 // Told when the job fails, if given.
+  std::string launcher_pipe;
 };
 
 class Node final : Lane::Owner {
@@ -52,10 +53,12 @@ class Node final : Lane::Owner {
   void run_errands();
   void on_control(Control type, Reader& reader);
   void start_lanes(uint32_t member);
+  void ask_if_abandoned(const Operation& operation);
   void check_for_stall();
   void end(const std::optional<Failure>& failure);
 
   NodeConfig config_;
+  LauncherPipe launcher_;
   Ledger ledger_;
   Outcome outcome_;
   std::unique_ptr<Topology> topology_;
@@ -65,8 +68,9 @@ class Node final : Lane::Owner {
 
   std::mutex mutex_;
   std::vector<std::function<void()>> errands_;
-  std::string finished_peer_;
-  std::atomic<uint64_t> finished_peers_count_{~uint64_t{0}};
+  static constexpr uint64_t kNobodyFinished = ~uint64_t{0};
+  std::atomic<uint64_t> finished_peers_count_{kNobodyFinished};
+  std::atomic<double> next_question_{0};
   std::atomic<bool> finishing_{false};
 
   // The control thread's own.
@@ -75,6 +79,7 @@ class Node final : Lane::Owner {
   bool released_ = false;
   std::optional<Failure> reported_;
   double reported_at_ = 0;
+  uint64_t stalled_sequence_ = 0;
   double next_stall_report_ = 0;
   std::thread thread_;
 };

@@ -12,4 +12,4 @@ def test_a_server_imports_no_framework():
     script = "import sys, byteps_like.server; print({'numpy', 'torch'} & set(sys.modules))"
     variables = {"DMLC_ROLE": "server", "DMLC_NUM_WORKER": 1}
     with Process([sys.executable, "-c", script], variables) as process:
-        assert process.succeed() == "set()\n"
+        assert process.succeed().splitlines()[-1] == "set()"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from threading import Event
 
 import numpy as np
@@ -107,6 +107,7 @@ def run(length: int, repeat: int, mode: int, servers: int) -> None:
 
     with ThreadPoolExecutor(threads) as pool, _basics.joined():
         try:
-            list(pool.map(work, range(threads)))
+            for done in as_completed([pool.submit(work, thread) for thread in range(threads)]):
+                done.result()
         finally:
             stop.set()

@@ -27,6 +27,7 @@ class _Blank:
     """Stands for a tensor, which travels outside the pickle."""
 
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # Fused optimizers need state that is laid out as its parameter is.
     dtype: torch.dtype
 
 
@@ -48,10 +49,13 @@ def broadcast_optimizer_state(
 
     def take_out(tensor: torch.Tensor) -> _Blank:
         tensors.append(tensor)
-        return _Blank(tuple(tensor.shape), tensor.dtype)
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return _Blank(tuple(tensor.shape), strides, tensor.dtype)
 
     def make_room(blank: _Blank) -> torch.Tensor:
-        tensors.append(torch.empty(blank.shape, dtype=blank.dtype, device="cpu"))
+        tensors.append(
+            torch.empty_strided(blank.shape, blank.strides, dtype=blank.dtype, device="cpu")
+        )
         return tensors[-1]
 
     is_root = rank() == root_rank

@@ -59,6 +59,13 @@ class _Distributed(torch.optim.Optimizer):
         # An optimizer may steer by the loss, as L-BFGS does, and all ranks must steer alike.
         return self._exchange.average_loss(loss)
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler.step() asks this first. Its changes to gradients leave no other trace."""
+        self._exchange.check_settled()
+        name = "_step_supports_amp_scaling"
+        return bool(vars(self).get(name, getattr(super(), name, False)))
+
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         self._exchange.discard()
         super().zero_grad(*arguments, **options)

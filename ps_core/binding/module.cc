@@ -155,9 +155,9 @@ void bind_node(py::module_& module) {
   py::class_<Node, NodePointer>(module, "Node")
       .def(py::init([](const Terms& terms, const Member& member, const Timeouts& timeouts,
                        const ControlAddress& scheduler, const std::string& scheduler_name,
-                       const std::vector<std::string>& lanes, const std::string& failure_pipe) {
+                       const std::vector<std::string>& lanes, const std::string& launcher_pipe) {
         return make_fork_safe<Node>(
-            NodeConfig{terms, member, timeouts, scheduler, scheduler_name, lanes, failure_pipe});
+            NodeConfig{terms, member, timeouts, scheduler, scheduler_name, lanes, launcher_pipe});
       }))
       .def("wait_started",
            [](Node& node) {

@@ -17,14 +17,17 @@ enum class Control : uint8_t {
   kRosterEnd,     // S: job id, the receiver's place in the roster
   kReady,         // M: all of its links work
   kStart,         // S
-  kStalled,       // M: tensor name, seconds waited, whether that is too long
+  kStalled,       // M: tensor name, seconds waited, Concern
   kQuery,         // S: tensor name
-  kReply,         // M: whether it has submitted that tensor, the name that it submitted last
+  kReply,         // M: StallReply
   kNotice,        // S: a warning to show
   kFinished,      // M: how many operations it has submitted
-  kPeerFinished,  // S: that member's name, the count
+  kPeerFinished,  // S: the lowest such count so far
   kRelease,       // S: every rank has finished
 };
+
+// What a stall calls for, unless a rank that is missing has finished. That always ends the job.
+enum class Concern : uint8_t { kNone, kWarning, kFatal };
 
 struct ControlAddress {
   std::string van;

@@ -212,36 +212,43 @@ void Scheduler::tell_ranks(Control type, const T&... fields) {
 void Scheduler::on_stalled(Peer& peer, Reader& reader) {
   const auto tensor = reader.get<std::string>();
   const auto waited = reader.get<double>();
-  const auto fatal = reader.get<bool>();
-  if (inquiry_ || (!fatal && now() < next_inquiry_)) return;
-  next_inquiry_ = now() + 0.9 * waited;
+  const auto concern = reader.get<Concern>();
+  if (inquiry_) return;
+  // Ranks report each time that their wait has doubled. One warning does for all of them.
+  if (concern == Concern::kWarning) {
+    if (now() - last_warning_ < 0.45 * waited) return;
+    last_warning_ = now();
+  }
   inquiry_.emplace(tensor, waited, ranks_);
   stalled_peer_ = &peer;
-  stall_is_fatal_ = fatal;
+  concern_ = concern;
   tell_ranks(Control::kQuery, tensor);
 }
 
 void Scheduler::on_reply(const Peer& peer, Reader& reader) {
   if (!inquiry_) throw Garbled();
-  const auto submitted = reader.get<bool>();
-  inquiry_->record(peer.member, submitted, reader.get<std::string>());
+  inquiry_->record(peer.member, peer.finished, reader.get<StallReply>());
   if (!inquiry_->complete()) return;
-  const std::optional<std::string> report = inquiry_->report();
+  const StallInquiry inquiry = std::move(*inquiry_);
   inquiry_.reset();
-  if (!report) return;
-  if (stall_is_fatal_) {
-    end(Failure(Cause::kStall, *report + " If the wait is meant, raise BYTEPS_STALL_TIMEOUT."));
-  } else {
-    channel_.send(*stalled_peer_->link, Control::kNotice, *report);
+  if (!inquiry.still_stalled()) return;
+  if (inquiry.hopeless()) {
+    end(Failure(Cause::kPeerLost, inquiry.report()));
+  } else if (concern_ == Concern::kFatal) {
+    end(Failure(Cause::kStall,
+                inquiry.report() + " If the wait is meant, raise BYTEPS_STALL_TIMEOUT."));
+  } else if (concern_ == Concern::kWarning) {
+    channel_.send(*stalled_peer_->link, Control::kNotice, inquiry.report());
   }
 }
 
-void Scheduler::on_finished(const Peer& peer, uint64_t operations) {
+void Scheduler::on_finished(Peer& peer, uint64_t operations) {
+  if (std::exchange(peer.finished, true)) throw Garbled();
   if (++finished_ == ranks_) {
     end(std::nullopt);
   } else if (operations < fewest_operations_) {
     fewest_operations_ = operations;
-    tell_ranks(Control::kPeerFinished, peer.member.name(), operations);
+    tell_ranks(Control::kPeerFinished, operations);
   }
 }
 

@@ -30,6 +30,7 @@ class Scheduler final : Receiver {
     std::shared_ptr<Link> link;  // Null once it has left.
     double timeout = 0;
     double last_heard = 0;
+    bool finished = false;
   };
 
   void run();
@@ -44,7 +45,7 @@ class Scheduler final : Receiver {
   void send_roster();
   void on_stalled(Peer& peer, Reader& reader);
   void on_reply(const Peer& peer, Reader& reader);
-  void on_finished(const Peer& peer, uint64_t operations);
+  void on_finished(Peer& peer, uint64_t operations);
   void lose(Peer& peer, const std::string& how);
   void end(std::optional<Failure> failure);
 
@@ -70,8 +71,8 @@ class Scheduler final : Receiver {
 
   std::optional<StallInquiry> inquiry_;
   Peer* stalled_peer_ = nullptr;
-  bool stall_is_fatal_ = false;
-  double next_inquiry_ = 0;
+  Concern concern_ = Concern::kNone;
+  double last_warning_ = -std::numeric_limits<double>::infinity();
 
   Outcome outcome_;
   std::atomic<bool> stopping_{false};

@@ -4,16 +4,24 @@
 
 namespace bps {
 
-void StallInquiry::record(const Member& member, bool submitted, const std::string& last_submitted) {
+void StallInquiry::record(const Member& member, bool finished, const StallReply& reply) {
   ++replies_;
-  if (submitted) return;
-  missing_[member.rank] =
-      member.name() + (last_submitted.empty() ? " has submitted nothing yet"
-                                              : " last submitted " + quoted(last_submitted));
+  matched_ |= reply.matched;
+  if (reply.submitted) {
+    if (!finished) waiting_rank_ = member.name();
+    return;
+  }
+  if (finished) finished_rank_ = member.name();
+  const std::string& last = reply.last_submitted;
+  missing_[member.rank] = member.name() + (last.empty() ? " has submitted nothing yet"
+                                                        : " last submitted " + quoted(last));
 }
 
-std::optional<std::string> StallInquiry::report() const {
-  if (missing_.empty() || missing_.size() == ranks_) return std::nullopt;
+std::string StallInquiry::report() const {
+  if (hopeless()) {
+    return finished_rank_ + " has finished, but " + waiting_rank_ + " still needs it for " +
+           quoted(tensor_) + ". Every rank must make the same calls.";
+  }
   std::vector<std::string> lines;
   lines.reserve(missing_.size());
   for (const auto& [rank, line] : missing_) lines.push_back(line);

@@ -10,6 +10,7 @@ namespace bps {
 namespace {
 
 constexpr std::chrono::milliseconds kLongSleep{10000};
+constexpr std::chrono::milliseconds kShortSleep{200};
 
 // Hands each message to the part of the endpoint that it is for.
 class Dispatcher final : public Mesh::Handler {
@@ -114,8 +115,9 @@ void Lane::run(const Topology& topology, uint32_t endpoint) {
   while (take_tasks(tasks)) {
     for (Task& task : tasks) dispatcher.begin(std::move(task.operation), task.plan);
     dispatcher.pump();
+    const auto sleep = mesh_->watch_connecting() ? kShortSleep : kLongSleep;
     const bool idle = !mesh_->progress() && mesh_->arm() && may_sleep();
-    poller_.wait(idle ? kLongSleep : std::chrono::milliseconds(0));
+    poller_.wait(idle ? sleep : std::chrono::milliseconds(0));
   }
 }
 

@@ -11,7 +11,7 @@ std::shared_ptr<Operation> Ledger::open(Request request) {
   const std::lock_guard lock(mutex_);
   if (refusal_) throw Failure(*refusal_);
   if (is_collective(operation->signature.kind)) {
-    if (!names_.insert(operation->name).second) {
+    if (!names_.emplace(operation->name, operation).second) {
       throw Failure(Cause::kUsage, quoted(operation->name) +
                                        " is already in flight. Call synchronize() on its handle "
                                        "first, or use another name.");
@@ -64,9 +64,10 @@ void Ledger::close(const Failure& failure) {
   completed_.notify_all();
 }
 
-bool Ledger::in_flight(const std::string& name) {
+std::shared_ptr<Operation> Ledger::in_flight(const std::string& name) {
   const std::lock_guard lock(mutex_);
-  return names_.count(name) != 0;
+  const auto found = names_.find(name);
+  return found != names_.end() ? found->second : nullptr;
 }
 
 std::string Ledger::last_submitted() {

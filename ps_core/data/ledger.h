@@ -8,7 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <string_view>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "ps_core/data/signature.h"
 #include "ps_core/failure.h"
@@ -54,7 +54,7 @@ class Ledger {
   void close(const Failure& failure);
 
   uint64_t collectives() const { return collectives_; }
-  bool in_flight(const std::string& name);
+  std::shared_ptr<Operation> in_flight(const std::string& name);  // Or null.
   std::string last_submitted();
   std::shared_ptr<Operation> oldest_unmatched();
 
@@ -62,7 +62,7 @@ class Ledger {
   std::mutex mutex_;
   std::condition_variable completed_;
   std::map<uint64_t, std::shared_ptr<Operation>> pending_;
-  std::unordered_set<std::string_view> names_;
+  std::unordered_map<std::string_view, std::shared_ptr<Operation>> names_;
   std::string last_name_;
   uint64_t next_sequence_ = 0;
   std::atomic<uint64_t> collectives_{0};

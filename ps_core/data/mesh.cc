@@ -1,5 +1,6 @@
 #include "ps_core/data/mesh.h"
 
+#include "ps_core/text.h"
 #include "ps_core/thread.h"
 
 namespace bps {
@@ -10,7 +11,7 @@ constexpr double kRecheckSeconds = 0.1;
 
 }  // namespace
 
-Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options) {
+Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options) : timeout_(options.timeout) {
   const VanContext context{poller, pool, *this, options.timeout};
   local_ = make_van("shm", context);
   address_.local = local_->listen("");
@@ -30,6 +31,7 @@ void Mesh::connect(const Topology& topology, uint32_t self, Handler& handler) {
   topology_ = &topology;
   handler_ = &handler;
   self_ = self;
+  connect_by_ = now() + timeout_;
   for (const uint32_t endpoint : topology.peers_of(self)) {
     Peer& peer = peers_[endpoint];
     if (endpoint < self) continue;
@@ -49,6 +51,18 @@ void Mesh::connect(const Topology& topology, uint32_t self, Handler& handler) {
   }
   unmeasured_ = peers_.size();
   if (unmeasured_ == 0) handler.on_connected();
+}
+
+bool Mesh::watch_connecting() {
+  if (unmeasured_ == 0) return false;
+  if (now() < connect_by_) return true;
+  connect_by_ = now() + timeout_;
+  for (const auto& [endpoint, peer] : peers_) {
+    if (peer.link == nullptr || peer.pongs == kFirstPings) continue;
+    on_closed(*peer.link, "no answer in " + seconds_text(timeout_));
+    break;
+  }
+  return true;
 }
 
 void Mesh::greet(Link& link, const Header& hello) {

@@ -33,6 +33,8 @@ class Mesh final : Receiver {
 
   void connect(const Topology& topology, uint32_t self, Handler& handler);
   void send(uint32_t endpoint, const Header& header, Buffer payload = {});
+  // While some links are unproven: reports a peer that takes too long, and returns true.
+  bool watch_connecting();
   bool progress();  // These two are as a van's.
   bool arm();
 
@@ -60,6 +62,8 @@ class Mesh final : Receiver {
   std::unique_ptr<Van> local_;
   std::unique_ptr<Van> network_;
   LaneAddress address_;
+  double timeout_;
+  double connect_by_ = 0;
 
   const Topology* topology_ = nullptr;
   Handler* handler_ = nullptr;

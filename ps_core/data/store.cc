@@ -26,8 +26,7 @@ void StoreClient::submit(const std::shared_ptr<Operation>& operation) {
   Header header{get ? Message::kGet : Message::kPut};
   header.id = operation->sequence;
   header.extra = operation->key;
-  const TensorLease& tensors =
-      open_.try_emplace(header.id, post_.ledger, operation).first->second;
+  const TensorLease& tensors = open_.try_emplace(header.id, post_.ledger, operation).first->second;
   if (get) return post_.mesh.send(endpoint, header);
   for (; header.detail != kLast; ++header.chunk) {
     if (is_last_piece(tensors.input(), header.chunk)) header.detail = kLast;

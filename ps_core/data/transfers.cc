@@ -46,7 +46,8 @@ void Transfers::pump() {
     Transfer& first = *unsent_.begin()->second;
     // With less than two rounds in flight, some servers would wait.
     const size_t least = 2 * first.layout.round_bytes() / post_.site.lanes;
-    if (charged_ >= std::max(window, least) && first.in_flight != 0) return;
+    const bool exempt = &first == &transfers_.begin()->second && first.in_flight == 0;
+    if (charged_ >= std::max(window, least) && !exempt) return;
     send_next(first, time);
     if (first.next == first.layout.chunks()) unsent_.erase(unsent_.begin());
   }
@@ -135,7 +136,7 @@ void Transfers::settle(const Header& header, const Flight& flight) {
     charged_ -= flight.chunk.size;
     if (transfer.charged == 0) charged_transfers_.erase(transfer.order);
   }
-  if (transfer.next < transfer.layout.chunks()) write_off_behind(flight);
+  if (!unsent_.empty()) write_off_behind(flight);
 
   const double time = now();
   const Delivery delivery{flight.chunk.size,     flight.chunk.site,
@@ -148,8 +149,8 @@ void Transfers::settle(const Header& header, const Flight& flight) {
 // Chunks that left before this one and are still out may be waiting for ranks that turned to the
 // more urgent operation sooner. They no longer occupy a link, and must not narrow its window.
 void Transfers::write_off_behind(const Flight& flight) {
-  for (auto it = charged_transfers_.upper_bound(flight.transfer->order);
-       it != charged_transfers_.end();) {
+  const Order& last_urgent = std::max(flight.transfer->order, unsent_.begin()->first);
+  for (auto it = charged_transfers_.upper_bound(last_urgent); it != charged_transfers_.end();) {
     Transfer& behind = *it->second;
     if (behind.last_sent > flight.sent_at) {
       ++it;

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 import sys
 
@@ -67,16 +68,51 @@ def test_a_ranks_own_status_survives_the_jobs_failure():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_rank_outlives_the_launcher(number):
+@pytest.mark.parametrize("behind_a_shell", [False, True])
+def test_no_rank_outlives_the_launcher(number, behind_a_shell):
     script = (
         "import time, byteps_like.numpy as bps; bps.init(); print('up', flush=True);time.sleep(999)"
     )
-    with run("-np", 2, sys.executable, "-c", script) as launcher:
+    command = [sys.executable, "-c", script]
+    with run(
+        "-np", 2, *([shlex.join(command) + "; true"] if behind_a_shell else command)
+    ) as launcher:
         launcher.wait_for_output("up", 2)
         family = launcher.family()
         launcher.popen.send_signal(number)
         assert launcher.wait(20) in (128 + number, -signal.SIGKILL)
         wait_until(lambda: gone(family), 20)
+
+
+SAVES = """
+import signal, sys, time
+signal.signal(signal.SIGUSR1, lambda *_: print("noticed", flush=True))
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), print("saved"), sys.exit()))
+print("up", flush=True)
+time.sleep(999)
+"""
+
+
+def test_signals_reach_ranks_behind_a_shell_and_leave_time_to_save():
+    command = "trap : USR1; " + shlex.join([sys.executable, "-c", SAVES]) + "; true"
+    with run("-np", 2, command) as launcher:
+        launcher.wait_for_output("up", 2)
+        family = launcher.family()
+        launcher.popen.send_signal(signal.SIGTSTP)
+        wait_until(lambda: all(process.status() == "stopped" for process in family), 20)
+        launcher.popen.send_signal(signal.SIGCONT)
+        launcher.popen.send_signal(signal.SIGUSR1)
+        launcher.wait_for_output("noticed", 2)
+        launcher.popen.send_signal(signal.SIGTERM)
+        assert launcher.wait(60) == 128 + signal.SIGTERM
+        assert launcher.output.count("saved") == 2
+
+
+def test_a_rank_that_ends_without_init():
+    script = "import os, byteps_like.numpy as b; int(os.environ['BYTEPS_LOCAL_RANK']) or b.init()"
+    with run("-np", 2, sys.executable, "-c", script) as launcher:
+        assert launcher.wait(60) == 1
+        assert "ended without calling init()" in launcher.output
 
 
 def test_two_jobs_share_a_machine():

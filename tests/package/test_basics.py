@@ -39,6 +39,7 @@ def test_calls_before_init():
     [
         ({"DMLC_ROLE": "scheduler", "DMLC_NUM_WORKER": "1"}, "DMLC_ROLE is scheduler"),
         ({"BYTEPS_LOCAL_SIZE": "2"}, "BYTEPS_LOCAL_RANK is not set"),
+        ({"WORLD_SIZE": "2"}, "WORLD_SIZE is 2, .* would train alone"),
     ],
 )
 def test_init_in_the_wrong_place(monkeypatch, variables, text):
@@ -101,7 +102,7 @@ def forks():
     if (child := os.fork()) == 0:
         assert bps.rank() == rank
         for call in (lambda: bps.push_pull(tensor, name="x"), lambda: bps.synchronize(handle)):
-            with pytest.raises(byteps_like.UsageError, match="fork of a rank"):
+            with pytest.raises(byteps_like.UsageError, match="child of a rank"):
                 call()
         links = [os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.exists()]
         assert not any(link.startswith("socket") for link in links)
@@ -115,6 +116,17 @@ def forks():
 @pytest.mark.parametrize("ranks", [2, [2, 1]], ids=str)
 def test_a_forked_child_does_no_harm(ranks):
     jobs.run(forks, ranks=ranks)
+
+
+def starts_python():
+    script = "import byteps_like.numpy as bps; bps.init(); print(bps.rank(), bps.size())"
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=100)
+    assert bps.push_pull(np.ones(1), False, "x") == 2
+    return output
+
+
+def test_a_spawned_child_that_calls_init_again_does_no_harm():
+    assert jobs.run(starts_python) == ["0 2\n", "1 2\n"]
 
 
 def rank_of_multiprocessing(rank, launch):

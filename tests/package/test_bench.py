@@ -82,6 +82,7 @@ def test_the_sweep_never_measures_more_than_the_link_has(netlab, tmp_path):
         (["--json", "x"], {}, "belong to --sweep"),
         (["--sweep", "--min-size", "1G"], {}, "above --max-size"),
         (["--sweep", "--json", "/nowhere/x"], {}, "Cannot write --json /nowhere/x"),
+        (["--sweep", "--workers", "4"], {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1}, "--workers"),
         ([], {"LOG_DURATION": "0"}, "LOG_DURATION is '0'"),
     ],
 )

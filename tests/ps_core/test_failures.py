@@ -115,6 +115,31 @@ def test_a_rank_that_has_finished_while_another_needs_it():
         assert "worker rank 0 (" in job.scheduler.output
 
 
+def leave_with_another_tensor_in_flight():
+    handle = bps.byteps_push_pull(np.ones(1), name=f"of rank {bps.rank()}")
+    if bps.rank() == 1:
+        bps.synchronize(handle)
+
+
+def test_a_rank_that_has_finished_after_as_many_calls_but_other_ones():
+    program = Program(leave_with_another_tensor_in_flight)
+    with Process([BPS, "run", "-np", 2, *program.command], {"BYTEPS_TIMEOUT": 5}) as launcher:
+        all_fail_with([launcher], 'still needs it for "of rank 1"')
+
+
+def a_finished_rank_has_done_its_part():
+    if bps.rank() == 2:
+        time.sleep(2)
+    handle = bps.byteps_push_pull(np.ones(1), False, "wanted")
+    if bps.rank() == 1:
+        bps.byteps_push_pull(np.ones(1), name="never awaited")
+    return bps.rank() and bps.synchronize(handle).item()
+
+
+def test_a_rank_that_has_finished_is_not_blamed_for_a_late_one():
+    assert jobs.run(a_finished_rank_has_done_its_part, ranks=3) == [0, 3, 3]
+
+
 def different_names():
     with pytest.raises(byteps_like.StallError):
         bps.push_pull(np.ones(1), name="odd" if bps.rank() == 2 else "even")

@@ -129,6 +129,18 @@ def test_a_role_that_peers_cannot_reach_is_named_with_its_address(netlab):
         all_fail_with(job, "rank 1 (host1, 127.0.0.1) cannot be reached at 127.0.0.1:7000")
 
 
+def test_an_address_that_accepts_and_says_nothing(netlab):
+    lab = netlab(2)
+    mute = "import socket, time; s = socket.create_server(('127.0.0.1', 7000))"
+    with Job(2, 0, lab, BYTEPS_TIMEOUT=5) as job:
+        command = [sys.executable, "-c", f"{mute}; print('up', flush=True); time.sleep(999)"]
+        job.enter_context(Process(command, prefix=lab.prefix(0))).wait_for_output("up")
+        job.start("scheduler")
+        job.start("worker", INIT, 0, DMLC_WORKER_ID=0)
+        job.start("worker", INIT, 1, DMLC_WORKER_ID=1, DMLC_INTERFACE="lo", DMLC_PORT=7000)
+        all_fail_with(job, "cannot be reached at 127.0.0.1:7000", "no answer in 5 s")
+
+
 def test_the_start_timeout_says_who_is_missing():
     with Job(2, 1) as job:
         job.start("worker", INIT, DMLC_WORKER_ID=1).wait_for_output("Cannot reach the scheduler")

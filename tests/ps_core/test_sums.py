@@ -173,18 +173,21 @@ def test_many_tensors_of_every_size_at_once(job):
     jobs.run(many_at_once, **job)
 
 
-def urgent_behind_a_queue():
-    bulk = np.ones(16 << 20, np.float32)
-    slow = bps.byteps_push_pull(bulk, name="bulk")
-    bps.push_pull(np.zeros(1), name="the bulk has its plan by now")
+def urgent_behind_a_queue(pieces):
+    bulk = np.split(np.ones(8 << 20, np.float32), pieces)
+    queue = [bps.byteps_push_pull(tensor, name=f"bulk{i}") for i, tensor in enumerate(bulk)]
+    bps.push_pull(np.zeros(1), name="the queue has its plans by now")
     bps.push_pull(np.ones(LARGE // 10, np.float32), name="urgent", priority=1)
-    overtook = not bps.poll(slow)
-    bps.synchronize(slow)
-    return overtook
+    overtaken = sum(not bps.poll(handle) for handle in queue)
+    for handle in queue:
+        bps.synchronize(handle)
+    return overtaken / pieces
 
 
-def test_an_urgent_tensor_overtakes_a_queue(netlab):
-    assert all(jobs.run(urgent_behind_a_queue, ranks=[1, 1], lab=netlab(2, 100)))
+@pytest.mark.parametrize(("pieces", "threads"), [(1, 1), (1024, 4)])
+def test_an_urgent_tensor_overtakes_a_queue(netlab, pieces, threads):
+    job = {"ranks": [1, 1], "lab": netlab(2, 50), "BYTEPS_IO_THREADS": threads}
+    assert min(jobs.run(urgent_behind_a_queue, pieces, **job)) > 0.6
 
 
 def over_four_gibibytes():

@@ -53,6 +53,14 @@ def only_the_root_has_trained():
         bps.broadcast_parameters(form(model), 0, prefix="Other.")
         assert torch.equal(model[0].weight, trained(0, torch.optim.SGD, 0)[0][0].weight)
 
+    weight = nn.Parameter(torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last))
+    optimizer = torch.optim.Adam([weight])
+    if rank == 1:
+        weight.sum().backward()
+        optimizer.step()
+    bps.broadcast_optimizer_state(optimizer, 1)
+    assert optimizer.state[weight]["exp_avg"].stride() == weight.stride()
+
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(2 + rank))], lr=1)
     if rank == 0:
         bps.broadcast_optimizer_state(optimizer, 0)

@@ -84,6 +84,18 @@ def clipping(setting, model):
             optimizer.step()
 
 
+def loss_scaling(setting, model):
+    optimizer = setting.wrap(sgd(model.parameters()))
+    scaler = torch.amp.GradScaler("cpu")
+    for batch in setting.batches(3):
+        optimizer.zero_grad()
+        scaler.scale(model(batch)).backward()
+        if setting.distributed:
+            optimizer.synchronize()
+        scaler.step(optimizer)
+        scaler.update()
+
+
 def accumulation(setting, model):
     optimizer = setting.wrap(sgd(model.parameters()), backward_passes_per_step=3)
     for index, batch in enumerate(setting.batches(7)):
@@ -159,7 +171,7 @@ def two_models_with_the_same_names(setting, model):
 
 LOOPS = [plain_loop, adam_without_names, clipping, accumulation, discarded_gradients, closures]
 LOOPS += [scheduler_and_hooks_from_before, groups_come_and_thaw, a_new_optimizer_takes_over]
-LOOPS += [two_models_with_the_same_names]
+LOOPS += [loss_scaling, two_models_with_the_same_names]
 
 
 def weights_after(loop, distributed):
@@ -230,10 +242,56 @@ def interface():
     assert isinstance(error.value, byteps_like.Error)
 
 
+def changed_in_flight():
+    def clip(model, optimizer):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    def unscale(model, optimizer):
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(torch.ones(()))
+        scaler.step(optimizer)
+
+    def replace(model, optimizer):
+        model.weight.grad = torch.ones_like(model.weight)
+
+    for change in (clip, unscale, replace):
+        model = nn.LazyLinear(3) if change is clip else nn.Linear(2, 3)
+        optimizer = bps.DistributedOptimizer(sgd(model.parameters()))
+        for _ in range(2):
+            optimizer.step()
+            model(torch.ones(2)).sum().backward()
+        with pytest.raises(byteps_like.UsageError, match=r"Call optimizer.synchronize\(\)"):
+            change(model, optimizer)
+            optimizer.step()
+        optimizer.zero_grad()
+
+
+def gradients_that_are_views_of_one_tensor():
+    halves = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+    optimizer = bps.DistributedOptimizer(torch.optim.SGD(halves, lr=1))
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        (torch.cat(halves) * torch.full((4,), 2.0 * bps.rank())).sum().backward()
+        optimizer.step()
+    assert torch.cat(halves).tolist() == [-2] * 4
+
+
+def different_models():
+    for sizes in ([2] * (1 + bps.rank()), [2 + bps.rank()]):
+        parameters = [nn.Parameter(torch.ones(size)) for size in sizes]
+        optimizer = bps.DistributedOptimizer(sgd(parameters))
+        torch.cat(parameters).sum().backward()
+        with pytest.raises(byteps_like.MismatchError, match=f"rank {bps.rank()} has {len(sizes)},"):
+            optimizer.step()
+
+
 def overlap_compression_and_interface():
     overlap()
     compressed()
     interface()
+    changed_in_flight()
+    gradients_that_are_views_of_one_tensor()
+    different_models()
 
 
 def test_gradients_leave_during_the_backward_pass_and_misuse_is_refused():

@@ -1,0 +1,34 @@
+#include "ps_core/control/launcher_pipe.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <csignal>
+
+#include "ps_core/text.h"
+#include "transports/system.h"
+
+namespace bps {
+
+LauncherPipe::LauncherPipe(std::string path) : path_(std::move(path)) {
+  if (access(path_.c_str(), W_OK) != 0) path_.clear();
+}
+
+void LauncherPipe::tell(const std::string& record) const {
+  if (path_.empty()) return;
+  const Fd pipe = Fd::open([&] { return open(path_.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC); });
+  const std::string whole = record.substr(0, PIPE_BUF - 1) + '\0';  // So that the write is atomic.
+  if (!pipe.valid() || write(pipe.get(), whole.data(), whole.size()) < 0) {
+    log(Level::kInfo, "Cannot write to the launcher: " + describe_errno(errno));
+  }
+}
+
+void LauncherPipe::die_if_orphaned() const {
+  if (path_.empty() || access(path_.c_str(), F_OK) == 0 || errno != ENOENT) return;
+  log(Level::kWarning, "This rank's launcher has died, so the rank stops too.");
+  kill(getpid(), SIGKILL);
+}
+
+}  // namespace bps
