@@ -7,6 +7,8 @@
 namespace bps {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
+constexpr size_t kPrefetchDistance = 1024;
+
 template <typename T, size_t kBytes>
 struct VectorOf {
   // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias.
@@ -78,6 +80,10 @@ __attribute__((always_inline)) inline void sum_block(const Sum& sum, size_t offs
   typename Format::Total totals[kVectors];  // NOLINT(modernize-avoid-c-arrays)
   size_t input = 0;
   do {
+    // The processor's own prefetcher stops at the end of each page.
+    for (size_t line = 0; line < kVectors * sizeof(Stored); line += 64) {
+      __builtin_prefetch(sum.inputs[input] + offset + line + kPrefetchDistance);
+    }
 #pragma GCC unroll 4
     for (size_t v = 0; v < kVectors; ++v) {
       Stored stored{};
