@@ -19,6 +19,8 @@ constexpr double kHeadroom = 0.95;
 // Measuring and second chances cost speed, so they are rare.
 constexpr double kPatienceSeconds = 30;
 constexpr double kPatiencePerSlowSecond = 100;
+// But a hiccup of the whole network looks like slow spares, so a first verdict is soon tried again.
+constexpr double kFirstPatiencePerSlowSecond = 3;
 
 }  // namespace
 
@@ -88,6 +90,9 @@ void Balancer::judge(double time) {
   measuring_ |= host_capacity_ == 0;
   if (!measuring_ && load_on_hosts(epoch_) >= kHealthy * host_capacity_ &&
       !worse_than_alone(epoch_)) {
+    for (Limit& limit : limits_) {
+      if (time > limit.until + kPatienceSeconds) limit.verdicts = 0;
+    }
     slow_seconds_ = 0;
     return clear(suspect_);
   }
@@ -110,13 +115,18 @@ void Balancer::blame(double time) {
     if (traffic.transit() <= late) continue;
     const Site& spare = topology_.sites()[site];
     const double capacity = traffic.bytes * topology_.hosts() / suspect_.seconds / spare.link_share;
-    if (vocal_ && time >= limits_[site].until) {
+    Limit& limit = limits_[site];
+    const bool is_new = time >= limit.until;
+    if (is_new) ++limit.verdicts;
+    if (vocal_ && is_new) {
       log(Level::kInfo, topology_.member_at(spare.first_endpoint).name() + " carries " +
                             std::to_string(std::lround(100 * capacity / host_capacity_)) +
                             "% of what a worker's link does, so it gets a smaller share.");
     }
-    limits_[site] = {capacity,
-                     time + std::max(kPatienceSeconds, kPatiencePerSlowSecond * slow_seconds_)};
+    limit.capacity = capacity;
+    limit.until = time + (limit.verdicts == 1
+                              ? kFirstPatiencePerSlowSecond * slow_seconds_
+                              : std::max(kPatienceSeconds, kPatiencePerSlowSecond * slow_seconds_));
   }
 }
 

@@ -44,6 +44,7 @@ class Balancer {
   struct Limit {
     double capacity = 0;
     double until = 0;  // Then the spare gets another chance.
+    int verdicts = 0;
   };
 
   double load_on_hosts(const Sample& sample) const;

@@ -28,7 +28,7 @@ def slow_spares(options):
             for spare, mbit in enumerate(rates):
                 lab.limit(n + spare, mbit)
             (alone,) = contestants.ours(lab, Work(n, ([8 * MIB],), (3,)))
-            (timing,) = contestants.ours(lab, Work(n, ([8 * MIB],), (7,), warm_up=6), len(rates))
+            (timing,) = contestants.ours(lab, Work(n, ([8 * MIB],), (7,), warm_up=24), len(rates))
         ratio = timing.median / alone.median
         table.add(
             n,
@@ -44,6 +44,8 @@ def slow_spares(options):
 def overtake(size):
     bulk = [np.ones(8 * MIB, np.float32) for _ in range(8)]
     urgent = np.ones(size // 4, np.float32)
+    for _ in range(3):  # Until the rate is known, chunks and the window are those for 1 Gbit/s.
+        bps.push_pull(bulk[0][: 2 * MIB], name="warm-up")
     began = time.perf_counter()
     handles = [bps.byteps_push_pull(tensor, name=f"bulk{i}") for i, tensor in enumerate(bulk)]
     time.sleep(0.3)

@@ -161,20 +161,29 @@ TEST(Balancer, KeepsEqualSparesAtTheirFullShare) {
 TEST(Balancer, ASlowSpareNeverCostsFivePercent) {
   for (const size_t hosts : {2U, 4U, 8U}) {
     for (const double speed : {0.01, 0.1, 0.3, 0.6, 0.85, 0.93}) {
-      EXPECT_LT(Links(hosts, {speed}).run(6), 1.05) << hosts << " " << speed;
-      EXPECT_LT(Links(hosts, {1, speed}).run(6), 1.05) << hosts << " " << speed;
-      EXPECT_LT(Links(hosts, std::vector(hosts, speed)).run(6), 1.05) << hosts << " " << speed;
+      EXPECT_LT(Links(hosts, {speed}).run(25), 1.05) << hosts << " " << speed;
+      EXPECT_LT(Links(hosts, {1, speed}).run(25), 1.05) << hosts << " " << speed;
+      EXPECT_LT(Links(hosts, std::vector(hosts, speed)).run(25), 1.05) << hosts << " " << speed;
     }
   }
 }
 
-TEST(Balancer, UsesWhatASlowSpareHas) { EXPECT_LT(Links(4, {1, 1, 0.5}).run(6), 0.78); }
+TEST(Balancer, UsesWhatASlowSpareHas) { EXPECT_LT(Links(4, {1, 1, 0.5}).run(25), 0.78); }
 
 TEST(Balancer, TakesBackASpareThatRecovers) {
   Links links(4, {1, 0.2});
-  links.run(6);
+  links.run(25);
   links.spares[1] = 1;
-  EXPECT_NEAR(links.run(500), 0.8, 1e-6);
+  EXPECT_NEAR(links.run(1000), 0.8, 1e-6);
+}
+
+TEST(Balancer, SoonRecoversFromAHiccup) {
+  Links links(4, {1, 1, 1, 1});
+  links.run(3);
+  links.host_speed = 0.5;
+  links.run(1);
+  links.host_speed = 1;
+  EXPECT_NEAR(links.run(8), 2.0 / 3, 1e-6);
 }
 
 TEST(Balancer, DoesNotBlameSparesForSlowerHosts) {
