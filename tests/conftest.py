@@ -1,10 +1,14 @@
 import os
+import signal
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 from jobs import ROOT
 from netlab import Cluster
+
+# A shell starts background jobs with SIGINT ignored, and the ranks would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
