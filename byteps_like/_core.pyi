@@ -20,6 +20,11 @@ class Timeouts:
         self, peer: float, start: float, stall_warning: float, stall: float, /
     ) -> None: ...
 
+class DeviceOptions:
+    def __init__(
+        self, devices: str, gid_index: int, traffic_class: int, memory_bytes: int, /
+    ) -> None: ...
+
 class ControlAddress:
     def __init__(self, van: str, address: str, /) -> None: ...
 
@@ -56,6 +61,8 @@ class Node:
         scheduler_name: str,
         lane_addresses: list[str],
         launcher_pipe: str,
+        devices: DeviceOptions,
+        problem: str,
         /,
     ) -> None: ...
     def wait_started(self) -> None: ...
@@ -89,7 +96,9 @@ class Node:
         """Put a buffer's bytes on a server, or get them back."""
 
 class Scheduler:
-    def __init__(self, terms: Terms, address: ControlAddress, timeouts: Timeouts, /) -> None: ...
+    def __init__(
+        self, terms: Terms, address: ControlAddress, timeouts: Timeouts, problem: str, /
+    ) -> None: ...
     def wait_ended(self) -> None: ...
 
 def report_early_failure(scheduler: ControlAddress, message: str, patience: float, /) -> None: ...

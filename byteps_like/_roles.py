@@ -24,6 +24,7 @@ except ImportError as error:
 __all__ = ["core", "join", "report_early_failure", "serve", "start_local_scheduler"]
 
 _EARLY_FAILURE_PATIENCE = 5.0
+_LEAST_MB_FOR_A_LANE = 4
 
 
 def _terms(settings: Settings) -> core.Terms:
@@ -45,6 +46,19 @@ def _lanes(settings: Settings) -> int:
     return settings.worker_threads or min(max(cores // settings.local_size // 4, 1), 8)
 
 
+def _device_options(settings: Settings) -> core.DeviceOptions:
+    lanes = _lanes(settings)
+    if settings.van != "tcp" and settings.rdma_memory_mb < _LEAST_MB_FOR_A_LANE * lanes:
+        raise ConfigError(
+            f"BYTEPS_RDMA_MEMORY_MB is {settings.rdma_memory_mb}, but this role's {lanes} I/O "
+            f"threads need {_LEAST_MB_FOR_A_LANE * lanes}."
+        )
+    memory = (settings.rdma_memory_mb << 20) // lanes
+    return core.DeviceOptions(
+        settings.rdma_devices, settings.gid_index, settings.traffic_class, memory
+    )
+
+
 def _local_scheduler(settings: Settings, generation: int) -> core.ControlAddress:
     launch = settings.launch or f"port{settings.scheduler_port}"
     return core.ControlAddress("shm", f"byteps_like-{os.geteuid()}-{launch}-{generation}")
@@ -56,7 +70,7 @@ def start_local_scheduler(settings: Settings, generation: int) -> core.Scheduler
         return None
     address = _local_scheduler(settings, generation)
     try:
-        return core.Scheduler(_terms(settings), address, _timeouts(settings))
+        return core.Scheduler(_terms(settings), address, _timeouts(settings), "")
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise Error(f"Rank 0 {error.strerror}.") from None
@@ -119,6 +133,8 @@ def join(settings: Settings, generation: int = 0) -> core.Node:
             name,
             lanes,
             settings.launcher_pipe,
+            _device_options(settings),
+            settings.van_problem,
         )
     except OSError as error:
         raise _listening_error(error, "DMLC_PORT", "DMLC_NODE_HOST") from None
@@ -138,7 +154,7 @@ def _start_scheduler(settings: Settings) -> core.Scheduler:
     address = "0.0.0.0" if settings.listen_everywhere else _network.scheduler_address(settings)
     where = core.ControlAddress("tcp", f"{address}:{settings.scheduler_port}")
     try:
-        return core.Scheduler(_terms(settings), where, _timeouts(settings))
+        return core.Scheduler(_terms(settings), where, _timeouts(settings), settings.van_problem)
     except OSError as error:
         raise _listening_error(
             error, "DMLC_PS_ROOT_PORT", "Unless DMLC_USE_KUBERNETES=1, DMLC_PS_ROOT_URI"

@@ -51,13 +51,23 @@ def _host(text: str) -> str:
     return text.strip("[]")
 
 
+def _device_list(text: str) -> str:
+    if not re.fullmatch(r"[\w.:,*?^\[\] -]+", text, re.ASCII) or not text.strip(", "):
+        raise ValueError("names of devices between commas, as in mlx5_0,mlx5_1:2 or ^mlx5_4")
+    return text
+
+
 switch = _one_of({"0": False, "1": True, "false": False, "true": True})
 _port = whole_number(1, 65535)
 _role = _one_of({name: name for name in ("worker", "server", "scheduler")})
-_van = _one_of(
-    {"0": "tcp", "zmq": "tcp", "multivan": "tcp", "1": "verbs", "ibverbs": "verbs"}
-    | {"fabric": "fabric", "ucx": "ucx"}
-)
+_VANS = {
+    "0": "tcp",
+    "zmq": "tcp",
+    "multivan": "tcp",
+    "1": "verbs",
+    "ibverbs": "verbs",
+    "fabric": "fabric",
+}
 _log_level = _one_of(
     {"trace": "INFO", "debug": "INFO", "info": "INFO", "warning": "WARNING"}
     | {"error": "SILENT", "fatal": "SILENT"}
@@ -92,12 +102,17 @@ class Settings:
     global_rank: int | None = _variable("BYTEPS_GLOBAL_RANK", whole_number(0, 1 << 30))
     force_distributed: bool = _variable("BYTEPS_FORCE_DISTRIBUTED", switch, False)
 
-    van: str = _variable("DMLC_ENABLE_RDMA", _van, "tcp")
+    van_choice: str = _variable("DMLC_ENABLE_RDMA", str, "0")
     shared_memory: bool = _variable("BYTEPS_ENABLE_IPC", switch, True)
     node_host: str = _variable("DMLC_NODE_HOST", _host, "")
     interface: str = _variable("DMLC_INTERFACE", str, "")
     port: int = _variable("DMLC_PORT", whole_number(0, 65535), 0)
     listen_everywhere: bool = _variable("DMLC_USE_KUBERNETES", switch, False)
+
+    rdma_devices: str = _variable("BYTEPS_RDMA_DEVICES", _device_list, "")
+    gid_index: int = _variable("BYTEPS_RDMA_GID_INDEX", whole_number(0, 255), -1)
+    traffic_class: int = _variable("BYTEPS_RDMA_TRAFFIC_CLASS", whole_number(0, 255), 0)
+    rdma_memory_mb: int = _variable("BYTEPS_RDMA_MEMORY_MB", whole_number(4, 1 << 20), 256)
 
     timeout: float = _variable("BYTEPS_TIMEOUT", _seconds(1), 60.0)
     start_timeout: float = _variable("BYTEPS_START_TIMEOUT", _seconds(1), 600.0)
@@ -116,6 +131,20 @@ class Settings:
     def distributed(self) -> bool:
         """Whether the job has a scheduler process."""
         return self.workers > 1 or self.force_distributed
+
+    @property
+    def van(self) -> str:
+        return _VANS.get(self.van_choice.lower(), "")
+
+    @property
+    def van_problem(self) -> str:
+        """It is not raised at once in a distributed job, so that the other roles hear of it."""
+        if self.van:
+            return ""
+        return (
+            f"DMLC_ENABLE_RDMA is {self.van_choice!r}, which is no van. Set it to 0 for TCP, to 1 "
+            "or ibverbs for InfiniBand and RoCE, or to fabric for EFA."
+        )
 
 
 VARIABLES = {entry.name: entry.metadata["name"] for entry in fields(Settings)}
@@ -176,8 +205,5 @@ def _check_consistent(settings: Settings) -> None:
         below("local_rank", "local_size")
     if settings.role == "server" and settings.distributed and settings.servers == 0:
         raise ConfigError("DMLC_ROLE is server, but DMLC_NUM_SERVER is 0 or not set.")
-    if settings.van != "tcp" and settings.distributed:
-        raise ConfigError(
-            f"DMLC_ENABLE_RDMA asks for the {settings.van} van, which this version does not have. "
-            "Unset it to use TCP."
-        )
+    if settings.van_problem and not settings.distributed:
+        raise ConfigError(settings.van_problem)

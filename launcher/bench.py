@@ -100,13 +100,15 @@ def _run_all_roles(arguments: argparse.Namespace) -> int:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
         _set_default("TOTAL_DURATION", "100")
+        _set_default("BYTEPS_RDMA_DEVICES", "*")  # The loopback address belongs to no RDMA port.
         environ = clean_environment() | {
             "DMLC_NUM_WORKER": str(workers),
             "DMLC_NUM_SERVER": str(servers),
             "DMLC_PS_ROOT_URI": "127.0.0.1",
             "DMLC_PS_ROOT_PORT": str(reservation.getsockname()[1]),
         }
-        read_settings(environ)
+        if problem := read_settings(environ).van_problem:
+            raise ConfigError(problem)
         command = [sys.executable, *sys.argv]
         roles = ["scheduler"] + ["server"] * servers + ["worker"] * workers
         tasks = [Task(f"A {role}", command, environ | {"DMLC_ROLE": role}) for role in roles]

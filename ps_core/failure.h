@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "transports/van.h"
+
 namespace bps {
 
 enum class Cause : uint8_t { kConfig, kPeerLost, kMismatch, kStall, kUsage, kSystem };
@@ -16,12 +18,6 @@ class Failure : public std::runtime_error {
 
  private:
   Cause cause_;
-};
-
-// Bytes from a peer that make no sense. They end that link, never the process.
-class Garbled : public std::runtime_error {
- public:
-  Garbled() : runtime_error("it sent a message that makes no sense") {}
 };
 
 }  // namespace bps

@@ -4,6 +4,7 @@
 #include "ps_core/data/matcher.h"
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
+#include "transports/log.h"
 
 namespace bps {
 namespace {
@@ -12,6 +13,8 @@ constexpr size_t kMaxNameBytes = 4096;
 constexpr size_t kMaxMessageBytes = 2000;
 // How long a failure that was seen here waits for the scheduler to name the first one.
 constexpr double kVerdictSeconds = 2;
+// How long a role that cannot take part tries to tell the scheduler so.
+constexpr double kProblemPatienceSeconds = 5;
 
 [[noreturn]] void refuse(const Request& request, const std::string& problem) {
   throw Failure(Cause::kUsage, quoted(request.name.substr(0, kMaxNameBytes / 16)) + " " + problem);
@@ -27,17 +30,29 @@ Node::Node(NodeConfig config) : config_(std::move(config)), launcher_(config_.la
     outcome_.start();
     return;
   }
-  for (const std::string& address : config_.lane_addresses) {
-    const MeshOptions options{config_.terms.van, address, config_.timeouts.peer};
-    lanes_.push_back(std::make_unique<Lane>(static_cast<Lane::Owner&>(*this), ledger_, options));
-    config_.self.lanes.push_back(lanes_.back()->address());
+  open_lanes();
+  if (!config_.problem.empty()) {
+    config_.timeouts.start = std::min(config_.timeouts.start, kProblemPatienceSeconds);
   }
   client_ = std::make_unique<ControlClient>(
       config_.scheduler, config_.scheduler_name, config_.timeouts, Control::kJoin,
-      Writer(kProtocolVersion, config_.terms, config_.self, config_.timeouts.peer),
+      Writer(kProtocolVersion, config_.terms, config_.self, config_.timeouts.peer, config_.problem),
       [this](Control type, Reader& reader) { on_control(type, reader); });
   launcher_.tell_joining(config_.self.local_rank);
   thread_ = start_thread("bps-control", [this] { run_control(); });
+}
+
+void Node::open_lanes() {
+  if (!config_.problem.empty()) return;
+  try {
+    for (const std::string& address : config_.lane_addresses) {
+      const MeshOptions options{config_.terms.van, address, config_.timeouts.peer, config_.devices};
+      lanes_.push_back(std::make_unique<Lane>(static_cast<Lane::Owner&>(*this), ledger_, options));
+      config_.self.lanes.push_back(lanes_.back()->address());
+    }
+  } catch (const VanError& error) {
+    config_.problem = error.what();
+  }
 }
 
 Node::~Node() {
@@ -162,6 +177,7 @@ void Node::run_control() {
   } catch (const std::exception& error) {
     failure.emplace(Cause::kSystem, self().name() + " failed: " + error.what() + ".");
   }
+  if (!config_.problem.empty()) failure.emplace(Cause::kConfig, config_.problem);
   end(released_ ? std::nullopt : failure);
 }
 

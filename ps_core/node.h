@@ -20,6 +20,8 @@ struct NodeConfig {
   std::string scheduler_name;
   std::vector<std::string> lane_addresses;  // Where each lane listens on the network, or "".
   std::string launcher_pipe;
+  DeviceOptions devices;  // For each lane.
+  std::string problem;    // Why it cannot take part, if so. It then joins only to say that.
 };
 
 class Node final : Lane::Owner {
@@ -41,6 +43,7 @@ class Node final : Lane::Owner {
 
  private:
   bool alone() const { return client_ == nullptr; }
+  void open_lanes();
   void check(const Request& request) const;
 
   void on_lane_connected() override;

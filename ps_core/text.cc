@@ -2,15 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdio>
 
 namespace bps {
-namespace {
-
-std::atomic<Level> log_level{Level::kWarning};
-
-}  // namespace
 
 std::string quoted(const std::string& name) {
   constexpr const char* kHex = "0123456789abcdef";
@@ -38,12 +32,6 @@ std::string listed(const std::vector<std::string>& items) {
   for (size_t i = 0; i < shown; ++i) text += (i == 0 ? "" : ", ") + items[i];
   if (shown < items.size()) text += " and " + std::to_string(items.size() - shown) + " more";
   return text;
-}
-
-void set_log_level(Level level) { log_level = level; }
-
-void log(Level level, const std::string& message) {
-  if (level >= log_level) std::fprintf(stderr, "byteps_like: %s\n", message.c_str());
 }
 
 }  // namespace bps

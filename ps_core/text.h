@@ -1,7 +1,6 @@
-// Pieces of messages for users, and the log.
+// Pieces of messages for users.
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -10,9 +9,5 @@ namespace bps {
 std::string quoted(const std::string& name);  // Control characters are escaped.
 std::string seconds_text(double seconds);
 std::string listed(const std::vector<std::string>& items);  // The first few, and a count.
-
-enum class Level : uint8_t { kInfo, kWarning, kSilent };
-void set_log_level(Level level);
-void log(Level level, const std::string& message);
 
 }  // namespace bps

@@ -8,22 +8,39 @@ CHECKED := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLI
 objects = $(patsubst $(ROOT)/%.cc,$(OUT)/%.o,$(wildcard $(addprefix $(ROOT)/,$(1))))
 KERNELS := $(wildcard $(ROOT)/ps_core/kernels/sum*.cc) ps_core/run_kernels.cc
 KERNEL_HEADERS := $(wildcard $(ROOT)/ps_core/kernels/*.h)
-CONFORMANCE := $(call objects,transports/*.cc transports/*/*.cc tests/transports/*.cc)
-POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc tests/ps_core/policies.cc \
+CONFORMANCE := $(call objects,transports/*.cc $(foreach van,tcp shm rdma,transports/$(van)/*.cc) \
+	tests/transports/conformance.cc)
+VERBS := $(call objects,transports/verbs/*.cc)
+FABRIC := $(call objects,transports/fabric/*.cc)
+CHOICES := $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc \
+	transports/rdma/arena.cc transports/rdma/pairing.cc transports/system.cc \
+	tests/transports/choices.cc)
+POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc transports/log.cc tests/ps_core/policies.cc \
 	$(addprefix ps_core/data/,balancer.cc layout.cc pacer.cc signature.cc topology.cc))
 
-$(OUT)/conformance: $(CONFORMANCE)
+$(OUT)/conformance: $(CONFORMANCE) | $(OUT)/_van_verbs.so $(OUT)/_van_fabric.so
+$(OUT)/choices: $(CHOICES)
 $(OUT)/policies: $(POLICIES)
-$(OUT)/conformance $(OUT)/policies:
+$(OUT)/conformance $(OUT)/choices $(OUT)/policies:
 	$(CXX) $(FLAGS) $(CHECKED) $^ -lgtest -lgtest_main -o $@
+
+$(OUT)/_van_verbs.so: $(VERBS)
+	$(CXX) $(FLAGS) $(CHECKED) -shared -Wl,-z,defs $^ -libverbs -o $@
+$(OUT)/_van_fabric.so: $(FABRIC)
+	$(CXX) $(FLAGS) $(CHECKED) -shared -Wl,-z,defs $^ -lfabric -o $@
+
+# Preloaded into Python too, so without the sanitizers.
+$(OUT)/strict_fabric.so: transports/strict_fabric.cc
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -O1 -fPIC -shared $< -ldl -o $@
 
 $(OUT)/%.o: $(ROOT)/%.cc
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(CHECKED) -MMD -MP -c $< -o $@
+	$(CXX) $(FLAGS) $(CHECKED) -fPIC -MMD -MP -c $< -o $@
 
 # Optimised as in the package, since that is the code whose bits matter.
 $(OUT)/kernels-x86_64 $(OUT)/kernels-aarch64: $(OUT)/kernels-%: $(KERNELS) $(KERNEL_HEADERS)
 	@mkdir -p $(@D)
 	$*-linux-gnu-g++ $(FLAGS) -O2 -static $(KERNELS) -o $@
 
--include $(CONFORMANCE:.o=.d) $(POLICIES:.o=.d)
+-include $(patsubst %.o,%.d,$(CONFORMANCE) $(VERBS) $(FABRIC) $(CHOICES) $(POLICIES))

@@ -1,7 +1,6 @@
 #include "transports/van.h"
 
-#include <stdexcept>
-
+#include "transports/rdma/rdma_van.h"
 #include "transports/shm/shm_van.h"
 #include "transports/tcp/tcp_van.h"
 
@@ -10,7 +9,7 @@ namespace bps {
 std::unique_ptr<Van> make_van(const std::string& name, const VanContext& context) {
   if (name == "tcp") return make_tcp_van(context);
   if (name == "shm") return make_shm_van(context);
-  throw std::invalid_argument("this build has no van named \"" + name + "\"");
+  return make_rdma_van(name, context);
 }
 
 }  // namespace bps

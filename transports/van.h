@@ -6,6 +6,7 @@
 
 #include <array>
 #include <memory>
+#include <stdexcept>
 #include <string>
 
 #include "transports/buffer.h"
@@ -19,6 +20,18 @@ class Pool;
 constexpr size_t kMaxPayload = size_t{512} << 10;
 
 using Label = std::array<std::byte, 24>;  // Travels with each payload, and means nothing to a van.
+
+// Bytes from a peer that make no sense. They end that link, never the process.
+class Garbled : public std::runtime_error {
+ public:
+  Garbled() : runtime_error("it sent a message that makes no sense") {}
+};
+
+// The van cannot work on this host. The message gives the cause and the next step.
+class VanError : public std::runtime_error {
+ public:
+  using runtime_error::runtime_error;
+};
 
 class Link : public std::enable_shared_from_this<Link> {
  public:
@@ -55,14 +68,23 @@ class Van {
   virtual bool arm() = 0;
 };
 
+// For the vans that use RDMA devices.
+struct DeviceOptions {
+  std::string devices;  // BYTEPS_RDMA_DEVICES
+  int gid_index = -1;   // -1 to choose one.
+  uint8_t traffic_class = 0;
+  size_t memory_bytes = size_t{256} << 20;  // The most that this van may register.
+};
+
 struct VanContext {
   Poller& poller;
   Pool& pool;
   Receiver& receiver;
   double timeout_seconds;  // How long sent bytes may go unacknowledged.
+  DeviceOptions devices = {};
 };
 
-// Throws std::invalid_argument for a name that this build lacks.
+// This, and a van's first listen() or connect(), may throw VanError.
 std::unique_ptr<Van> make_van(const std::string& name, const VanContext& context);
 
 }  // namespace bps

@@ -10,7 +10,7 @@
 #include "ps_core/binding/tensor_view.h"
 #include "ps_core/control/scheduler.h"
 #include "ps_core/node.h"
-#include "ps_core/text.h"
+#include "transports/log.h"
 
 namespace py = pybind11;
 
@@ -134,6 +134,8 @@ void bind_settings(py::module_& module) {
       .value("SILENT", Level::kSilent);
   py::class_<Terms>(module, "Terms").def(py::init<uint32_t, uint32_t, std::string, bool>());
   py::class_<Timeouts>(module, "Timeouts").def(py::init<double, double, double, double>());
+  py::class_<DeviceOptions>(module, "DeviceOptions")
+      .def(py::init<std::string, int, uint8_t, size_t>());
   py::class_<ControlAddress>(module, "ControlAddress").def(py::init<std::string, std::string>());
   py::class_<Member>(module, "Member")
       .def(py::init([](bool is_server, int32_t worker_id, int32_t rank, uint32_t local_rank,
@@ -155,9 +157,10 @@ void bind_node(py::module_& module) {
   py::class_<Node, NodePointer>(module, "Node")
       .def(py::init([](const Terms& terms, const Member& member, const Timeouts& timeouts,
                        const ControlAddress& scheduler, const std::string& scheduler_name,
-                       const std::vector<std::string>& lanes, const std::string& launcher_pipe) {
-        return make_fork_safe<Node>(
-            NodeConfig{terms, member, timeouts, scheduler, scheduler_name, lanes, launcher_pipe});
+                       const std::vector<std::string>& lanes, const std::string& launcher_pipe,
+                       const DeviceOptions& devices, const std::string& problem) {
+        return make_fork_safe<Node>(NodeConfig{terms, member, timeouts, scheduler, scheduler_name,
+                                               lanes, launcher_pipe, devices, problem});
       }))
       .def("wait_started",
            [](Node& node) {
@@ -198,10 +201,10 @@ PYBIND11_MODULE(_core, module) {
   bind_settings(module);
   bind_node(module);
   py::class_<Scheduler, std::shared_ptr<Scheduler>>(module, "Scheduler")
-      .def(
-          py::init([](const Terms& terms, const ControlAddress& address, const Timeouts& timeouts) {
-            return make_fork_safe<Scheduler>(terms, address, timeouts.peer, timeouts.start);
-          }))
+      .def(py::init([](const Terms& terms, const ControlAddress& address, const Timeouts& timeouts,
+                       const std::string& problem) {
+        return make_fork_safe<Scheduler>(terms, address, timeouts.peer, timeouts.start, problem);
+      }))
       .def("wait_ended", &wait_ended<Scheduler>);
   module.def("report_early_failure", report_early_failure,
              py::call_guard<py::gil_scoped_release>());

@@ -15,6 +15,11 @@ constexpr uint32_t kMaxLocalSize = 4096;
 
 [[noreturn]] void refuse(const std::string& message) { throw Failure(Cause::kConfig, message); }
 
+std::string value_for(const std::string& van) {
+  if (van == "tcp") return "0 or unset (TCP)";
+  return van == "verbs" ? "1 (verbs)" : van;
+}
+
 bool present(const Member* member) { return member != nullptr; }
 
 const Member& first_of(const std::vector<Member*>& worker) {
@@ -37,11 +42,12 @@ void Admission::check_terms(const Terms& terms, const Member& member) const {
   };
   compare("DMLC_NUM_WORKER", to_string(terms.workers), to_string(terms_.workers));
   compare("DMLC_NUM_SERVER", to_string(terms.servers), to_string(terms_.servers));
-  compare("DMLC_ENABLE_RDMA", terms.van, terms_.van);
+  compare("DMLC_ENABLE_RDMA", value_for(terms.van), value_for(terms_.van));
   compare("BYTEPS_ENABLE_IPC", terms.shared_memory ? "1" : "0", terms_.shared_memory ? "1" : "0");
 }
 
-void Admission::admit(const Terms& terms, Member& member) {
+void Admission::admit(const Terms& terms, Member& member, const std::string& problem) {
+  if (!problem.empty()) refuse(member.name() + " cannot start: " + problem);
   check_terms(terms, member);
   if (member.lanes.empty() || member.local_rank >= member.local_size ||
       member.local_size > kMaxLocalSize ||

@@ -11,8 +11,9 @@ class Admission {
  public:
   explicit Admission(Terms terms) : terms_(std::move(terms)) {}
 
-  // Keeps the pointer. Throws a Failure that names the variable at fault.
-  void admit(const Terms& terms, Member& member);
+  // Keeps the pointer. Throws a Failure that names the variable at fault, or gives the
+  // member's own `problem`.
+  void admit(const Terms& terms, Member& member, const std::string& problem);
   bool complete() const;
   std::string missing() const;
   // Once complete: sets every member's id and rank.

@@ -1,16 +1,19 @@
 // The control messages, and a thread's means to exchange them.
 #pragma once
 
-#include "ps_core/wire.h"
+#include "ps_core/failure.h"
 #include "transports/poller.h"
-#include "transports/van.h"
+#include "transports/wire.h"
 
 namespace bps {
+
+// Roles with different numbers refuse each other. Raise it with any change to any message.
+constexpr uint32_t kProtocolVersion = 1;
 
 // Fields follow each name. M is a member, S the scheduler. kJoin and kAbort keep their numbers
 // and first fields for ever, so that any two versions can tell each other that they differ.
 enum class Control : uint8_t {
-  kJoin,          // M: protocol version, Terms, Member, its timeout
+  kJoin,          // M: protocol version, Terms, Member, its timeout, its problem if any
   kAbort,         // Both: Cause, message
   kHeartbeat,     // Both
   kMembers,       // S: some of the roster's members

@@ -4,6 +4,7 @@
 
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
+#include "transports/log.h"
 
 namespace bps {
 namespace {

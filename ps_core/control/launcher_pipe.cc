@@ -7,7 +7,7 @@
 #include <climits>
 #include <csignal>
 
-#include "ps_core/text.h"
+#include "transports/log.h"
 #include "transports/system.h"
 
 namespace bps {

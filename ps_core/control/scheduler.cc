@@ -5,6 +5,7 @@
 
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
+#include "transports/log.h"
 
 namespace bps {
 namespace {
@@ -18,7 +19,7 @@ constexpr double kFarewellSeconds = 2;
 }  // namespace
 
 Scheduler::Scheduler(const Terms& terms, const ControlAddress& address, double timeout,
-                     double start_timeout)
+                     double start_timeout, const std::string& problem)
     : channel_(address.van, *this, timeout),
       admission_(terms),
       start_timeout_(start_timeout),
@@ -27,6 +28,7 @@ Scheduler::Scheduler(const Terms& terms, const ControlAddress& address, double t
       next_reminder_(began_ + kReminderSeconds),
       last_check_(began_) {
   channel_.van->listen(address.address);
+  if (!problem.empty()) end(Failure(Cause::kConfig, "The scheduler cannot start: " + problem));
   thread_ = start_thread("bps-scheduler", [this] { run(); });
 }
 
@@ -144,7 +146,8 @@ void Scheduler::join(Link& link, Reader& reader) {
       Peer{reader.get<Member>(), link.shared_from_this(), reader.get<double>(), now()});
   roles_untold_ -= 1.0 / std::max(peer.member.local_size, 1U);
   try {
-    if (phase_ == Phase::kGathering) admission_.admit(terms, peer.member);
+    const auto problem = reader.get<std::string>();
+    if (phase_ == Phase::kGathering) admission_.admit(terms, peer.member, problem);
   } catch (...) {
     peers_.pop_back();
     throw;

@@ -16,8 +16,9 @@ namespace bps {
 
 class Scheduler final : Receiver {
  public:
-  Scheduler(const Terms& terms, const ControlAddress& address, double timeout,
-            double start_timeout);
+  // With a `problem`, it runs only to tell the other roles of that.
+  Scheduler(const Terms& terms, const ControlAddress& address, double timeout, double start_timeout,
+            const std::string& problem);
   ~Scheduler() override;
 
   Outcome& outcome() { return outcome_; }

@@ -5,6 +5,7 @@
 
 #include "ps_core/data/layout.h"
 #include "ps_core/text.h"
+#include "transports/log.h"
 
 namespace bps {
 namespace {

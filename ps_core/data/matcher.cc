@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ps_core/thread.h"
-#include "ps_core/wire.h"
+#include "transports/wire.h"
 
 namespace bps {
 namespace {

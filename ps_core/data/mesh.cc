@@ -12,7 +12,7 @@ constexpr double kRecheckSeconds = 0.1;
 }  // namespace
 
 Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options) : timeout_(options.timeout) {
-  const VanContext context{poller, pool, *this, options.timeout};
+  const VanContext context{poller, pool, *this, options.timeout, options.devices};
   local_ = make_van("shm", context);
   address_.local = local_->listen("");
   if (options.network_address.empty()) return;

@@ -14,6 +14,7 @@ struct MeshOptions {
   std::string van;
   std::string network_address;  // Where to listen. Empty in a job on one machine.
   double timeout;
+  DeviceOptions devices;
 };
 
 class Mesh final : Receiver {

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from jobs import BPS, ROOT, Job, Process
+from van_checks import statistics
 
 EXAMPLES = ROOT / "example/pytorch"
 DIGITS = [sys.executable, EXAMPLES / "train_digits.py"]
@@ -53,6 +54,19 @@ def test_digits_on_two_hosts_of_two_ranks(netlab, tmp_path, plain_weights):
     torch.testing.assert_close(first, plain_weights, rtol=0, atol=1e-4)
     for weights in others:
         torch.testing.assert_close(weights, first, rtol=0, atol=0)
+
+
+def test_digits_over_libfabric_have_the_bits_of_tcp(netlab, tmp_path):
+    lab = netlab(3, 1000)
+    for van in ("0", "fabric"):
+        variables = {"DMLC_ENABLE_RDMA": van, "FI_PROVIDER": "tcp", "BYTEPS_LOG_LEVEL": "info"}
+        with Job(2, 1, lab, **variables) as job:
+            job.start_all([*DIGITS, "--epochs", EPOCHS, "--save", tmp_path / van]).succeed()
+            if van == "fabric":
+                assert statistics(job.servers[0].output)["received"] > EPOCHS * STEPS_PER_EPOCH
+    torch.testing.assert_close(
+        torch.load(tmp_path / "fabric"), torch.load(tmp_path / "0"), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,10 @@ JOB = {"DMLC_NUM_WORKER": "2", "DMLC_PS_ROOT_URI": "head", "DMLC_PS_ROOT_PORT": 
         ("DMLC_ROLE", "master"),
         ("DMLC_ROLE", "server"),
         ("DMLC_WORKER_ID", "2"),
-        ("DMLC_ENABLE_RDMA", "yes"),
-        ("DMLC_ENABLE_RDMA", "ucx"),
+        ("BYTEPS_RDMA_DEVICES", "mlx5_0;mlx5_1"),
+        ("BYTEPS_RDMA_DEVICES", ","),
+        ("BYTEPS_RDMA_GID_INDEX", "-1"),
+        ("BYTEPS_RDMA_MEMORY_MB", "1"),
         ("BYTEPS_LOCAL_RANK", "0"),
         ("BYTEPS_LOCAL_SIZE", "0"),
         ("BYTEPS_TIMEOUT", "nan"),
@@ -39,6 +41,12 @@ JOB = {"DMLC_NUM_WORKER": "2", "DMLC_PS_ROOT_URI": "head", "DMLC_PS_ROOT_PORT": 
 def test_a_bad_value_is_named(name, value):
     with pytest.raises(ConfigError, match="BYTEPS_LOCAL_SIZE" if "LOCAL" in name else name):
         read_settings(JOB | {name: value})
+
+
+@pytest.mark.parametrize("value", ["yes", "ucx"])
+def test_a_job_of_one_worker_also_refuses_an_unknown_van(value):
+    with pytest.raises(ConfigError, match=f"DMLC_ENABLE_RDMA is '{value}'"):
+        read_settings({"DMLC_ENABLE_RDMA": value})
 
 
 def test_values_as_people_write_them():

@@ -262,8 +262,16 @@ TEST_P(Conformance, WakesASleeperForEveryMessageAndForRoom) {
   EXPECT_LT(Clock::now() - began, 59s);
 }
 
+// An RDMA port's address, where there is one.
+const char* rdma_address() {
+  const char* given = std::getenv("LISTEN_ON");  // NOLINT(concurrency-mt-unsafe)
+  return given != nullptr ? given : "127.0.0.1:0";
+}
+
 INSTANTIATE_TEST_SUITE_P(Vans, Conformance,
-                         testing::Values(Choice{"tcp", "127.0.0.1:0"}, Choice{"shm", ""}),
+                         testing::Values(Choice{"tcp", "127.0.0.1:0"}, Choice{"shm", ""},
+                                         Choice{"verbs", rdma_address()},
+                                         Choice{"fabric", rdma_address()}),
                          [](const auto& choice) { return choice.param.van; });
 
 }  // namespace

@@ -120,4 +120,19 @@ std::unique_ptr<Van> make_tcp_van(const VanContext& context) {
   return std::make_unique<TcpVan>(context);
 }
 
+std::string source_address_for(const std::string& where) {
+  const Address address = parse(where);
+  const Fd probe = open_socket(address->ai_family, SOCK_DGRAM);  // Picks a route; sends nothing.
+  sockaddr_storage source{};
+  auto* const generic = reinterpret_cast<sockaddr*>(&source);
+  socklen_t length = sizeof source;
+  if (::connect(probe.get(), address->ai_addr, address->ai_addrlen) != 0 ||
+      getsockname(probe.get(), generic, &length) != 0) {
+    throw_errno("find a route to " + where);
+  }
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(generic, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
 }  // namespace bps

@@ -7,4 +7,7 @@ namespace bps {
 
 std::unique_ptr<Van> make_tcp_van(const VanContext& context);
 
+// The IP address from which this host would connect to `where`.
+std::string source_address_for(const std::string& where);
+
 }  // namespace bps

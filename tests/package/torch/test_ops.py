@@ -81,5 +81,7 @@ def load_in_forked_workers():
     return means
 
 
-def test_a_data_loader_with_forked_workers():
-    assert jobs.run(load_in_forked_workers, ranks=[2, 1]) == [list(range(1, 9)) * 3] * 3
+@pytest.mark.parametrize("van", ["0", "fabric"])
+def test_a_data_loader_with_forked_workers(van):
+    means = jobs.run(load_in_forked_workers, ranks=[2, 1], DMLC_ENABLE_RDMA=van, FI_PROVIDER="tcp")
+    assert means == [list(range(1, 9)) * 3] * 3

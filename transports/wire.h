@@ -8,13 +8,10 @@
 #include <type_traits>
 #include <vector>
 
-#include "ps_core/failure.h"
 #include "transports/pool.h"
+#include "transports/van.h"
 
 namespace bps {
-
-// Roles with different numbers refuse each other. Raise it with any change to any message.
-constexpr uint32_t kProtocolVersion = 1;
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 

@@ -1,0 +1,16 @@
+"""Runs a command in an emulated machine with Soft-RoCE devices."""
+
+import sys
+
+from jobs import ROOT, Process
+
+ADDRESSES = {"rxe0": "198.18.0.1", "rxe1": "198.18.0.2"}
+# The interpreter would otherwise write its caches through the slow shared folder.
+PYTHON = [sys.executable, "-B"]
+
+
+def run_in_guest(command, seconds, devices=1, **variables):
+    """Returns the output of a command that must succeed."""
+    settings = {"SOFTROCE_TIMEOUT": seconds, "SOFTROCE_DEVICES": devices, "SOFTROCE_MEM": "3G"}
+    with Process([ROOT / "tests/softroce-vm", *command], settings | variables) as machine:
+        return machine.succeed(seconds + 120)

@@ -1,0 +1,159 @@
+"""Whole jobs on two Soft-RoCE devices. test_verbs.py runs this file in the guest."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import jobs
+import pytest
+import van_checks
+from guest import ADDRESSES
+from jobs import BPSLAUNCH, Job, Program
+from van_checks import all_fail_with, check_refused
+
+VERBS = {"DMLC_ENABLE_RDMA": 1, "DMLC_NODE_HOST": ADDRESSES["rxe0"]}
+FABRIC = VERBS | {"DMLC_ENABLE_RDMA": "fabric", "FI_UNIVERSE_SIZE": 16}
+SUMMED_BYTES = 3 * 4_000_000  # At least, in van_checks.train.
+MTU = 4096
+
+
+def packets():
+    counter = "/sys/class/infiniband/{}/ports/1/hw_counters/rcvd_pkts"
+    for device in ADDRESSES:
+        Path(counter.format(device)).with_name("lifespan").write_text("0")
+    return [int(Path(counter.format(device)).read_text()) for device in ADDRESSES]
+
+
+@contextmanager
+def changed(do, undo):
+    subprocess.run(do, shell=True, check=True, timeout=60)
+    try:
+        yield
+    finally:
+        subprocess.run(undo, shell=True, check=True, timeout=60)
+
+
+def locking(kib):
+    """The words before a command that hold it to a limit, although it runs as root."""
+    return ["setpriv", "--bounding-set=-ipc_lock", "prlimit", f"--memlock={kib * 1024}"]
+
+
+@pytest.fixture(scope="module")
+def bits_over_tcp():
+    return van_checks.trained_bits([1, 1], 0)
+
+
+def train_and_count(bits_over_tcp, **variables):
+    before = packets()
+    assert van_checks.trained_bits([1, 1], 1, **variables) == bits_over_tcp
+    return [now - then for now, then in zip(packets(), before, strict=True)]
+
+
+@pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
+def test_both_devices_carry_a_job_with_the_bits_of_tcp(bits_over_tcp, van):
+    counts = train_and_count(bits_over_tcp, **van)
+    assert sum(counts) * MTU > 2 * SUMMED_BYTES
+    assert min(counts) > sum(counts) / 5
+
+
+def test_a_variable_narrows_the_devices_and_frees_the_address(bits_over_tcp):
+    first, second = train_and_count(bits_over_tcp, DMLC_ENABLE_RDMA=1, BYTEPS_RDMA_DEVICES="rxe1")
+    assert first == 0
+    assert second * MTU > 2 * SUMMED_BYTES
+
+
+def test_roles_on_different_devices(bits_over_tcp):
+    before, program = packets(), Program(van_checks.train)
+    with Job(2, BYTEPS_LOG_LEVEL="info", BYTEPS_RDMA_TRAFFIC_CLASS=106, **VERBS) as job:
+        job.start("scheduler")
+        for worker, device in enumerate(ADDRESSES):
+            job.start("worker", program.command, DMLC_WORKER_ID=worker, BYTEPS_RDMA_DEVICES=device)
+        job.succeed()
+        assert "uses rxe1:1 (RoCE v2 on IPv4, GID 1, 198.18.0.2)." in job.roles[-1].output
+    assert program.results() == bits_over_tcp
+    assert all(
+        (now - then) * MTU > SUMMED_BYTES for now, then in zip(packets(), before, strict=True)
+    )
+
+
+def test_forked_children_do_no_harm():
+    van_checks.check_forks(**VERBS)
+
+
+def test_a_killed_peer_is_named_at_once():
+    van_checks.check_a_killed_peer(**VERBS)
+
+
+def test_a_frozen_peer_is_named():
+    van_checks.check_a_frozen_peer(**VERBS)
+
+
+def test_the_kernel_sees_little_memory_pinned():
+    pinned_kib = jobs.run(
+        van_checks.sum_a_model, 200, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **VERBS
+    )
+    assert 1024 < min(pinned_kib) <= max(pinned_kib) < 32 * 1024
+
+
+def test_a_low_limit_on_locked_memory_gives_a_smaller_pool(bits_over_tcp):
+    program = Program(van_checks.train)
+    with Job(2, BYTEPS_RDMA_DEVICES="rxe0", **VERBS) as job:
+        job.start_all(program.command, launcher=[*locking(2048), BPSLAUNCH]).succeed()
+        for worker in job.workers:
+            assert worker.output.count("goes on with a smaller pool") == 1
+            assert "may lock 2 MiB" in worker.output
+    assert program.results() == bits_over_tcp
+
+
+def test_too_low_a_limit_on_locked_memory():
+    texts = "cannot register 128 KiB with rxe0:1", "may lock 64 KiB (ulimit -l)", "limits.conf"
+    check_refused(*texts, prefix=locking(64), **VERBS)
+
+
+def test_registration_fails_although_locked_memory_is_unlimited(tmp_path):
+    limit = "rxe0 hca_object=4"  # The domain, the queues and the channel come before any region.
+    do = (
+        f"cd {tmp_path} && mount -t cgroup2 none . && cd {tmp_path} && "
+        f"echo +rdma > cgroup.subtree_control && mkdir job && echo {limit} > job/rdma.max"
+    )
+    enter = ["sh", "-c", f'echo $$ > {tmp_path}/job/cgroup.procs && exec "$@"', "sh"]
+    with changed(do, f"umount {tmp_path}"):
+        check_refused("is unlimited for this process", "rdma.max", prefix=enter, **VERBS)
+
+
+@pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
+def test_an_address_of_no_rdma_port(van):
+    texts = "127.0.0.1, belongs to no RDMA port", "198.18.0.1 (rxe0", "198.18.0.2 (rxe1"
+    check_refused(*texts, **van | {"DMLC_NODE_HOST": None})
+
+
+def test_an_efa_device_is_sent_to_libfabric():
+    rename = "rdma dev set {} name {} && rdma dev set {} name {}"
+    with changed(
+        rename.format("rxe0", "efa_0", "rxe1", "efa_1"),
+        rename.format("efa_0", "rxe0", "efa_1", "rxe1"),
+    ):
+        check_refused("efa_0 is an EFA device", "DMLC_ENABLE_RDMA=fabric", **VERBS)
+
+
+def test_a_dead_port_is_left_out(bits_over_tcp):
+    add = "ip link add dead type veth peer unplugged && rdma link add rxe_dead type rxe netdev dead"
+    with changed(add, "rdma link delete rxe_dead && ip link delete dead"):
+        assert min(train_and_count(bits_over_tcp, **VERBS)) > 0
+
+
+def test_a_link_that_goes_down_ends_the_job_and_then_no_port_is_active():
+    program = Program(van_checks.sum_until, None)
+    with Job(2, DMLC_ENABLE_RDMA=1, BYTEPS_TIMEOUT=10) as job:
+        job.start("scheduler")
+        for device in ADDRESSES:
+            job.start("worker", program.command, BYTEPS_RDMA_DEVICES=device)
+        job.roles[1].wait_for_output("running")
+        with changed(
+            "ip link set eth0 down; ip link set eth1 down",
+            "ip link set eth0 up; ip link set eth1 up",
+        ):
+            all_fail_with(job.roles, "ib_write_bw")
+            assert re.search(r"from rxe\d:1 to rxe\d:1", job.roles[0].output)
+            check_refused("no RDMA port is active: rxe0:1 is down", DMLC_ENABLE_RDMA=1)

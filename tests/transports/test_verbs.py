@@ -1,0 +1,15 @@
+import re
+
+import pytest
+from guest import PYTHON, run_in_guest
+from jobs import ROOT
+
+
+@pytest.mark.timeout(1500)
+def test_jobs_on_soft_roce():
+    """One boot serves all of on_soft_roce.py."""
+    tests = ROOT / "tests/transports/on_soft_roce.py"
+    command = [*PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "--durations=0", tests]
+    output = run_in_guest(command, 1200, devices=2)
+    print(output)
+    assert re.search(r"= \d\d passed in ", output)

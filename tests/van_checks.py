@@ -1,0 +1,124 @@
+"""What a whole job must do on any RDMA van. Each check takes the variables that choose one."""
+
+import hashlib
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jobs
+import numpy as np
+from jobs import Job, Program
+
+import byteps_like.numpy as bps
+
+INIT = [sys.executable, "-c", "import byteps_like.numpy as bps; bps.init()"]
+STATISTICS = re.compile(
+    r"sent (?P<sent>\d+) chunks and received (?P<received>\d+), with (?P<posts>\d+) posts in "
+    r"(?P<calls>\d+) calls, (?P<completions>\d+) completions, (?P<copies>\d+) copies and "
+    r"(?P<registered_kib>\d+) KiB"
+)
+
+
+def statistics(output):
+    """The counts that a role logs at its end, over all of its threads."""
+    lanes = [match.groupdict() for match in STATISTICS.finditer(output)]
+    assert lanes, output
+    return {name: sum(int(lane[name]) for lane in lanes) for name in lanes[0]}
+
+
+def train():
+    """Gradient descent on tensors from one number to 4 MB, with every rounding kept."""
+    random = np.random.default_rng(bps.rank())
+    weights = [random.random(size, np.float32) for size in (1, 2036, 2037, 70_001, 1_000_003)]
+    weights.append(random.random(50_000).astype(np.float16))
+    goals = [weight.copy() for weight in weights]
+    for _ in range(3):
+        gradients = [weight - goal / 3 for weight, goal in zip(weights, goals, strict=True)]
+        handles = [bps.byteps_push_pull(g, name=f"layer{i}") for i, g in enumerate(gradients)]
+        for weight, handle in zip(weights, handles, strict=True):
+            weight -= bps.synchronize(handle)
+    counts = bps.push_pull(np.arange(300_000) * (bps.rank() + 1), average=False, name="counts")
+    assert (counts == np.arange(300_000) * sum(range(bps.size() + 1))).all()
+    return hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()
+
+
+def trained_bits(ranks, servers, **variables):
+    return jobs.run(train, ranks=ranks, servers=servers, **variables)
+
+
+def fork_while_summing():
+    tensor = np.full(2_000_000, bps.rank() + 1, np.float32)
+    for step in range(2):
+        handle = bps.byteps_push_pull(tensor, name="in flight during the fork")
+        with multiprocessing.get_context("fork").Pool(2) as loaders:
+            assert loaders.map(abs, [-step, -5]) == [step, 5]
+            assert (bps.synchronize(handle) == 1.5).all()
+    if (child := os.fork()) == 0:
+        sys.exit(0)  # With every exit handler and destructor.
+    assert os.waitpid(child, 0)[1] == 0
+    assert (bps.push_pull(tensor, name="afterwards") == 1.5).all()
+
+
+def check_forks(**variables):
+    assert not any("FORK" in name for name in os.environ)
+    jobs.run(fork_while_summing, ranks=[1, 1], **variables)
+
+
+def sum_until(fate):
+    tensor = np.ones(500_000, np.float32)
+    for step in range(10**9):
+        handle = bps.byteps_push_pull(tensor, name="layer.weight")
+        if step == 3:
+            print("running", flush=True)
+            if bps.rank() == 1 and fate:
+                os.kill(os.getpid(), fate)
+        assert (bps.synchronize(handle) == 1).all()
+
+
+def all_fail_with(roles, *texts, seconds=60):
+    for role in roles:
+        assert role.wait(seconds) != 0, role.output
+        for text in texts:
+            assert text in role.output
+
+
+def check_a_killed_peer(**variables):
+    """Long before the timeout, which is a minute."""
+    program = Program(sum_until, signal.SIGKILL)
+    with Job(2, 1, **variables) as job:
+        job.start_all(program.command).workers[1].wait_for_output("running")
+        all_fail_with(job.roles[:-1], "worker rank 1 (", "is gone", seconds=25)
+        assert "byteps_like.PeerLostError" in job.workers[0].output
+
+
+def check_a_frozen_peer(**variables):
+    program = Program(sum_until, signal.SIGSTOP)
+    with Job(2, 1, BYTEPS_TIMEOUT=8, **variables) as job:
+        job.start_all(program.command).workers[1].wait_for_output("running")
+        all_fail_with(job.roles[:-1], "worker rank 1 (")
+
+
+def sum_a_model(megabytes):
+    layers = [np.ones(1 << 20, np.float32) for _ in range(megabytes // 4)]
+    handles = [bps.byteps_push_pull(layer, False, f"{i}") for i, layer in enumerate(layers)]
+    assert all((bps.synchronize(handle) == bps.size()).all() for handle in handles)
+    return int(re.search(r"VmPin:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def idle_share():
+    bps.push_pull(np.ones(1_000_000), name="x")
+    time.sleep(1)
+    before = time.process_time()
+    time.sleep(3)
+    return (time.process_time() - before) / 3
+
+
+def check_refused(*texts, prefix=(), **variables):
+    """Every role stops, and says why."""
+    with Job(2, 1, **variables) as job:
+        job.start_all(INIT, launcher=(*prefix, jobs.BPSLAUNCH))
+        all_fail_with(job.roles, *texts)

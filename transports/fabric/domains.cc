@@ -1,0 +1,93 @@
+#include "transports/fabric/domains.h"
+
+namespace bps::fabric {
+namespace {
+
+using rdma::Ip;
+using rdma::joined;
+
+constexpr const char* kGetEfa =
+    "On AWS, attach an EFA to the instance, run the EFA installer, and check with `fi_info -p "
+    "efa`.";
+
+std::string core_of(const std::string& provider) { return provider.substr(0, provider.find(';')); }
+
+bool is_software(const std::string& provider) {
+  constexpr std::array kNames{"tcp", "net", "udp", "UDP", "sockets", "shm", "sm2"};
+  return std::count(kNames.begin(), kNames.end(), core_of(provider)) != 0;
+}
+
+void add_once(std::vector<std::string>& items, const std::string& item) {
+  if (std::count(items.begin(), items.end(), item) == 0) items.push_back(item);
+}
+
+std::string choose_provider(const std::vector<Offer>& offers, const std::string& wanted) {
+  std::vector<std::string> providers;
+  for (const Offer& offer : offers) add_once(providers, offer.provider);
+  if (std::count(providers.begin(), providers.end(), "efa") != 0) return "efa";
+  const auto hardware = std::find_if_not(providers.begin(), providers.end(), is_software);
+  if (hardware != providers.end()) return *hardware;
+  const bool named = !wanted.empty() && wanted[0] != '^';
+  if (named && !providers.empty()) return providers[0];
+  if (named) {
+    throw std::runtime_error("libfabric has no device for FI_PROVIDER=" + wanted +
+                             " with reliable messages and remote writes. `fi_info -t FI_EP_RDM` "
+                             "lists what it has, once FI_PROVIDER is unset. " +
+                             kGetEfa);
+  }
+  std::string problem = std::string("libfabric finds no EFA or other RDMA device. ") + kGetEfa;
+  if (!providers.empty()) {
+    problem += " To run over one of its software providers (" + joined(providers) +
+               ") all the same, name it in FI_PROVIDER.";
+  }
+  throw std::runtime_error(problem);
+}
+
+}  // namespace
+
+std::vector<size_t> choose_domains(const std::vector<Offer>& offers, const rdma::Request& request,
+                                   const std::string& wanted) {
+  const std::string provider = choose_provider(offers, wanted);
+  const Ip own = Ip::parse(request.address);
+  // A software provider goes where TCP would go, so it has no use for a list of devices.
+  const bool software = is_software(provider);
+  const std::string devices = software ? "" : request.options.devices;
+
+  std::vector<size_t> candidates;
+  std::vector<std::string> owners;
+  bool has_own = false;
+  for (size_t i = 0; i < offers.size(); ++i) {
+    const Offer& offer = offers[i];
+    // efa-direct leaves out the part of the provider that keeps a message until its receive comes.
+    if (offer.provider != provider || offer.fabric == "efa-direct") continue;
+    if (!offer.address || *offer.address == own) {
+      has_own = true;
+      candidates.insert(offer.address ? candidates.begin() : candidates.end(), i);
+    } else if (!offer.address->is_link_local()) {
+      add_once(owners, offer.address->text() + " (" + offer.domain + ")");
+      if (!software && offer.address->is_v4() == own.is_v4()) candidates.push_back(i);
+    }
+  }
+  if (candidates.empty() || (!has_own && devices.empty())) {
+    throw std::runtime_error(rdma::foreign_address_problem(request.address, owners));
+  }
+
+  const rdma::DeviceFilter filter(devices);
+  std::vector<std::string> names;
+  std::vector<size_t> chosen;
+  for (const size_t index : candidates) {
+    const std::string& name = offers[index].domain;
+    if (std::count(names.begin(), names.end(), name) != 0) continue;
+    names.push_back(name);
+    if (filter.admits(name) && chosen.size() < rdma::kMaxRails) chosen.push_back(index);
+  }
+  const std::string stray = filter.stray(names);
+  if (chosen.empty() || !stray.empty()) {
+    throw std::runtime_error("\"" + (stray.empty() ? devices : stray) +
+                             "\" in BYTEPS_RDMA_DEVICES gives none of the domains of " + provider +
+                             ": " + joined(names) + ". Correct it, or unset it.");
+  }
+  return chosen;
+}
+
+}  // namespace bps::fabric

@@ -1,0 +1,98 @@
+// The libfabric driver's entry: asks what there is, and opens the chosen domains.
+#include <rdma/fi_errno.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "transports/fabric/domains.h"
+#include "transports/fabric/rail.h"
+
+namespace bps::fabric {
+namespace {
+
+Owned<fi_info> find_offers() {
+  const Owned<fi_info> hints(fi_allocinfo());
+  if (hints == nullptr) throw std::bad_alloc();
+  hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_WRITE | FI_REMOTE_WRITE;
+  hints->mode = FI_CONTEXT | FI_CONTEXT2;
+  hints->ep_attr->type = FI_EP_RDM;
+  fi_domain_attr& domain = *hints->domain_attr;
+  domain.mr_mode =
+      FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+  domain.threading = FI_THREAD_DOMAIN;
+  domain.control_progress = domain.data_progress = FI_PROGRESS_MANUAL;
+  domain.resource_mgmt = FI_RM_ENABLED;
+  domain.cq_data_size = sizeof(rdma::Target::ticket);
+  fi_info* found = nullptr;
+  const int result = fi_getinfo(FI_VERSION(1, 11), nullptr, nullptr, 0, hints.get(), &found);
+  if (result != 0 && result != -FI_ENODATA) {
+    throw std::runtime_error(std::string("libfabric cannot list its providers: ") +
+                             fi_strerror(-result) + ". FI_LOG_LEVEL=warn says more.");
+  }
+  return Owned<fi_info>(found);
+}
+
+Offer summarise(const fi_info& info) {
+  const auto text = [](const char* name) { return std::string(name != nullptr ? name : ""); };
+  Offer offer{text(info.fabric_attr->prov_name), text(info.fabric_attr->name),
+              text(info.domain_attr->name), std::nullopt};
+  const uint32_t format = info.addr_format;
+  const bool socket_address = format == FI_SOCKADDR || format == FI_SOCKADDR_IN ||
+                              format == FI_SOCKADDR_IN6 || format == FI_SOCKADDR_IB;
+  if (socket_address && info.src_addr != nullptr) {
+    const auto* address = static_cast<const sockaddr*>(info.src_addr);
+    if (address->sa_family == AF_INET || address->sa_family == AF_INET6) {
+      offer.address = rdma::Ip::from(address);
+    }
+  }
+  return offer;
+}
+
+int numa_node_of(const fi_info& info) {
+  if (info.nic == nullptr || info.nic->bus_attr == nullptr ||
+      info.nic->bus_attr->bus_type != FI_BUS_PCI) {
+    return -1;
+  }
+  const fi_pci_attr& pci = info.nic->bus_attr->attr.pci;
+  std::array<char, 64> path{};
+  std::snprintf(path.data(), path.size(), "/sys/bus/pci/devices/%04x:%02x:%02x.%x", pci.domain_id,
+                pci.bus_id, pci.device_id, pci.function_id);
+  return rdma::numa_node_of(path.data());
+}
+
+rdma::RailInfo describe(const fi_info& info, const Offer& offer) {
+  rdma::RailInfo rail;
+  rail.name = offer.domain;
+  rail.kind = offer.provider;
+  rail.network = offer.address ? rdma::subnet_of(*offer.address) : "";
+  rail.detail = offer.provider + (offer.address ? ", " + offer.address->text() : "");
+  rail.advice = offer.provider == "efa"
+                    ? "EFA needs both hosts in one availability zone, and a security group that "
+                      "allows all traffic in from itself and out to itself"
+                    : "Check that " + offer.provider + " reaches that host, as with fi_pingpong";
+  rail.numa_node = numa_node_of(info);
+  return rail;
+}
+
+}  // namespace
+}  // namespace bps::fabric
+
+// NOLINTBEGIN(concurrency-mt-unsafe): libfabric takes its settings only from the environment.
+void bps_open_rails(const bps::rdma::Request& request, bps::rdma::Rails& rails) {
+  using namespace bps::fabric;
+  // Without this, EFA aborts a process that forks, unless the kernel and rdma-core are recent.
+  setenv("FI_EFA_FORK_SAFE", "1", 0);
+  const char* const wanted = std::getenv("FI_PROVIDER");
+  const Owned<fi_info> found = find_offers();
+  std::vector<const fi_info*> infos;
+  std::vector<Offer> offers;
+  for (const fi_info* info = found.get(); info != nullptr; info = info->next) {
+    if (info->ep_attr->max_msg_size < bps::kMaxPayload) continue;
+    infos.push_back(info);
+    offers.push_back(summarise(*info));
+  }
+  for (const size_t index : choose_domains(offers, request, wanted != nullptr ? wanted : "")) {
+    rails.push_back(std::make_unique<Rail>(*infos[index], describe(*infos[index], offers[index])));
+  }
+}
+// NOLINTEND(concurrency-mt-unsafe)

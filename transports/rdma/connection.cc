@@ -1,0 +1,268 @@
+#include "transports/rdma/connection.h"
+
+#include <cmath>
+
+#include "transports/rdma/devices.h"
+
+namespace bps::rdma {
+namespace {
+
+struct OfferedPath {
+  uint32_t rail;  // The connecting end's.
+  std::string port;
+  std::string address;
+
+  template <typename Self>
+  static auto fields(Self& self) {
+    return std::tie(self.rail, self.port, self.address);
+  }
+};
+
+std::string describe(const std::vector<Port>& ports) {
+  std::vector<std::string> names;
+  names.reserve(ports.size());
+  for (const Port& port : ports) names.push_back(port.name + " (" + port.kind + ")");
+  return joined(names);
+}
+
+}  // namespace
+
+Connection::Connection(Shared& shared, uint32_t id, std::shared_ptr<Link> line)
+    : shared_(shared), id_(id), line_(std::move(line)) {
+  stream_.emplace(*shared_.hub, shared_.context.pool, id_);
+}
+
+template <typename... T>
+void Connection::signal(Signal type, const T&... fields) {
+  line_->send(Label{static_cast<std::byte>(type)}, Writer(fields...).finish(shared_.context.pool));
+}
+
+void Connection::schedule() {
+  if (std::exchange(scheduled_, true)) return;
+  shared_.due.push_back(std::static_pointer_cast<Connection>(shared_from_this()));
+}
+
+void Connection::send(const Label& label, Buffer payload) {
+  if (state_ >= State::kLeaving) return;
+  stream_->queue(label, std::move(payload));
+  schedule();
+}
+
+void Connection::greet() {
+  signal(Signal::kHello, id_, shared_.hub->ports());
+  state_ = State::kGreeted;
+  schedule();
+}
+
+void Connection::on_line_message(const Label& label, Buffer payload) {
+  if (gone()) return;
+  Reader reader(std::move(payload));
+  stalled_ = {};
+  schedule();
+  try {
+    on_signal(static_cast<Signal>(label[0]), reader);
+  } catch (const std::runtime_error& error) {
+    fail(explain(error));
+  }
+}
+
+void Connection::on_signal(Signal type, Reader& reader) {
+  if (type == Signal::kGoodbye) {
+    const auto posted = reader.get<uint64_t>();
+    const auto reason = reader.get<std::string>();
+    if (!ending_) ending_ = {posted, reason.empty() ? "the connection was closed" : reason};
+  } else if (state_ == State::kLeaving) {
+    return;
+  } else if (type == Signal::kHello && state_ == State::kNew) {
+    on_hello(reader);
+  } else if (type == Signal::kOffer && state_ == State::kGreeted) {
+    on_offer(reader);
+  } else if (type == Signal::kConfirm && state_ == State::kOffered) {
+    on_confirm(reader);
+  } else if (type == Signal::kWake && state_ == State::kOpen) {
+    peer_sends_ = true;
+  } else if (type == Signal::kRest && state_ == State::kOpen) {
+    peer_sends_ = false;
+    rest_after_ = reader.get<uint64_t>();
+  } else if (type == Signal::kRested && state_ == State::kOpen) {
+    confirmed_ = reader.get<uint64_t>();
+  } else {
+    throw Garbled();
+  }
+}
+
+void Connection::on_hello(Reader& reader) {
+  peer_id_ = reader.get<uint32_t>();
+  const auto theirs = reader.get<std::vector<Port>>();
+  if (theirs.size() > kMaxRails) throw Garbled();
+  const std::vector<Port> ours = shared_.hub->ports();
+  std::vector<OfferedPath> offer;
+  for (const Pair& pair : pair_ports(ours, theirs, id_)) {
+    const std::string& port = ours[pair.ours].name;
+    offer.push_back({pair.theirs, port, stream_->add_path(pair.ours).address()});
+    path_names_.push_back(theirs[pair.theirs].name + " to " + port);
+  }
+  if (offer.empty()) {
+    return fail("none of the ports " + describe(theirs) + " is of a kind with " + describe(ours) +
+                ". BYTEPS_RDMA_DEVICES, BYTEPS_RDMA_GID_INDEX and FI_PROVIDER choose them");
+  }
+  signal(Signal::kOffer, id_, offer);
+  state_ = State::kOffered;
+}
+
+void Connection::on_offer(Reader& reader) {
+  peer_id_ = reader.get<uint32_t>();
+  const auto offer = reader.get<std::vector<OfferedPath>>();
+  if (offer.empty() || offer.size() > kMaxPaths) throw Garbled();
+  const Rails& rails = shared_.hub->rails();
+  std::vector<std::string> addresses;
+  for (const OfferedPath& offered : offer) {
+    if (offered.rail >= rails.size()) throw Garbled();
+    Path& path = stream_->add_path(offered.rail);
+    path.connect(offered.address);
+    addresses.push_back(path.address());
+    path_names_.push_back(rails[offered.rail]->info.name + " to " + offered.port);
+  }
+  shared_.hub->flush();  // The receives must be there before the peer may send.
+  signal(Signal::kConfirm, addresses);
+  stream_->start(peer_id_, false);
+  state_ = State::kOpen;
+}
+
+void Connection::on_confirm(Reader& reader) {
+  const auto addresses = reader.get<std::vector<std::string>>();
+  if (addresses.size() != stream_->paths()) throw Garbled();
+  for (size_t i = 0; i < addresses.size(); ++i) stream_->path(i).connect(addresses[i]);
+  stream_->start(peer_id_, true);
+  state_ = State::kOpen;
+}
+
+void Connection::on_line_closed(const std::string& reason) {
+  if (gone()) return;
+  line_closed_ = true;
+  fail(reason);
+}
+
+void Connection::on_packet(const PacketHeader& header, const Buffer& records) {
+  if (state_ != State::kOpen) return;
+  stalled_ = {};
+  schedule();
+  try {
+    stream_->on_packet(header, records);
+  } catch (const Garbled& error) {
+    fail(error.what());
+  }
+}
+
+void Connection::on_landed(uint32_t ticket, Buffer buffer) {
+  if (state_ != State::kOpen) return;
+  stalled_ = {};
+  schedule();
+  stream_->on_landed(ticket, std::move(buffer));
+}
+
+void Connection::on_path_failed(size_t path, const std::string& reason) {
+  if (gone()) return;
+  fail("the path from " + path_names_.at(path) + " failed: " + reason + ". " +
+       shared_.hub->rails()[0]->info.advice);
+}
+
+// The first reason stands, but nothing more is waited for.
+void Connection::fail(const std::string& reason) {
+  if (!ending_) ending_ = {0, reason.substr(0, reason.find_last_not_of('.') + 1)};
+  ending_->after_arrivals = 0;
+  schedule();
+}
+
+void Connection::close() {
+  if (state_ >= State::kLeaving) return;
+  leave(stream_->posted(), "");
+  shared_.lines->progress();  // The peer must hear of it even if this thread never turns again.
+}
+
+// The paths stay until the peer has all that was posted, and hangs up.
+void Connection::leave(uint64_t posted, const std::string& reason) {
+  signal(Signal::kGoodbye, posted, reason);
+  stream_->drop_messages();
+  state_ = State::kLeaving;
+  stalled_ = {};
+  schedule();
+}
+
+void Connection::abandon() {
+  if (gone()) return;
+  state_ = State::kGone;
+  scheduled_ = true;  // For good: a link may outlive its van.
+  stream_.reset();
+  line_->close();
+}
+
+bool Connection::deliver() {
+  if (gone()) return false;
+  Receiver& receiver = shared_.context.receiver;
+  bool called = false;
+  while (state_ == State::kOpen && stream_->deliver_next(receiver, *this)) called = true;
+  if (!ending_) return called;
+  if (state_ == State::kLeaving) {
+    abandon();
+    return called;
+  }
+  if (stream_->arrived() < ending_->after_arrivals) return called;
+  const std::string reason = ending_->reason;
+  if (line_closed_) {
+    abandon();
+  } else {
+    ending_.reset();
+    leave(0, reason);
+    stream_->drop_paths();
+  }
+  receiver.on_closed(*this, reason);
+  return true;
+}
+
+Stream::Turn Connection::transmit(Clock::time_point now) {
+  if (gone()) return Stream::Turn::kDone;
+  scheduled_ = false;
+  // Another link's callback may have closed this one since its own turn to deliver.
+  if (ending_ && state_ == State::kLeaving) abandon();
+  if (state_ != State::kOpen || ending_) return Stream::Turn::kDone;
+  if (rest_after_ && stream_->arrived() >= *rest_after_) {
+    signal(Signal::kRested, *std::exchange(rest_after_, std::nullopt));
+  }
+  const uint64_t before = stream_->posted();
+  const Stream::Turn turn = stream_->transmit();
+  if (stream_->posted() != before) {
+    last_post_ = now;
+    if (shared_.hub->polled() && !std::exchange(peer_polls_, true)) signal(Signal::kWake);
+  }
+  return turn;
+}
+
+std::string Connection::silence_problem() const {
+  const auto seconds = std::lround(std::chrono::duration<double>(stalled_).count());
+  const std::string time = " in " + std::to_string(seconds) + " s";
+  if (state_ != State::kOpen) return "no answer" + time;
+  return "nothing got through" + time + " from " + joined(path_names_) + ". " +
+         shared_.hub->rails()[0]->info.advice;
+}
+
+Connection::Need Connection::review(Clock::time_point now, Clock::duration elapsed,
+                                    Clock::duration pause) {
+  if (gone()) return Need::kNothing;
+  const bool open = state_ == State::kOpen;
+  const bool polled = shared_.hub->polled() && state_ >= State::kOpen;
+  if (open && peer_polls_ && now - last_post_ >= pause) {
+    peer_polls_ = false;
+    signal(Signal::kRest, stream_->posted());
+  }
+  const bool waiting = !open || !stream_->proven() || !stream_->idle() || ending_ ||
+                       (polled && !peer_polls_ && confirmed_ != stream_->posted());
+  stalled_ = waiting ? stalled_ + elapsed : Clock::duration();
+  // An untried path gives up sooner than the link's user would, who knows less about the cause.
+  const double limit = shared_.context.timeout_seconds / (open && !stream_->proven() ? 2 : 1);
+  if (std::chrono::duration<double>(stalled_).count() > limit) fail(silence_problem());
+  if (polled && (waiting || peer_polls_ || peer_sends_ || rest_after_)) return Need::kPolling;
+  return waiting ? Need::kWatching : Need::kNothing;
+}
+
+}  // namespace bps::rdma

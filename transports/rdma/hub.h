@@ -1,0 +1,84 @@
+// What the links of one RDMA van share: the rails, registered memory and the receive queues.
+#pragma once
+
+#include "transports/rdma/arena.h"
+#include "transports/rdma/pairing.h"
+#include "transports/rdma/registry.h"
+
+namespace bps::rdma {
+
+constexpr size_t kPacketBytes = size_t{8} << 10;
+
+class Hub {
+ public:
+  // Room for one payload, which a peer has been told to write.
+  struct Landing {
+    uint32_t link;
+    size_t rail;
+    Buffer buffer;
+  };
+
+  Hub(Rails rails, size_t memory_bytes);
+  ~Hub();
+
+  const Rails& rails() const { return rails_; }
+  std::vector<Port> ports() const;
+  // Whether transfers advance only while both ends poll.
+  bool polled() const { return rails_[0]->wake_descriptor() < 0; }
+  void locate_thread();
+  bool is_far(size_t rail) const;
+  // A path comes or goes, which may have that many packets on their way here.
+  void add_path(size_t rail, size_t packets);
+  void remove_path(size_t rail, size_t packets);
+  void flush();
+
+  // These three give nothing while memory is short. Completions alone end that.
+  Buffer take_packet() { return packets_.take(kPacketBytes); }
+  Buffer make_sendable(const Buffer& payload);
+  std::optional<Target> open_landing(uint32_t link, size_t rail, size_t size);
+
+  const Region* region(const Buffer& buffer, size_t rail) const {
+    return registry_.find(buffer, rail);
+  }
+  size_t bytes_expected(size_t rail) const { return loads_[rail].bytes_expected; }
+  // A landing stays open even if its link ends, since some devices cannot stop a late write.
+  std::optional<Landing> close_landing(uint32_t ticket);
+  // The payload as a receiver may keep it: where it is, or else in `wanted` or the pool.
+  Buffer hand_over(Buffer landed, Buffer wanted, Pool& pool);
+
+  std::string statistics() const;
+
+ private:
+  struct Load {
+    uint32_t paths = 0;
+    size_t receives = 0;
+    size_t receives_needed = 0;
+    size_t bytes_expected = 0;
+  };
+
+  Arena make_arena(const Arena::Shape& shape, bool peers_write);
+  void on_refused(const std::exception& error);
+  void top_up(size_t rail);
+  bool enroll_pool_slab(const Slab& slab);
+
+  Rails rails_;
+  Registry registry_;
+  Arena receives_;
+  Arena packets_;
+  Arena inbound_;
+  Arena staging_;
+  size_t pool_allowance_;
+  bool warned_ = false;
+
+  std::vector<Load> loads_;
+  std::unordered_map<uint32_t, Landing> landings_;
+  uint32_t next_ticket_ = 0;
+  size_t bytes_expected_ = 0;
+  int numa_node_ = -1;
+
+  uint64_t chunks_sent_ = 0;
+  uint64_t chunks_received_ = 0;
+  uint64_t copies_ = 0;
+};
+
+}  // namespace bps::rdma

@@ -1,0 +1,230 @@
+#include "transports/rdma/rdma_van.h"
+
+#include <cstring>
+#include <random>
+#include <unordered_set>
+
+#include "transports/log.h"
+#include "transports/rdma/connection.h"
+#include "transports/rdma/devices.h"
+#include "transports/rdma/loader.h"
+#include "transports/rdma/waker.h"
+#include "transports/tcp/tcp_van.h"
+
+namespace bps::rdma {
+namespace {
+
+using namespace std::chrono_literals;
+
+// After a completion another is likely soon, and a sleep with its wake-up costs about this much.
+constexpr Clock::duration kSpin = 50us;
+constexpr Clock::duration kLongestNap = 1ms;
+// Waking a peer costs a TCP message. With many peers, each is left awake for longer.
+constexpr Clock::duration kPausePerLink = 5ms;
+constexpr Clock::duration kWatchInterval = 250ms;
+
+class RdmaVan final : public Van, Receiver, Rail::Events {
+ public:
+  RdmaVan(std::string driver, const VanContext& context)
+      : driver_(std::move(driver)),
+        shared_{context,
+                make_tcp_van({context.poller, context.pool, *this, context.timeout_seconds}),
+                {},
+                {}} {}
+
+  ~RdmaVan() override {
+    for (const auto& [id, connection] : by_id_) connection->abandon();
+    if (shared_.hub) log(Level::kInfo, "The " + driver_ + " van " + hub().statistics() + ".");
+  }
+
+  std::string listen(const std::string& where) override {
+    std::string address = shared_.lines->listen(where);
+    if (!shared_.hub) open(where.substr(0, where.rfind(':')));
+    return address;
+  }
+
+  std::shared_ptr<Link> connect(const std::string& address) override {
+    if (!shared_.hub) open(source_address_for(address));
+    const auto connection = adopt(shared_.lines->connect(address));
+    connection->greet();
+    return connection;
+  }
+
+  bool progress() override {
+    if (!shared_.hub) return false;
+    poll();
+    bool called = false;
+    do {
+      // A callback may make any link due, so the list can grow meanwhile.
+      for (size_t i = 0; i < shared_.due.size(); ++i) {  // NOLINT(modernize-loop-convert)
+        called |= std::shared_ptr(shared_.due[i])->deliver();
+      }
+      transmit();
+      shared_.lines->progress();
+    } while (!shared_.due.empty());
+    return called;
+  }
+
+  bool arm() override {
+    if (!waker_) return true;
+    const Clock::time_point now = Clock::now();
+    const Clock::duration quiet = now - last_activity_;
+    if (quiet < kSpin) return false;
+    const Connection::Need need = review(now);
+    if (!shared_.due.empty() || !shared_.lines->arm()) return false;
+    for (const auto& rail : hub().rails()) rail->arm();
+    if (poll()) return false;  // What completed before the rails were armed wakes nobody.
+    if (need == Connection::Need::kPolling) {
+      waker_->wake_in(std::min(quiet / 4, kLongestNap));
+    } else if (need == Connection::Need::kWatching) {
+      waker_->wake_within(kWatchInterval);
+    } else {
+      waker_->cancel();
+    }
+    return true;
+  }
+
+ private:
+  Hub& hub() { return *shared_.hub; }
+
+  void open(const std::string& address) {
+    const VanContext& context = shared_.context;
+    try {
+      Rails rails;
+      load_driver(driver_)({context.devices, address, context.timeout_seconds}, rails);
+      shared_.hub.emplace(std::move(rails), context.devices.memory_bytes);
+    } catch (const std::runtime_error& error) {
+      throw VanError("DMLC_ENABLE_RDMA asks for the " + driver_ + " van, but " + explain(error));
+    }
+    waker_.emplace(context.poller, hub().rails());
+    std::vector<std::string> names;
+    for (const auto& rail : hub().rails()) {
+      names.push_back(rail->info.name + " (" + rail->info.detail + ")");
+    }
+    log(Level::kInfo, "The " + driver_ + " van uses " + joined(names) + ".");
+  }
+
+  std::shared_ptr<Connection> adopt(std::shared_ptr<Link> line) {
+    hub().locate_thread();
+    auto connection = std::make_shared<Connection>(shared_, next_id_++, std::move(line));
+    by_line_.emplace(connection->line(), connection.get());
+    by_id_.emplace(connection->id(), connection);
+    return connection;
+  }
+
+  bool poll() {
+    bool any = false;
+    for (const auto& rail : hub().rails()) any |= rail->poll(*this);
+    if (any) last_activity_ = Clock::now();
+    return any;
+  }
+
+  // Links that ran out of memory go first, and among them those that have waited longest.
+  void transmit() {
+    const Clock::time_point now = Clock::now();
+    if (!shared_.due.empty()) last_activity_ = now;
+    if (now - located_at_ > kWatchInterval) {
+      located_at_ = now;
+      hub().locate_thread();
+    }
+    batch_.swap(starved_);
+    for (auto& connection : shared_.due) {
+      if (!connection->starved) batch_.push_back(std::move(connection));
+    }
+    shared_.due.clear();
+    size_t unserved = 0;
+    for (auto& connection : batch_) {
+      const Stream::Turn turn = connection->transmit(now);
+      if (connection->gone()) {
+        forget(*connection);
+        continue;
+      }
+      watched_.insert(connection.get());
+      connection->starved = turn != Stream::Turn::kDone;
+      if (!connection->starved) continue;
+      const size_t place = turn == Stream::Turn::kStarved ? unserved++ : starved_.size();
+      starved_.insert(starved_.begin() + static_cast<ptrdiff_t>(place), std::move(connection));
+    }
+    batch_.clear();
+    hub().flush();
+  }
+
+  void forget(Connection& connection) {
+    watched_.erase(&connection);
+    by_line_.erase(connection.line());
+    by_id_.erase(connection.id());
+  }
+
+  Connection::Need review(Clock::time_point now) {
+    // If this process was stopped itself, that time says nothing about its peers.
+    const Clock::duration elapsed =
+        std::min(now - std::exchange(reviewed_at_, now), kWatchInterval);
+    const auto pause = kPausePerLink * static_cast<int64_t>(by_id_.size());
+    auto most = Connection::Need::kNothing;
+    for (auto it = watched_.begin(); it != watched_.end();) {
+      const Connection::Need need = (*it)->review(now, elapsed, pause);
+      most = std::max(most, need);
+      it = need == Connection::Need::kNothing ? watched_.erase(it) : std::next(it);
+    }
+    return most;
+  }
+
+  Connection* find(uint32_t id) const {
+    const auto found = by_id_.find(id);
+    return found != by_id_.end() ? found->second.get() : nullptr;
+  }
+
+  void on_packet(const Buffer& packet) override {
+    PacketHeader header{};
+    if (packet.size() < sizeof header) return;
+    std::memcpy(&header, packet.data(), sizeof header);
+    if (Connection* connection = find(header.link)) {
+      connection->on_packet(header, packet.slice(sizeof header, packet.size() - sizeof header));
+    }
+  }
+
+  void on_landed(uint32_t ticket) override {
+    auto landing = hub().close_landing(ticket);
+    if (!landing) return;
+    if (Connection* connection = find(landing->link)) {
+      connection->on_landed(ticket, std::move(landing->buffer));
+    }
+  }
+
+  void on_path_failed(uint64_t owner, const std::string& reason) override {
+    if (Connection* connection = find(static_cast<uint32_t>(owner >> 32))) {
+      connection->on_path_failed(static_cast<uint32_t>(owner), reason);
+    }
+  }
+
+  void on_message(Link& line, const Label& label, Buffer payload) override {
+    if (by_line_.count(&line) == 0) adopt(line.shared_from_this());
+    by_line_.at(&line)->on_line_message(label, std::move(payload));
+  }
+
+  void on_closed(Link& line, const std::string& reason) override {
+    const auto found = by_line_.find(&line);
+    if (found != by_line_.end()) found->second->on_line_closed(reason);
+  }
+
+  std::string driver_;
+  Shared shared_;
+  std::optional<Waker> waker_;
+  // Random, so that a stray packet finds no link, and processes favour different ports.
+  uint32_t next_id_ = std::random_device()();
+  std::unordered_map<uint32_t, std::shared_ptr<Connection>> by_id_;
+  std::unordered_map<const Link*, Connection*> by_line_;
+  std::unordered_set<Connection*> watched_;
+  std::vector<std::shared_ptr<Connection>> starved_;
+  std::vector<std::shared_ptr<Connection>> batch_;
+  Clock::time_point last_activity_;
+  Clock::time_point reviewed_at_;
+  Clock::time_point located_at_;
+};
+
+}  // namespace
+}  // namespace bps::rdma
+
+std::unique_ptr<bps::Van> bps::make_rdma_van(const std::string& driver, const VanContext& context) {
+  return std::make_unique<rdma::RdmaVan>(driver, context);
+}

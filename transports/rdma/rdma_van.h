@@ -1,0 +1,10 @@
+// The van for RDMA devices. `driver` is "verbs" or "fabric". Its addresses are those of TCP.
+#pragma once
+
+#include "transports/van.h"
+
+namespace bps {
+
+std::unique_ptr<Van> make_rdma_van(const std::string& driver, const VanContext& context);
+
+}  // namespace bps

@@ -1,0 +1,27 @@
+// Which slabs are registered, each once with every rail.
+#pragma once
+
+#include <unordered_map>
+
+#include "transports/rdma/rail.h"
+
+namespace bps::rdma {
+
+class Registry {
+ public:
+  // Throws std::system_error, and then keeps nothing. The slab must outlive the registry.
+  void add(const Rails& rails, const Slab& slab, bool peers_write);
+  const Region* find(const Buffer& buffer, size_t rail) const;  // Null if it is not registered.
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::unordered_map<const Slab*, std::vector<std::unique_ptr<Region>>> regions_;
+  size_t bytes_ = 0;
+};
+
+std::string size_text(size_t bytes);
+
+// A device's refusal in full sentences. For lack of memory, with this process's limit.
+std::string explain(const std::exception& error);
+
+}  // namespace bps::rdma
