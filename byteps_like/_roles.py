@@ -46,14 +46,18 @@ def _lanes(settings: Settings) -> int:
     return settings.worker_threads or min(max(cores // settings.local_size // 4, 1), 8)
 
 
-def _device_options(settings: Settings) -> core.DeviceOptions:
+def _van_problem(settings: Settings) -> str:
     lanes = _lanes(settings)
-    if settings.van != "tcp" and settings.rdma_memory_mb < _LEAST_MB_FOR_A_LANE * lanes:
-        raise ConfigError(
-            f"BYTEPS_RDMA_MEMORY_MB is {settings.rdma_memory_mb}, but this role's {lanes} I/O "
-            f"threads need {_LEAST_MB_FOR_A_LANE * lanes}."
-        )
-    memory = (settings.rdma_memory_mb << 20) // lanes
+    if settings.van in ("", "tcp") or settings.rdma_memory_mb >= _LEAST_MB_FOR_A_LANE * lanes:
+        return settings.van_problem
+    return (
+        f"BYTEPS_RDMA_MEMORY_MB is {settings.rdma_memory_mb}, but this role's {lanes} I/O threads "
+        f"need {_LEAST_MB_FOR_A_LANE * lanes}."
+    )
+
+
+def _device_options(settings: Settings) -> core.DeviceOptions:
+    memory = (settings.rdma_memory_mb << 20) // _lanes(settings)
     return core.DeviceOptions(
         settings.rdma_devices, settings.gid_index, settings.traffic_class, memory
     )
@@ -134,7 +138,7 @@ def join(settings: Settings, generation: int = 0) -> core.Node:
             lanes,
             settings.launcher_pipe,
             _device_options(settings),
-            settings.van_problem,
+            _van_problem(settings),
         )
     except OSError as error:
         raise _listening_error(error, "DMLC_PORT", "DMLC_NODE_HOST") from None

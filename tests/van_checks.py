@@ -83,7 +83,7 @@ def all_fail_with(roles, *texts, seconds=60):
     for role in roles:
         assert role.wait(seconds) != 0, role.output
         for text in texts:
-            assert text in role.output
+            assert text in role.output, role.output
 
 
 def check_a_killed_peer(**variables):

@@ -12,6 +12,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 
 import adaptation
+import rdma
 import resources
 import speed
 
@@ -26,6 +27,8 @@ SECTIONS = {
         adaptation.urgent,
         resources.cpu,
         resources.memory,
+        rdma.rdma_speed,
+        rdma.rdma_work,
     )
 }
 
@@ -42,6 +45,7 @@ def main():
     if os.geteuid() != 0:
         parser.error("netlab needs root")
     programs = ["ip", "tc", "iperf3", *["mpirun.openmpi"] * ("targets" in names)]
+    programs += ["ib_write_bw", "fi_pingpong"] * ("rdma_speed" in names)
     if missing := [program for program in programs if not shutil.which(program)]:
         parser.error(f"these programs are missing: {', '.join(missing)}")
     if "targets" in names and not (options.horovod and (options.horovod / "bin/mpiexec").exists()):

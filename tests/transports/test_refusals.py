@@ -65,7 +65,8 @@ def test_a_van_that_was_not_built(tmp_path, value, package):
     with Job(2, 1, DMLC_ENABLE_RDMA=value, PYTHONPATH=tmp_path) as job:
         for role in ("scheduler", "server"):
             job.start(role, ["-c", "import byteps_like.server"], launcher=[sys.executable])
-        job.start("worker", INIT, launcher=[])
+        for _ in range(2):
+            job.start("worker", INIT, launcher=[])
         all_fail_with(job.roles, "DMLC_ENABLE_RDMA", "built without it", package)
 
 
@@ -101,4 +102,10 @@ def test_roles_that_chose_different_providers():
 
 def test_too_little_memory_for_the_threads():
     variables = {"BYTEPS_IO_THREADS": 3, "BYTEPS_RDMA_MEMORY_MB": 8}
-    check_refused("BYTEPS_RDMA_MEMORY_MB is 8", "need 12", **variables, **FABRIC)
+    check_refused(
+        "BYTEPS_RDMA_MEMORY_MB is 8",
+        "need 12",
+        BYTEPS_SERVER_ENGINE_THREAD=1,
+        **variables,
+        **FABRIC,
+    )

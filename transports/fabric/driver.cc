@@ -37,13 +37,9 @@ Offer summarise(const fi_info& info) {
   Offer offer{text(info.fabric_attr->prov_name), text(info.fabric_attr->name),
               text(info.domain_attr->name), std::nullopt};
   const uint32_t format = info.addr_format;
-  const bool socket_address = format == FI_SOCKADDR || format == FI_SOCKADDR_IN ||
-                              format == FI_SOCKADDR_IN6 || format == FI_SOCKADDR_IB;
-  if (socket_address && info.src_addr != nullptr) {
-    const auto* address = static_cast<const sockaddr*>(info.src_addr);
-    if (address->sa_family == AF_INET || address->sa_family == AF_INET6) {
-      offer.address = rdma::Ip::from(address);
-    }
+  const bool by_ip = format == FI_SOCKADDR || format == FI_SOCKADDR_IN || format == FI_SOCKADDR_IN6;
+  if (by_ip && info.src_addr != nullptr) {
+    offer.address = rdma::Ip::from(static_cast<const sockaddr*>(info.src_addr));
   }
   return offer;
 }
@@ -82,16 +78,20 @@ void bps_open_rails(const bps::rdma::Request& request, bps::rdma::Rails& rails) 
   using namespace bps::fabric;
   // Without this, EFA aborts a process that forks, unless the kernel and rdma-core are recent.
   setenv("FI_EFA_FORK_SAFE", "1", 0);
-  const char* const wanted = std::getenv("FI_PROVIDER");
+  const char* const variable = std::getenv("FI_PROVIDER");
+  const std::string wanted = variable != nullptr ? variable : "";
+  if (wanted.empty()) unsetenv("FI_PROVIDER");  // To libfabric, an empty list admits no provider.
   const Owned<fi_info> found = find_offers();
   std::vector<const fi_info*> infos;
   std::vector<Offer> offers;
   for (const fi_info* info = found.get(); info != nullptr; info = info->next) {
-    if (info->ep_attr->max_msg_size < bps::kMaxPayload) continue;
+    // The verbs provider lists each port again by its GID, which says nothing of its IP address.
+    if (info->ep_attr->max_msg_size < bps::kMaxPayload || info->addr_format == FI_SOCKADDR_IB)
+      continue;
     infos.push_back(info);
     offers.push_back(summarise(*info));
   }
-  for (const size_t index : choose_domains(offers, request, wanted != nullptr ? wanted : "")) {
+  for (const size_t index : choose_domains(offers, request, wanted)) {
     rails.push_back(std::make_unique<Rail>(*infos[index], describe(*infos[index], offers[index])));
   }
 }

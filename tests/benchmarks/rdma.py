@@ -1,0 +1,120 @@
+"""The RDMA vans beside their libraries' own benchmarks. As a script, it is the guest's part."""
+
+import json
+import re
+import socket
+import statistics
+import sys
+from pathlib import Path
+
+import psutil
+import van_checks
+from guest import ADDRESSES, PYTHON, run_in_guest
+from jobs import BPS, ROOT, Job, Process, Program, wait_until
+from report import Table
+
+SIZE = 1_000_000
+TURNS = 5
+VERBS = {"DMLC_ENABLE_RDMA": 1, "DMLC_NODE_HOST": ADDRESSES["rxe0"]}
+VERBS_PROVIDER = VERBS | {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "verbs;ofi_rxm"}
+VERBS_PROVIDER |= {"FI_UNIVERSE_SIZE": 16}
+
+
+def _between_two(command, port_options, host, variables=None):
+    """The client's output, from a program that is its own server."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with Process([*command, port_options[0], port], variables) as server:
+        sockets = psutil.Process(server.popen.pid).net_connections
+        wait_until(lambda: any(each.laddr.port == port for each in sockets()), 60)
+        with Process([*command, port_options[1], port, host], variables) as client:
+            return client.succeed()
+
+
+def _ib_write_bw():
+    command = ["ib_write_bw", "-d", "rxe0", "-x", 1, "-s", SIZE, "-n", 200, "-F", "--report_gbits"]
+    outputs = (
+        _between_two([*command, "-t", depth], ("-p", "-p"), "127.0.0.1") for depth in (8, 128)
+    )
+    return max(float(re.search(rf"{SIZE}\s+200\s+\S+\s+(\S+)", text)[1]) for text in outputs)
+
+
+def _fi_pingpong(variables, iterations):
+    command = ["fi_pingpong", "-p", variables["FI_PROVIDER"], "-e", "rdm", "-S", SIZE]
+    host = variables.get("DMLC_NODE_HOST", "127.0.0.1")
+    domain = {"tcp;ofi_rxm": ["-d", "lo"], "verbs;ofi_rxm": ["-d", "rxe0"], "shm": []}
+    command += ["-I", iterations, *domain[variables["FI_PROVIDER"]]]
+    output = _between_two(command, ("-B", "-P"), host, variables)
+    return float(output.split()[-3]) * 8e-3
+
+
+def _pushes(variables, rounds):
+    with Job(1, 1, TOTAL_DURATION=4 * rounds, LOG_DURATION=rounds, **variables) as job:
+        job.start_all(["bench", SIZE, 1, 2], launcher=[BPS]).succeed()
+        return statistics.median(map(float, re.findall(r"goodput: (\S+)", job.workers[0].output)))
+
+
+def _in_turns(variables, rounds, peer):
+    """Gbit/s of ours and of the peer, for each turn."""
+    return list(zip(*((_pushes(variables, rounds), peer()) for _ in range(TURNS)), strict=True))
+
+
+def _counts(variables):
+    """Of a worker and of a server, when two of each sum a model."""
+    program = Program(van_checks.sum_a_model, 256)
+    with Job(2, 2, BYTEPS_LOG_LEVEL="info", **variables) as job:
+        job.start_all(program.command).succeed()
+        return [van_checks.statistics(role.output) for role in (job.workers[0], job.servers[0])]
+
+
+def _from_guest(what):
+    output = run_in_guest(
+        [*PYTHON, Path(__file__).resolve(), what], 1200, PYTHONPATH=ROOT / "tests"
+    )
+    return json.loads(output.splitlines()[-1])
+
+
+def _software(provider):
+    return {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": provider}
+
+
+def rdma_speed(options):
+    table = Table("Van", "`bps bench`, Gbit/s", "Peer", "Peer, Gbit/s", "Share", "Target")
+
+    def compare(label, rates, peer_name, target):
+        ours, peer = (f"{statistics.median(r):.3g} ({min(r):.3g} to {max(r):.3g})" for r in rates)
+        share = statistics.median(rates[0]) / statistics.median(rates[1])
+        verdict = table.judge(f"{target:.0%}", share >= target)
+        table.add(label, ours, f"`{peer_name}`", peer, f"{share:.0%}", verdict)
+
+    for provider in ("tcp;ofi_rxm", "shm"):
+        van = _software(provider)
+        rates = _in_turns(van, 25, lambda van=van: _fi_pingpong(van, 2000))
+        compare(f"fabric, `{provider}`", rates, "fi_pingpong", 0.8)
+    verbs, fabric = _from_guest("speed")
+    compare("fabric, `verbs;ofi_rxm` on Soft-RoCE", fabric, "fi_pingpong", 0.8)
+    compare("verbs on Soft-RoCE", verbs, "ib_write_bw", 0.7)
+    return table
+
+
+def rdma_work(options):
+    table = Table("Van", "Role", "Posts", "Calls to post", "Completions", "Copies", "Registered")
+    verbs, fabric = _from_guest("work")
+    for label, roles in (("verbs", verbs), ("fabric, `verbs;ofi_rxm`", fabric)):
+        for role, counts in zip(("worker", "server"), roles, strict=True):
+            each = [
+                counts[name] / counts["sent"]
+                for name in ("posts", "calls", "completions", "copies")
+            ]
+            registered = f"{counts['registered_kib'] / 1024:.0f} MiB"
+            table.add(label, role, *(f"{count:.2f}" for count in each), registered)
+    return table
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "work":
+        results = [_counts(VERBS), _counts(VERBS_PROVIDER)]
+    else:
+        results = [_in_turns(VERBS, 1, _ib_write_bw)]
+        results.append(_in_turns(VERBS_PROVIDER, 1, lambda: _fi_pingpong(VERBS_PROVIDER, 60)))
+    print(json.dumps(results))
