@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kPayloadUnit = size_t{32} << 10;
 constexpr size_t kFirstReceives = 2;  // For each rail, so that none ever has to do without.
-// Enough to cover a round trip between busy threads on the fastest links.
+// From all peers together. More than one thread can take in a millisecond.
 constexpr size_t kMostBytesExpected = size_t{16} << 20;
 
 Arena::Shape for_packets(size_t limit, size_t least = 0) {

@@ -18,6 +18,8 @@ using namespace std::chrono_literals;
 
 // After a completion another is likely soon, and a sleep with its wake-up costs about this much.
 constexpr Clock::duration kSpin = 50us;
+// Where nothing wakes the thread, a nap costs the whole of its length.
+constexpr Clock::duration kSpinWhenPolled = 500us;
 constexpr Clock::duration kLongestNap = 1ms;
 // Waking a peer costs a TCP message. With many peers, each is left awake for longer.
 constexpr Clock::duration kPausePerLink = 5ms;
@@ -69,7 +71,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     if (!waker_) return true;
     const Clock::time_point now = Clock::now();
     const Clock::duration quiet = now - last_activity_;
-    if (quiet < kSpin) return false;
+    if (quiet < (hub().polled() ? kSpinWhenPolled : kSpin)) return false;
     const Connection::Need need = review(now);
     if (!shared_.due.empty() || !shared_.lines->arm()) return false;
     for (const auto& rail : hub().rails()) rail->arm();

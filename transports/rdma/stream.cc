@@ -11,7 +11,9 @@ namespace {
 constexpr uint32_t kCredit = 16;
 // A bare acknowledgement goes out for half of the credit, so at most two are on their way.
 constexpr size_t kPacketsInFlight = kCredit + 2;
-constexpr size_t kMostBytesExpected = size_t{4} << 20;  // So that one peer cannot take all room.
+// At 100 Gbit/s this lasts 80 µs, which covers a grant's round trip. More only falls out of the
+// caches, and delays the packets that queue behind it.
+constexpr size_t kBytesExpectedOnAPath = 2 * kMaxPayload;
 static_assert(kMaxPaths <= kCredit && kMaxPaths <= 8 * sizeof(PacketHeader::far_paths));
 
 size_t packets_on(size_t path) { return path == 0 ? kPacketsInFlight : 1; }
@@ -77,7 +79,8 @@ size_t Stream::best_path(size_t size) const {
 
 // This and the next two are false if they ran out of memory.
 bool Stream::grant_room() {
-  for (; !ungranted_.empty() && bytes_expected_ < kMostBytesExpected; ungranted_.pop_front()) {
+  const size_t enough = kBytesExpectedOnAPath * paths_.size();
+  for (; !ungranted_.empty() && bytes_expected_ < enough; ungranted_.pop_front()) {
     Incoming& message = *ungranted_.front();
     const size_t path = best_path(message.size);
     const auto target = hub_.open_landing(id_, paths_[path].rail, message.size);
