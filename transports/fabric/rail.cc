@@ -5,6 +5,7 @@
 #include <rdma/fi_rma.h>
 
 #include <algorithm>
+#include <chrono>
 #include <system_error>
 
 namespace bps::fabric {
@@ -12,6 +13,7 @@ namespace {
 
 constexpr size_t kMostReceives = 2048;
 constexpr size_t kMostSends = 1024;
+constexpr const char* kRxmOnVerbs = "verbs;ofi_rxm";
 
 std::string text_of(ssize_t result) { return fi_strerror(static_cast<int>(-result)); }
 
@@ -102,7 +104,7 @@ Rail::Rail(const fi_info& offer, rdma::RailInfo description)
   check(fi_ep_bind(endpoint_.get(), &addresses_->fid, 0), action);
   check(fi_ep_bind(endpoint_.get(), &completions_->fid, FI_TRANSMIT | FI_RECV), action);
   const int enabled = fi_enable(endpoint_.get());
-  if (enabled == -FI_EINVAL && info.kind == "verbs;ofi_rxm") {
+  if (enabled == -FI_EINVAL && info.kind == kRxmOnVerbs) {
     throw std::runtime_error("it cannot " + action +
                              ". ofi_rxm sizes its queue for FI_UNIVERSE_SIZE peers, which may be "
                              "too much for this device. Set that to the number of roles, or use "
@@ -113,6 +115,22 @@ Rail::Rail(const fi_info& offer, rdma::RailInfo description)
   size_t length = address_.size();
   check(fi_getname(&endpoint_->fid, address_.data(), &length), "get the address of " + info.name);
   address_.resize(length);
+}
+
+// ofi_rxm 1.17 over verbs crashes if an endpoint is closed with arrivals unread. Peers get no more
+// credit and no more grants, so they soon fall silent.
+Rail::~Rail() {
+  using Clock = std::chrono::steady_clock;
+  if (info.kind != kRxmOnVerbs) return;
+  const Clock::time_point limit = Clock::now() + std::chrono::seconds(1);
+  for (Clock::time_point heard = Clock::now(), now = heard;
+       now < std::min(limit, heard + std::chrono::milliseconds(20)); now = Clock::now()) {
+    fi_cq_data_entry entry{};
+    fi_cq_err_entry failure{};
+    const ssize_t count = fi_cq_read(completions_.get(), &entry, 1);
+    if (count == -FI_EAVAIL) fi_cq_readerr(completions_.get(), &failure, 0);
+    if (count != -FI_EAGAIN) heard = Clock::now();
+  }
 }
 
 std::unique_ptr<rdma::Region> Rail::enroll(const Slab& slab, bool peers_write) {

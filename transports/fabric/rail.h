@@ -29,6 +29,7 @@ using Owned = std::unique_ptr<T, Closer>;
 class Rail final : public rdma::Rail {
  public:
   Rail(const fi_info& offer, rdma::RailInfo description);
+  ~Rail() override;
 
   std::unique_ptr<rdma::Region> enroll(const Slab& slab, bool peers_write) override;
   std::unique_ptr<rdma::Path> make_path(uint64_t owner) override;
