@@ -48,7 +48,8 @@ def _lanes(settings: Settings) -> int:
 
 def _van_problem(settings: Settings) -> str:
     lanes = _lanes(settings)
-    if settings.van in ("", "tcp") or settings.rdma_memory_mb >= _LEAST_MB_FOR_A_LANE * lanes:
+    uses_rdma = settings.distributed and settings.van not in ("", "tcp")
+    if not uses_rdma or settings.rdma_memory_mb >= _LEAST_MB_FOR_A_LANE * lanes:
         return settings.van_problem
     return (
         f"BYTEPS_RDMA_MEMORY_MB is {settings.rdma_memory_mb}, but this role's {lanes} I/O threads "

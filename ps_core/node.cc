@@ -51,7 +51,16 @@ void Node::open_lanes() {
       config_.self.lanes.push_back(lanes_.back()->address());
     }
   } catch (const VanError& error) {
-    config_.problem = error.what();
+    if (lanes_.empty()) {
+      config_.problem = error.what();
+      return;
+    }
+    // The device ran short of something, and the links will need some of it too.
+    lanes_.resize((lanes_.size() + 1) / 2);
+    config_.self.lanes.resize(lanes_.size());
+    log(Level::kWarning, "This role goes on with " + std::to_string(lanes_.size()) + " of its " +
+                             std::to_string(config_.lane_addresses.size()) + " I/O threads. " +
+                             error.what());
   }
 }
 

@@ -118,7 +118,7 @@ def idle_share():
 
 
 def check_refused(*texts, prefix=(), **variables):
-    """Every role stops, and says why."""
+    """Every role stops, long before any timeout, and says why."""
     with Job(2, 1, **variables) as job:
         job.start_all(INIT, launcher=(*prefix, jobs.BPSLAUNCH))
-        all_fail_with(job.roles, *texts)
+        all_fail_with(job.roles, *texts, seconds=45)

@@ -174,7 +174,8 @@ TEST(Arena, SettlesForWhatTheSystemGrants) {
     granted += slab.size;
   };
   std::vector<Buffer> taken;  // They outlive the arena.
-  rdma::Arena arena({4096, 8, size_t{1} << 30}, enroll, [&](const std::exception&) { ++refusals; });
+  rdma::Arena arena({4096, 8, false, size_t{1} << 30}, enroll,
+                    [&](const std::exception&) { ++refusals; });
   for (Buffer buffer; !(buffer = arena.take(4097)).empty();) taken.push_back(buffer);
   EXPECT_EQ(granted, (8U + 32 + 16) * 4096);
   EXPECT_EQ(taken.size(), granted / 8192);
@@ -186,8 +187,8 @@ TEST(Arena, SettlesForWhatTheSystemGrants) {
 
 TEST(Arena, KeptBuffersAlwaysLeaveRoomForTheLargest) {
   size_t granted = 0;
-  rdma::Arena arena({4096, 16, 200 * size_t{4096}}, [&](const Slab& slab) { granted += slab.size; },
-                    {});
+  rdma::Arena arena({4096, 16, true, 200 * size_t{4096}},
+                    [&](const Slab& slab) { granted += slab.size; }, {});
   std::vector<Buffer> kept;
   for (size_t i = 0; i < 1000; ++i) {
     const Buffer buffer = arena.take(i % 2 == 0 ? 16 * size_t{4096} : 1 + i * 997 % 30000);

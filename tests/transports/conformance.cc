@@ -207,12 +207,49 @@ TEST_P(Conformance, ReportsAPeersEndAndReturnsWhatWasQueued) {
   for (const Borrowed& memory : borrowed) EXPECT_EQ(memory.returns, 1);
 }
 
+TEST_P(Conformance, OutlivesLinksThatEndInTheMiddleOfAMessage) {
+  for (size_t round = 1; round <= 20; ++round) {
+    server.received.clear();
+    client.send(*link, 0, 1);
+    ASSERT_TRUE(deliver(1));
+    for (uint32_t i = 0; i < 2; ++i) client.send(*link, i, kMaxPayload);
+    client.turn();
+    for (int i = 0; i < 100; ++i) server.turn();
+    link->close();
+    ASSERT_TRUE(run_until([&] { return server.closed.size() == round; }));
+    link = client.van->connect(address);
+  }
+  server.received.clear();
+  client.send(*link, 7, 100000);
+  ASSERT_TRUE(deliver(1));
+  EXPECT_TRUE(server.has(0, 7, 100000));
+}
+
 TEST_P(Conformance, MayBeClosedFromItsOwnCallback) {
   server.react = [](Link& from) { from.close(); };
   for (uint32_t i = 0; i < 10; ++i) client.send(*link, i, 100);
   ASSERT_TRUE(run_until([&] { return !client.closed.empty(); }));
   EXPECT_EQ(server.received.size(), 1U);
   EXPECT_TRUE(server.closed.empty());
+}
+
+TEST_P(Conformance, ReportsAnEndThatShowsDuringAnotherLinksCallback) {
+  Side dying(GetParam().van);
+  dying.send(*dying.van->connect(address), 0, 1);
+  ASSERT_TRUE(run_until([&] {
+    dying.turn();
+    return server.received.size() == 1;
+  }));
+  client.send(*link, 1, 1);
+  ASSERT_TRUE(deliver(2));
+  settle();
+  client.send(*link, 2, 1);
+  client.turn();
+  dying.van.reset();
+  std::this_thread::sleep_for(50ms);
+  server.react = [](Link& from) { from.close(); };
+  server.send(*server.received[0].link, 3, 1);
+  EXPECT_TRUE(run_until([&] { return !server.closed.empty(); }, 5s));
 }
 
 TEST_P(Conformance, ReportsAnAddressWhereNobodyListens) {

@@ -89,19 +89,23 @@ def test_a_frozen_peer_is_named():
     van_checks.check_a_frozen_peer(**VERBS)
 
 
-def test_the_kernel_sees_little_memory_pinned():
+@pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
+def test_the_kernel_sees_little_memory_pinned(van):
     pinned_kib = jobs.run(
-        van_checks.sum_a_model, 200, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **VERBS
+        van_checks.sum_a_model, 200, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **van
     )
-    assert 1024 < min(pinned_kib) <= max(pinned_kib) < 32 * 1024
+    assert 1024 < min(pinned_kib) <= max(pinned_kib) < 64 * 1024
 
 
-def test_a_low_limit_on_locked_memory_gives_a_smaller_pool(bits_over_tcp):
+def test_a_low_limit_on_locked_memory_gives_fewer_ports_and_threads_and_a_smaller_pool(
+    bits_over_tcp,
+):
     program = Program(van_checks.train)
-    with Job(2, BYTEPS_RDMA_DEVICES="rxe0", **VERBS) as job:
+    with Job(2, BYTEPS_IO_THREADS=2, **VERBS) as job:
         job.start_all(program.command, launcher=[*locking(2048), BPSLAUNCH]).succeed()
         for worker in job.workers:
-            assert worker.output.count("goes on with a smaller pool") == 1
+            for text in ("only 1 of its ports", "1 of its 2 I/O threads", "a smaller pool"):
+                assert worker.output.count(text) == 1, worker.output
             assert "may lock 2 MiB" in worker.output
     assert program.results() == bits_over_tcp
 

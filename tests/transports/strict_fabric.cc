@@ -78,7 +78,7 @@ struct State {
   ~State() {
     if (shuffled != 0) std::fprintf(stderr, "strict_fabric: shuffled %lu times\n", shuffled);
   }
-} state;
+} state;  // NOLINT(bugprone-throwing-static-initialization): an abort is right here.
 
 using Lock = std::lock_guard<std::recursive_mutex>;
 

@@ -12,9 +12,10 @@ constexpr const char* kGetEfa =
 
 std::string core_of(const std::string& provider) { return provider.substr(0, provider.find(';')); }
 
+// Any that is not known to need an RDMA device, since some quietly make do with sockets.
 bool is_software(const std::string& provider) {
-  constexpr std::array kNames{"tcp", "net", "udp", "UDP", "sockets", "shm", "sm2"};
-  return std::count(kNames.begin(), kNames.end(), core_of(provider)) != 0;
+  constexpr std::array kHardware{"efa", "verbs", "cxi", "gni", "opx", "psm2"};
+  return std::count(kHardware.begin(), kHardware.end(), core_of(provider)) == 0;
 }
 
 void add_once(std::vector<std::string>& items, const std::string& item) {
@@ -37,7 +38,7 @@ std::string choose_provider(const std::vector<Offer>& offers, const std::string&
   }
   std::string problem = std::string("libfabric finds no EFA or other RDMA device. ") + kGetEfa;
   if (!providers.empty()) {
-    problem += " To run over one of its software providers (" + joined(providers) +
+    problem += " To run over one of its other providers (" + joined(providers) +
                ") all the same, name it in FI_PROVIDER.";
   }
   throw std::runtime_error(problem);

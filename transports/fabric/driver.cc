@@ -24,7 +24,10 @@ Owned<fi_info> find_offers() {
   domain.resource_mgmt = FI_RM_ENABLED;
   domain.cq_data_size = sizeof(rdma::Target::ticket);
   fi_info* found = nullptr;
-  const int result = fi_getinfo(FI_VERSION(1, 11), nullptr, nullptr, 0, hints.get(), &found);
+  // From 1.18 on, EFA uses the card's own RDMA wherever there is any.
+  const uint32_t version = std::min<uint32_t>(
+      {fi_version(), FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), FI_VERSION(1, 18)});
+  const int result = fi_getinfo(version, nullptr, nullptr, 0, hints.get(), &found);
   if (result != 0 && result != -FI_ENODATA) {
     throw std::runtime_error(std::string("libfabric cannot list its providers: ") +
                              fi_strerror(-result) + ". FI_LOG_LEVEL=warn says more.");

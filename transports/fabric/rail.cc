@@ -11,8 +11,9 @@
 namespace bps::fabric {
 namespace {
 
-constexpr size_t kMostReceives = 2048;
-constexpr size_t kMostSends = 1024;
+// Providers register buffers of their own for each place in these queues.
+constexpr size_t kMostReceives = 512;
+constexpr size_t kMostSends = 256;
 constexpr const char* kRxmOnVerbs = "verbs;ofi_rxm";
 
 std::string text_of(ssize_t result) { return fi_strerror(static_cast<int>(-result)); }
@@ -79,7 +80,8 @@ Rail::Rail(const fi_info& offer, rdma::RailInfo description)
   domain_->info.reset(fi_dupinfo(&offer));
   fi_info* const chosen = domain_->info.get();
   if (chosen == nullptr) throw std::bad_alloc();
-  info.max_receives = std::min(kMostReceives, chosen->rx_attr->size);
+  info.max_receives = chosen->rx_attr->size = std::min(kMostReceives, chosen->rx_attr->size);
+  chosen->tx_attr->size = send_room_;
   info.sends_unregistered = !domain_->needs(FI_MR_LOCAL);
 
   domain_->fabric = create<fid_fabric>("the fabric of " + info.name, [&](auto out) {

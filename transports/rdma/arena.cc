@@ -88,7 +88,7 @@ bool Arena::grow() {
 }
 
 Buffer Arena::take(size_t size) {
-  for (size_t i = 1; i < segments_.size(); ++i) {
+  for (size_t i = shape_.lends ? 1 : 0; i < segments_.size(); ++i) {
     if (Buffer buffer = segments_[i]->take(size); !buffer.empty()) return buffer;
   }
   return (grow() ? segments_.back() : segments_.front())->take(size);

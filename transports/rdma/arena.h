@@ -14,12 +14,13 @@ class Arena {
   struct Shape {
     size_t unit;         // Buffers take whole units.
     size_t least_units;  // In a segment. At most 64.
-    size_t limit;        // Bytes in all.
+    bool lends;    // Its buffers may be kept, so the first segment is used only as a last resort.
+    size_t limit;  // Bytes in all.
   };
   using Enroll = std::function<void(const Slab&)>;  // Throws std::system_error.
   using Refused = std::function<void(const std::exception&)>;
 
-  // The first segment is the reserve, used when nothing else is free. Throws if it cannot be had.
+  // Throws if the first segment cannot be had.
   Arena(const Shape& shape, Enroll enroll, Refused refused);
 
   Buffer take(size_t size);  // Empty if there is no room. It may outlive the arena.

@@ -28,9 +28,10 @@ std::string describe(const std::vector<Port>& ports) {
 }  // namespace
 
 Connection::Connection(Shared& shared, uint32_t id, std::shared_ptr<Link> line)
-    : shared_(shared), id_(id), line_(std::move(line)) {
-  stream_.emplace(*shared_.hub, shared_.context.pool, id_);
-}
+    : shared_(shared),
+      id_(id),
+      line_(std::move(line)),
+      stream_(std::make_unique<Stream>(*shared.hub, shared.context.pool, id)) {}
 
 template <typename... T>
 void Connection::signal(Signal type, const T&... fields) {
@@ -223,11 +224,13 @@ bool Connection::deliver() {
 Stream::Turn Connection::transmit(Clock::time_point now) {
   if (gone()) return Stream::Turn::kDone;
   scheduled_ = false;
-  // Another link's callback may have closed this one since its own turn to deliver.
-  if (ending_ && state_ == State::kLeaving) abandon();
+  // The end may have come during another link's callback, after this one's turn to deliver.
+  if (ending_ && (state_ == State::kLeaving || stream_->arrived() >= ending_->after_arrivals))
+    schedule();
   if (state_ != State::kOpen || ending_) return Stream::Turn::kDone;
   if (rest_after_ && stream_->arrived() >= *rest_after_) {
-    signal(Signal::kRested, *std::exchange(rest_after_, std::nullopt));
+    signal(Signal::kRested, *rest_after_);
+    rest_after_.reset();
   }
   const uint64_t before = stream_->posted();
   const Stream::Turn turn = stream_->transmit();
@@ -251,7 +254,8 @@ Connection::Need Connection::review(Clock::time_point now, Clock::duration elaps
   if (gone()) return Need::kNothing;
   const bool open = state_ == State::kOpen;
   const bool polled = shared_.hub->polled() && state_ >= State::kOpen;
-  if (open && peer_polls_ && now - last_post_ >= pause) {
+  // A completion may need the peer to poll for longer than the arrival does.
+  if (open && peer_polls_ && stream_->idle() && now - last_post_ >= pause) {
     peer_polls_ = false;
     signal(Signal::kRest, stream_->posted());
   }

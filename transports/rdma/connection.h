@@ -19,7 +19,7 @@ class Connection;
 struct Shared {
   VanContext context;
   std::unique_ptr<Van> lines;
-  std::optional<Hub> hub;
+  std::unique_ptr<Hub> hub;
   std::vector<std::shared_ptr<Connection>> due;  // They have something to deliver or to send.
 };
 
@@ -86,7 +86,7 @@ class Connection final : public Link {
   uint32_t id_;
   uint32_t peer_id_ = 0;
   std::shared_ptr<Link> line_;
-  std::optional<Stream> stream_;  // Until it is gone.
+  std::unique_ptr<Stream> stream_;  // Until it is gone.
   std::vector<std::string> path_names_;
   State state_ = State::kNew;
   bool scheduled_ = false;

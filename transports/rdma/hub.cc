@@ -19,10 +19,10 @@ constexpr size_t kFirstReceives = 2;  // For each rail, so that none ever has to
 constexpr size_t kMostBytesExpected = size_t{16} << 20;
 
 Arena::Shape for_packets(size_t limit, size_t least = 0) {
-  return {kPacketBytes, std::max<size_t>(least, 16), limit};
+  return {kPacketBytes, std::max<size_t>(least, 16), false, limit};
 }
-Arena::Shape for_payloads(size_t limit) {
-  return {kPayloadUnit, kMaxPayload / kPayloadUnit, limit};
+Arena::Shape for_payloads(size_t limit, bool lends) {
+  return {kPayloadUnit, kMaxPayload / kPayloadUnit, lends, limit};
 }
 
 }  // namespace
@@ -31,8 +31,8 @@ Hub::Hub(Rails rails, size_t memory_bytes)
     : rails_(std::move(rails)),
       receives_(make_arena(for_packets(memory_bytes / 8, kFirstReceives * rails_.size()), false)),
       packets_(make_arena(for_packets(memory_bytes / 16), false)),
-      inbound_(make_arena(for_payloads(memory_bytes / 16 * 7), true)),
-      staging_(make_arena(for_payloads(memory_bytes / 16 * 3), false)),
+      inbound_(make_arena(for_payloads(memory_bytes / 16 * 7, true), true)),
+      staging_(make_arena(for_payloads(memory_bytes / 16 * 3, false), false)),
       pool_allowance_(memory_bytes / 16 * 3),
       loads_(rails_.size(), {0, 0, kFirstReceives, 0}) {
   for (size_t rail = 0; rail < rails_.size(); ++rail) top_up(rail);
@@ -134,9 +134,15 @@ Buffer Hub::make_sendable(const Buffer& payload) {
 std::optional<Target> Hub::open_landing(uint32_t link, size_t rail, size_t size) {
   if (bytes_expected_ >= std::min(kMostBytesExpected, inbound_.limit() / 2)) return std::nullopt;
   Buffer buffer = inbound_.take(size);
-  if (buffer.empty()) return std::nullopt;
-  while (landings_.count(++next_ticket_) != 0) {
+  if (buffer.empty() && landings_.empty() && !quarantined_.empty()) {
+    throw std::runtime_error(
+        "its registered memory is all set aside for writes that lost peers never finished. Raise "
+        "BYTEPS_RDMA_MEMORY_MB");
   }
+  if (buffer.empty()) return std::nullopt;
+  do {
+    ++next_ticket_;
+  } while (landings_.count(next_ticket_) + quarantined_.count(next_ticket_) != 0);
   const Region& registered = *region(buffer, rail);
   const Target target{reinterpret_cast<uintptr_t>(buffer.data()) - registered.origin,
                       registered.key, next_ticket_};
@@ -150,16 +156,28 @@ std::optional<Target> Hub::open_landing(uint32_t link, size_t rail, size_t size)
 
 std::optional<Hub::Landing> Hub::close_landing(uint32_t ticket) {
   auto entry = landings_.extract(ticket);
-  if (entry.empty()) return std::nullopt;
+  if (entry.empty()) {
+    quarantined_.erase(ticket);
+    return std::nullopt;
+  }
   Landing& landing = entry.mapped();
   bytes_expected_ -= landing.buffer.size();
   loads_[landing.rail].bytes_expected -= landing.buffer.size();
   --loads_[landing.rail].receives_needed;
-  ++chunks_received_;
   return std::move(landing);
 }
 
+void Hub::quarantine(uint32_t ticket) {
+  if (auto landing = close_landing(ticket))
+    quarantined_.emplace(ticket, std::move(landing->buffer));
+}
+
+void Hub::on_paths_gone(uint32_t ticket) {
+  if (rails_[0]->info.ends_writes) quarantined_.erase(ticket);
+}
+
 Buffer Hub::hand_over(Buffer landed, Buffer wanted, Pool& pool) {
+  ++chunks_received_;
   if (wanted.empty() && inbound_.can_spare(landed)) return landed;
   if (wanted.empty()) wanted = pool.take(landed.size());
   std::memcpy(wanted.data(), landed.data(), landed.size());

@@ -41,8 +41,11 @@ class Hub {
     return registry_.find(buffer, rail);
   }
   size_t bytes_expected(size_t rail) const { return loads_[rail].bytes_expected; }
-  // A landing stays open even if its link ends, since some devices cannot stop a late write.
   std::optional<Landing> close_landing(uint32_t ticket);
+  // For a link that has ended. The room stays out of use while a late write could reach it: until
+  // it has landed, or on devices that can stop it, until the link's paths are gone.
+  void quarantine(uint32_t ticket);
+  void on_paths_gone(uint32_t ticket);
   // The payload as a receiver may keep it: where it is, or else in `wanted` or the pool.
   Buffer hand_over(Buffer landed, Buffer wanted, Pool& pool);
 
@@ -72,6 +75,7 @@ class Hub {
 
   std::vector<Load> loads_;
   std::unordered_map<uint32_t, Landing> landings_;
+  std::unordered_map<uint32_t, Buffer> quarantined_;
   uint32_t next_ticket_ = 0;
   size_t bytes_expected_ = 0;
   int numa_node_ = -1;

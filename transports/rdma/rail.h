@@ -53,6 +53,7 @@ struct RailInfo {
   std::string advice;   // What to check when nothing gets through.
   int numa_node = -1;
   size_t max_receives = 0;
+  bool ends_writes = false;         // No write lands once its path is destroyed.
   bool sends_unregistered = false;  // A post's region may be null.
 };
 

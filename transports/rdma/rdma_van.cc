@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <random>
+#include <system_error>
 #include <unordered_set>
 
 #include "transports/log.h"
@@ -24,6 +25,28 @@ constexpr Clock::duration kLongestNap = 1ms;
 // Waking a peer costs a TCP message. With many peers, each is left awake for longer.
 constexpr Clock::duration kPausePerLink = 5ms;
 constexpr Clock::duration kWatchInterval = 250ms;
+
+// Locked memory counts once for each port, so fewer ports may fit where all do not.
+std::unique_ptr<Hub> open_hub(Driver driver, const Request& request) {
+  std::string refusal;
+  for (size_t count = kMaxRails;; count /= 2) {
+    Rails rails;
+    driver(request, rails);
+    count = std::min(count, rails.size());
+    rails.resize(count);
+    try {
+      auto hub = std::make_unique<Hub>(std::move(rails), request.options.memory_bytes);
+      if (!refusal.empty()) {
+        log(Level::kWarning, "The RDMA van goes on with only " + std::to_string(count) +
+                                 " of its ports, since " + refusal);
+      }
+      return hub;
+    } catch (const std::system_error& error) {
+      if (count == 1) throw;
+      refusal = explain(error);
+    }
+  }
+}
 
 class RdmaVan final : public Van, Receiver, Rail::Events {
  public:
@@ -92,13 +115,12 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
   void open(const std::string& address) {
     const VanContext& context = shared_.context;
     try {
-      Rails rails;
-      load_driver(driver_)({context.devices, address, context.timeout_seconds}, rails);
-      shared_.hub.emplace(std::move(rails), context.devices.memory_bytes);
+      shared_.hub =
+          open_hub(load_driver(driver_), {context.devices, address, context.timeout_seconds});
     } catch (const std::runtime_error& error) {
       throw VanError("DMLC_ENABLE_RDMA asks for the " + driver_ + " van, but " + explain(error));
     }
-    waker_.emplace(context.poller, hub().rails());
+    waker_ = std::make_unique<Waker>(context.poller, hub().rails());
     std::vector<std::string> names;
     for (const auto& rail : hub().rails()) {
       names.push_back(rail->info.name + " (" + rail->info.detail + ")");
@@ -211,7 +233,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
 
   std::string driver_;
   Shared shared_;
-  std::optional<Waker> waker_;
+  std::unique_ptr<Waker> waker_;
   // Random, so that a stray packet finds no link, and processes favour different ports.
   uint32_t next_id_ = std::random_device()();
   std::unordered_map<uint32_t, std::shared_ptr<Connection>> by_id_;

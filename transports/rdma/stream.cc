@@ -30,6 +30,7 @@ void Stream::drop_paths() {
   for (; !paths_.empty(); paths_.pop_back()) {
     hub_.remove_path(paths_.back().rail, packets_on(paths_.size() - 1));
   }
+  for (const uint32_t ticket : std::exchange(quarantined_, {})) hub_.on_paths_gone(ticket);
 }
 
 void Stream::drop_messages() {
@@ -40,6 +41,10 @@ void Stream::drop_messages() {
   early_.clear();
   ungranted_.clear();
   grants_to_send_.clear();
+  for (const auto& [ticket, message] : expected_) {
+    hub_.quarantine(ticket);
+    quarantined_.push_back(ticket);
+  }
   expected_.clear();
   inbox_.clear();
 }

@@ -27,7 +27,10 @@ class Stream {
   Stream(Hub& hub, Pool& pool, uint32_t id) : hub_(hub), pool_(pool), id_(id) {}
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
-  ~Stream() { drop_paths(); }
+  ~Stream() {
+    drop_messages();
+    drop_paths();
+  }
 
   Path& add_path(size_t rail);  // The first one carries the packets.
   Path& path(size_t index) { return *paths_[index].path; }
@@ -114,6 +117,7 @@ class Stream {
   std::deque<Grant> grants_to_send_;
   std::unordered_map<uint32_t, Incoming*> expected_;  // By ticket.
   size_t bytes_expected_ = 0;
+  std::vector<uint32_t> quarantined_;
 };
 
 }  // namespace bps::rdma

@@ -59,6 +59,10 @@ QueuePair::~QueuePair() {
   auto& waiting = rail_.waiting_;
   waiting.erase(std::remove(waiting.begin(), waiting.end(), this), waiting.end());
   rail_.send_room_ += posted_;
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_ERR;
+  if (ibv_modify_qp(pair_.get(), &attributes, IBV_QP_STATE) == 0)
+    rail_.stopped_.push_back(std::move(pair_));
 }
 
 void QueuePair::modify(ibv_qp_attr& attributes, int mask) {

@@ -34,6 +34,7 @@ Rail::Rail(std::shared_ptr<Device> device) : device_(std::move(device)) {
       "Check that the two ports reach each other, as with ib_write_bw, and leave out those that "
       "cannot with BYTEPS_RDMA_DEVICES";
   info.numa_node = rdma::numa_node_of(std::string(context->device->ibdev_path) + "/device");
+  info.ends_writes = true;
   info.max_receives = static_cast<size_t>(receives);
 
   channel_.reset(check(ibv_create_comp_channel(context), "create a channel on " + info.name));
@@ -99,6 +100,7 @@ bool Rail::poll(Events& events) {
   if (count < 0) throw std::runtime_error("the completion queue of " + info.name + " has failed");
   for (size_t i = 0; i < static_cast<size_t>(count); ++i) complete(batch[i], events);
   completions += static_cast<uint64_t>(count);
+  if (count == 0) stopped_.clear();
   return count != 0;
 }
 

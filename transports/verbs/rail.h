@@ -39,6 +39,8 @@ class Rail final : public rdma::Rail {
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
   Owned<ibv_cq, ibv_destroy_cq> completions_;
   Owned<ibv_srq, ibv_destroy_srq> receive_queue_;
+  // Destroying a pair discards its unread completions, and with them receives that all pairs share.
+  std::vector<Owned<ibv_qp, ibv_destroy_qp>> stopped_;
   bool armed_ = false;
 
   // A send's id is its pair's number here, then its own. That of a receive is its index.
