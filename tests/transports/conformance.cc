@@ -249,6 +249,7 @@ TEST_P(Conformance, ReportsAnEndThatShowsDuringAnotherLinksCallback) {
   std::this_thread::sleep_for(50ms);
   server.react = [](Link& from) { from.close(); };
   server.send(*server.received[0].link, 3, 1);
+  server.poller.wait(0ms);
   EXPECT_TRUE(run_until([&] { return !server.closed.empty(); }, 5s));
 }
 
