@@ -36,7 +36,7 @@ class Keys:
             for index in range(len(self.pushed))
             for kind in kinds
         ]
-        for request in requests:
+        for request in reversed(requests):  # So that this thread wakes once, and not for each.
             request.wait()
 
     def timed(self, rounds: int, *kinds: Kind) -> int:
