@@ -1,4 +1,5 @@
 import os
+import platform
 import signal
 import subprocess
 from contextlib import ExitStack
@@ -18,6 +19,12 @@ def netlab():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("netlab needs root")
     with ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(Cluster(*arguments, **options))
+
+
+@pytest.fixture
+def soft_roce():
+    if platform.machine() != "x86_64":
+        pytest.skip("the guest runs this machine's programs, and is an x86-64")
 
 
 @pytest.fixture(scope="session")

@@ -33,7 +33,7 @@ def test_fabric_conforms_on_the_strictest_provider(native):
 
 
 @pytest.mark.parametrize(("van", "devices"), [("verbs", 1), ("verbs", 2), ("fabric", 2)])
-def test_van_conforms_on_soft_roce(native, van, devices):
+def test_van_conforms_on_soft_roce(soft_roce, native, van, devices):
     command = [native("conformance"), f"--gtest_filter=*/{van}"]
     variables = {"LISTEN_ON": f"{ADDRESSES['rxe0']}:0", "FI_UNIVERSE_SIZE": 16}
     check_passed(run_in_guest(command, 600, devices, **variables))

@@ -6,7 +6,7 @@ from jobs import ROOT
 
 
 @pytest.mark.timeout(1500)
-def test_jobs_on_soft_roce():
+def test_jobs_on_soft_roce(soft_roce):
     """One boot serves all of on_soft_roce.py."""
     tests = ROOT / "tests/transports/on_soft_roce.py"
     command = [*PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "--durations=0", tests]
