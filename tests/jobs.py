@@ -32,7 +32,7 @@ class Process:
 
     def __init__(self, command, env=None, prefix=()):
         # Unbuffered, ranks that share the file would mix their lines.
-        unwanted = ("DMLC_", "BYTEPS_", "PYTHONUNBUFFERED")
+        unwanted = ("DMLC_", "BYTEPS_", "FI_", "IBV_", "RDMAV_", "PYTHONUNBUFFERED")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
         given = {name: str(value) for name, value in (env or {}).items() if value is not None}
         self._directory = tempfile.TemporaryDirectory()
