@@ -5,6 +5,9 @@ import sys
 from jobs import ROOT, Process
 
 ADDRESSES = {"rxe0": "198.18.0.1", "rxe1": "198.18.0.2"}
+# The variables of a job on each van.
+VERBS = {"DMLC_ENABLE_RDMA": 1, "DMLC_NODE_HOST": ADDRESSES["rxe0"]}
+FABRIC = VERBS | {"DMLC_ENABLE_RDMA": "fabric", "FI_UNIVERSE_SIZE": 16}
 # The interpreter would otherwise write its caches through the slow shared folder.
 PYTHON = [sys.executable, "-B"]
 

@@ -17,6 +17,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 BPS = str(Path(sysconfig.get_path("scripts"), "bps"))
 BPSLAUNCH = str(Path(sysconfig.get_path("scripts"), "bpslaunch"))
+INIT = [sys.executable, "-c", "import byteps_like.numpy as bps; bps.init()"]
 PATIENCE = 240
 
 
@@ -25,6 +26,13 @@ def wait_until(condition, seconds=PATIENCE):
     while not condition():
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
         time.sleep(0.02)
+
+
+def all_fail_with(roles, *texts, seconds=60):
+    for role in roles:
+        assert role.wait(seconds) != 0, role.output
+        for text in texts:
+            assert text in role.output, role.output
 
 
 class Process:

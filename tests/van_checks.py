@@ -11,11 +11,10 @@ from pathlib import Path
 
 import jobs
 import numpy as np
-from jobs import Job, Program
+from jobs import INIT, Job, Program, all_fail_with
 
 import byteps_like.numpy as bps
 
-INIT = [sys.executable, "-c", "import byteps_like.numpy as bps; bps.init()"]
 STATISTICS = re.compile(
     r"sent (?P<sent>\d+) chunks and received (?P<received>\d+), with (?P<posts>\d+) posts in "
     r"(?P<calls>\d+) calls, (?P<completions>\d+) completions, (?P<copies>\d+) copies and "
@@ -77,13 +76,6 @@ def sum_until(fate):
             if bps.rank() == 1 and fate:
                 os.kill(os.getpid(), fate)
         assert (bps.synchronize(handle) == 1).all()
-
-
-def all_fail_with(roles, *texts, seconds=60):
-    for role in roles:
-        assert role.wait(seconds) != 0, role.output
-        for text in texts:
-            assert text in role.output, role.output
 
 
 def check_a_killed_peer(**variables):

@@ -9,15 +9,13 @@ from pathlib import Path
 
 import psutil
 import van_checks
-from guest import ADDRESSES, PYTHON, run_in_guest
+from guest import FABRIC, PYTHON, VERBS, run_in_guest
 from jobs import BPS, ROOT, Job, Process, Program, wait_until
 from report import Table
 
 SIZE = 1_000_000
 TURNS = 5
-VERBS = {"DMLC_ENABLE_RDMA": 1, "DMLC_NODE_HOST": ADDRESSES["rxe0"]}
-VERBS_PROVIDER = VERBS | {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "verbs;ofi_rxm"}
-VERBS_PROVIDER |= {"FI_UNIVERSE_SIZE": 16}
+VERBS_PROVIDER = FABRIC | {"FI_PROVIDER": "verbs;ofi_rxm"}
 
 
 def _between_two(command, port_options, host, variables=None):

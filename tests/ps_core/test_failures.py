@@ -9,7 +9,7 @@ import time
 import jobs
 import numpy as np
 import pytest
-from jobs import BPS, Job, Process, Program
+from jobs import BPS, Job, Process, Program, all_fail_with
 
 import byteps_like
 import byteps_like.numpy as bps
@@ -27,12 +27,6 @@ def sum_for_ever(victim=None, fate=None):
                 os.kill(os.getpid(), fate)
         bps.synchronize(handle)
         assert tensor[0] == tensor[-1] == 1
-
-
-def all_fail_with(roles, text):
-    for role in roles:
-        assert role.wait(60) != 0, role.output
-        assert text in role.output
 
 
 @pytest.mark.parametrize(

@@ -7,23 +7,14 @@ import time
 
 import numpy as np
 import pytest
-from jobs import Job, Process, Program, wait_until
+from jobs import INIT, Job, Process, Program, all_fail_with, wait_until
 
 import byteps_like.numpy as bps
-
-INIT = [sys.executable, "-c", "import byteps_like.numpy as bps; bps.init()"]
 
 
 def place():
     assert bps.push_pull(np.int32(1), average=False, name="count") == bps.size()
     return bps.rank(), bps.size(), bps.local_rank(), bps.local_size(), os.environ.get("MARK")
-
-
-def all_fail_with(job, *texts):
-    for role in job.roles:
-        assert role.wait(60) != 0, role.output
-        for text in texts:
-            assert text in role.output
 
 
 def test_roles_start_in_any_order_and_missing_ids_are_assigned():
@@ -92,7 +83,7 @@ def test_roles_that_disagree_all_name_the_variable(second, texts):
         job.start("server")
         job.start("worker", INIT, DMLC_WORKER_ID=0)
         job.start("worker", INIT, **({"DMLC_WORKER_ID": 1} | second))
-        all_fail_with(job, *texts)
+        all_fail_with(job.roles, *texts)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +93,7 @@ def test_a_port_in_use(role, variable):
     with socket.create_server(("127.0.0.1", 0)) as taken, Job(2, 1) as job:
         port = taken.getsockname()[1]
         process = job.start(role, **{variable: port})
-        all_fail_with(job, f"127.0.0.1:{port}", "in use", variable)
+        all_fail_with(job.roles, f"127.0.0.1:{port}", "in use", variable)
         assert len(process.output.splitlines()) == 1
 
 
@@ -118,7 +109,7 @@ def test_a_port_in_use(role, variable):
 def test_an_address_that_cannot_work(netlab, role, variable, value, text):
     with Job(2, 1, netlab(1)) as job:
         job.start(role, **{variable: value})
-        all_fail_with(job, variable, text)
+        all_fail_with(job.roles, variable, text)
 
 
 def test_a_role_that_peers_cannot_reach_is_named_with_its_address(netlab):
@@ -126,7 +117,7 @@ def test_a_role_that_peers_cannot_reach_is_named_with_its_address(netlab):
         job.start("scheduler", DMLC_USE_KUBERNETES=1)
         job.start("worker", INIT, 0, DMLC_WORKER_ID=0, DMLC_INTERFACE="eth0")
         job.start("worker", INIT, 1, DMLC_WORKER_ID=1, DMLC_INTERFACE="lo", DMLC_PORT=7000)
-        all_fail_with(job, "rank 1 (host1, 127.0.0.1) cannot be reached at 127.0.0.1:7000")
+        all_fail_with(job.roles, "rank 1 (host1, 127.0.0.1) cannot be reached at 127.0.0.1:7000")
 
 
 def test_an_address_that_accepts_and_says_nothing(netlab):
@@ -138,20 +129,22 @@ def test_an_address_that_accepts_and_says_nothing(netlab):
         job.start("scheduler")
         job.start("worker", INIT, 0, DMLC_WORKER_ID=0)
         job.start("worker", INIT, 1, DMLC_WORKER_ID=1, DMLC_INTERFACE="lo", DMLC_PORT=7000)
-        all_fail_with(job, "cannot be reached at 127.0.0.1:7000", "no answer in 5 s")
+        all_fail_with(job.roles, "cannot be reached at 127.0.0.1:7000", "no answer in 5 s")
 
 
 def test_the_start_timeout_says_who_is_missing():
     with Job(2, 1) as job:
         job.start("worker", INIT, DMLC_WORKER_ID=1).wait_for_output("Cannot reach the scheduler")
         job.start("scheduler", BYTEPS_START_TIMEOUT=3)
-        all_fail_with(job, "BYTEPS_START_TIMEOUT", "1 of 2 workers", "1 of 1 servers", "worker 1 (")
+        all_fail_with(
+            job.roles, "BYTEPS_START_TIMEOUT", "1 of 2 workers", "1 of 1 servers", "worker 1 ("
+        )
 
 
 def test_a_scheduler_that_never_comes():
     with Job(2, BYTEPS_START_TIMEOUT=1) as job:
         job.start("worker", INIT)
-        all_fail_with(job, f"Cannot reach the scheduler at 127.0.0.1:{job.port}", "refused")
+        all_fail_with(job.roles, f"Cannot reach the scheduler at 127.0.0.1:{job.port}", "refused")
 
 
 def test_a_script_that_crashes_before_init_ends_the_job():
@@ -159,7 +152,7 @@ def test_a_script_that_crashes_before_init_ends_the_job():
         job.start("scheduler")
         job.start("worker", INIT)
         job.start("worker", [sys.executable, "-c", "import sys; sys.exit(7)"])
-        all_fail_with(job, "exited with status 7")
+        all_fail_with(job.roles, "exited with status 7")
 
 
 def wait_for_file(path):

@@ -8,12 +8,10 @@ from pathlib import Path
 import jobs
 import pytest
 import van_checks
-from guest import ADDRESSES
-from jobs import BPSLAUNCH, Job, Program
-from van_checks import all_fail_with, check_refused
+from guest import ADDRESSES, FABRIC, VERBS
+from jobs import BPSLAUNCH, Job, Program, all_fail_with
+from van_checks import check_refused
 
-VERBS = {"DMLC_ENABLE_RDMA": 1, "DMLC_NODE_HOST": ADDRESSES["rxe0"]}
-FABRIC = VERBS | {"DMLC_ENABLE_RDMA": "fabric", "FI_UNIVERSE_SIZE": 16}
 SUMMED_BYTES = 3 * 4_000_000  # At least, in van_checks.train.
 MTU = 4096
 

@@ -218,18 +218,19 @@ int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** queue, void*
   return 0;
 }
 
-void for_the_provider(fi_info& info) {
-  info.mode = 0;
-  info.domain_attr->mr_mode = 0;
+// A copy without the demands that only this layer makes.
+auto for_the_provider(const fi_info* info) {
+  std::unique_ptr<fi_info, decltype(&fi_freeinfo)> copy(
+      real<decltype(&fi_dupinfo)>("fi_dupinfo")(info), real<decltype(&fi_freeinfo)>("fi_freeinfo"));
+  copy->mode = 0;
+  copy->domain_attr->mr_mode = 0;
+  return copy;
 }
 
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** opened, void* context) {
   const Lock lock(state.mutex);
   const Inside inside;
-  fi_info* own = real<decltype(&fi_dupinfo)>("fi_dupinfo")(info);
-  for_the_provider(*own);
-  const int error = state.domain->endpoint(domain, own, opened, context);
-  real<decltype(&fi_freeinfo)>("fi_freeinfo")(own);
+  const int error = state.domain->endpoint(domain, for_the_provider(info).get(), opened, context);
   if (error != 0) return error;
   fid_ep& endpoint = **opened;
   state.endpoints[&endpoint.fid] = {
@@ -306,10 +307,7 @@ int register_memory(fid* domain, const void* data, size_t size, uint64_t access,
 int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** domain, void* context) {
   const Lock lock(state.mutex);
   const Inside inside;
-  fi_info* own = real<decltype(&fi_dupinfo)>("fi_dupinfo")(info);
-  for_the_provider(*own);
-  const int error = state.fabric->domain(fabric, own, domain, context);
-  real<decltype(&fi_freeinfo)>("fi_freeinfo")(own);
+  const int error = state.fabric->domain(fabric, for_the_provider(info).get(), domain, context);
   if (error != 0) return error;
   state.domain = take_over((*domain)->ops);
   state.memory = take_over((*domain)->mr);
@@ -330,10 +328,7 @@ int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t
       hints->domain_attr->data_progress == FI_PROGRESS_AUTO) {
     return -FI_ENODATA;
   }
-  fi_info* own = real<decltype(&fi_dupinfo)>("fi_dupinfo")(hints);
-  for_the_provider(*own);
-  const int error = call(version, node, service, flags, own, info);
-  real<decltype(&fi_freeinfo)>("fi_freeinfo")(own);
+  const int error = call(version, node, service, flags, for_the_provider(hints).get(), info);
   for (fi_info* each = error == 0 ? *info : nullptr; each != nullptr; each = each->next) {
     each->mode = FI_CONTEXT2;
     each->domain_attr->mr_mode = kModes;

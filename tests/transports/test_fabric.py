@@ -5,8 +5,7 @@ import signal
 import jobs
 import pytest
 import van_checks
-from jobs import BPS, Job, Process, Program
-from van_checks import all_fail_with
+from jobs import BPS, Job, Process, Program, all_fail_with
 
 
 @pytest.fixture(params=["tcp;ofi_rxm", "shm", "strict"])

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jobs
 import pytest
-from jobs import Job
-from van_checks import INIT, all_fail_with, check_refused
+from jobs import INIT, Job, all_fail_with
+from van_checks import check_refused
 
 import byteps_like
 
