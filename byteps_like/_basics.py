@@ -7,15 +7,15 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import _roles
+from . import _roles, _torchrun
 from ._errors import ConfigError, Error, UsageError
 from ._roles import core
-from ._settings import RANK_OF_PARENT, Settings, read_settings
+from ._settings import RANK_OF_PARENT, Settings
 
 _SIZES_OF_OTHER_LAUNCHERS = (
     "WORLD_SIZE",
@@ -24,6 +24,12 @@ _SIZES_OF_OTHER_LAUNCHERS = (
     "SLURM_STEP_NUM_TASKS",
 )
 _NOT_RUNNING = "byteps_like is not running. Call init() first."
+
+
+def abandon(node: core.Node, error: BaseException) -> None:
+    """End the job for everybody, with this as the cause."""
+    text = f"stopped with {type(error).__name__}" + (f": {error}" if str(error) else ".")
+    node.abandon(text.encode(errors="replace").decode())
 
 
 @dataclass
@@ -46,8 +52,7 @@ class _Membership:
                 self.scheduler.wait_ended()
 
     def abandon(self, error: BaseException) -> None:
-        text = f"stopped with {type(error).__name__}" + (f": {error}" if str(error) else ".")
-        self.node.abandon(text.encode(errors="replace").decode())
+        abandon(self.node, error)
         with suppress(Error):
             self.wait_ended()
 
@@ -64,14 +69,13 @@ _lock = threading.Lock()
 _place: _Place | None = None
 _membership: _Membership | None = None
 _jobs_joined = 0
+# For what belongs to one job. The first run while it can still exchange, the others after its end.
+before_leaving: list[Callable[[], None]] = []
+after_leaving: list[Callable[[], None]] = []
 
 
-def init(lazy: bool = True) -> None:
-    """Join the job that the environment describes, and wait until all of its roles are there.
-
-    With no variables this is a job of one rank. A second call does nothing. `lazy` has no effect:
-    connecting at once shows a wrong set-up before the first step.
-    """
+def enter(meeting: _torchrun.Meeting | None = None) -> None:
+    """Join the job, unless it is running. The meeting describes it if the environment does not."""
     global _place, _membership, _jobs_joined
     with _lock:
         if _place is None and os.environ.get(RANK_OF_PARENT):
@@ -79,9 +83,9 @@ def init(lazy: bool = True) -> None:
             _place = _Place(*map(int, os.environ[RANK_OF_PARENT].split()))
         if _place is not None:
             return
-        settings = read_settings(os.environ)
+        settings, scheduler = _torchrun.organise(os.environ, meeting, _jobs_joined)
         _check_can_join(settings)
-        scheduler = _roles.start_local_scheduler(settings, _jobs_joined)
+        scheduler = scheduler or _roles.start_local_scheduler(settings, _jobs_joined)
         joining = _Membership(_roles.join(settings, _jobs_joined), scheduler)
         _jobs_joined += 1
         try:
@@ -94,6 +98,8 @@ def init(lazy: bool = True) -> None:
         _place = _Place(member.rank, joining.node.ranks, member.local_rank, member.local_size)
         if _place.size > 1:
             os.environ[RANK_OF_PARENT] = " ".join(map(str, _place))
+        if settings.launcher_pipe:  # A launcher can only guess these for a job of several hosts.
+            os.environ.update(RANK=str(_place.rank), WORLD_SIZE=str(_place.size))
         _leave_with_multiprocessing()
 
 
@@ -103,20 +109,25 @@ def _check_can_join(settings: Settings) -> None:
             f"DMLC_ROLE is {settings.role}, but init() is for workers. "
             "Start this role with `bpslaunch`."
         )
-    if settings.local_size > 1 and not os.environ.get("BYTEPS_LOCAL_RANK", "").strip():
+    given = {name for name, value in os.environ.items() if value.strip()}
+    if (
+        settings.local_size > 1
+        and "BYTEPS_LOCAL_SIZE" in given
+        and "BYTEPS_LOCAL_RANK" not in given
+    ):
         raise ConfigError(
             f"BYTEPS_LOCAL_SIZE is {settings.local_size}, but BYTEPS_LOCAL_RANK is not set. "
             "Start the script with `bpslaunch`, which sets it for each rank."
         )
-    if not any(os.environ.get(name) for name in ("DMLC_NUM_WORKER", "BYTEPS_LOCAL_SIZE")):
+    if settings.global_rank is None and not _torchrun.is_described(os.environ):
         for name in _SIZES_OF_OTHER_LAUNCHERS:
             if os.environ.get(name, "").strip() not in ("", "0", "1"):
                 raise ConfigError(
                     f"{name} is {os.environ[name]}, but DMLC_NUM_WORKER is not set, so each "
-                    "process would train alone. Start the job with `bps run` or `bpslaunch`, or "
-                    "set DMLC_NUM_WORKER=1 if that is meant."
+                    "process would train alone. Start the job with `bps run`, `bpslaunch` or "
+                    "`torchrun`, or set DMLC_NUM_WORKER=1 if that is meant."
                 )
-    if settings.distributed and _jobs_joined:
+    if settings.distributed and _jobs_joined and "DMLC_PS_ROOT_URI" in given:
         raise UsageError("This rank's job has ended, and its scheduler with it.")
 
 
@@ -130,6 +141,9 @@ def shutdown() -> None:
             return
         leaving = _membership
         try:
+            for errand in before_leaving:
+                with suppress(Error):  # The job's own outcome says more.
+                    errand()
             leaving.node.finish()
             leaving.wait_ended()
         except KeyboardInterrupt as error:
@@ -143,12 +157,14 @@ def _forget() -> None:
     global _place, _membership
     _place = _membership = None
     os.environ.pop(RANK_OF_PARENT, None)
+    for errand in after_leaving:
+        errand()
 
 
 @contextmanager
 def joined() -> Iterator[None]:
     """Be a rank for the length of a block. An exception in it ends the job for everybody."""
-    init()
+    enter()
     try:
         yield
     except BaseException as error:
@@ -183,6 +199,11 @@ def node() -> core.Node:
     return _current().node
 
 
+def is_initialized() -> bool:
+    """Whether this process is between init() and shutdown()."""
+    return _place is not None
+
+
 def rank() -> int:
     """This process's number in the job, from 0."""
     return _known_place().rank
@@ -203,6 +224,22 @@ def local_size() -> int:
     return _known_place().local_size
 
 
+def _ranks_across_hosts() -> list[int]:
+    hosts = node().ranks_by_host
+    position = next(ranks.index(rank()) for ranks in hosts if rank() in ranks)
+    return [ranks[position] for ranks in hosts if position < len(ranks)]
+
+
+def cross_rank() -> int:
+    """This process's number among the ranks that have its place on their hosts."""
+    return _ranks_across_hosts().index(rank())
+
+
+def cross_size() -> int:
+    """The number of hosts that have a rank in this process's place."""
+    return len(_ranks_across_hosts())
+
+
 @atexit.register
 def _leave() -> None:
     if _membership is None:
@@ -210,6 +247,7 @@ def _leave() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     if uncaught is not None:
         _membership.abandon(uncaught)
+        _forget()
         return
     for stream in (sys.stdout, sys.stderr):  # The wait for the other ranks may be long.
         with suppress(AttributeError, OSError, ValueError):

@@ -1,11 +1,22 @@
 import enum
+from collections.abc import Sequence
 
 class Kind(enum.Enum):
+    ALLREDUCE = 0
+    REDUCESCATTER = 1
+    BROADCAST = 2
+    ALLGATHER = 3
+    ALLTOALL = 4
+    JOIN = 5
+    PUT = 6
+    GET = 7
+
+class Op(enum.Enum):
     SUM = 0
     AVERAGE = 1
-    BROADCAST = 2
-    PUT = 3
-    GET = 4
+    MIN = 2
+    MAX = 3
+    PRODUCT = 4
 
 class Level(enum.Enum):
     INFO = 0
@@ -47,9 +58,35 @@ class Member:
     @property
     def local_size(self) -> int: ...
 
+class Group: ...
+
+class ResultMemory:
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
 class Pending:
     def poll(self) -> bool: ...
-    def wait(self) -> None: ...
+    def wait(self) -> None:
+        """Only this raises the operation's error."""
+
+    def wait_for(self, seconds: float, /) -> bool: ...
+    def wait_unless_crossed(self) -> bool:
+        """False if a rank that has not submitted it waits for something else, or has finished."""
+
+    def withdraw(self) -> bool:
+        """Wait for its end, which needs no other rank's call. False if it was matched first."""
+
+    def supply(self, bytes: int, /) -> None:
+        """So much of an input that comes in pieces is there now."""
+
+    def follow(self, ticket: int, /) -> None: ...
+    def take_memory(self) -> ResultMemory | None:
+        """The result, unless it fitted the output that was given."""
+
+    @property
+    def result_bytes(self) -> int: ...
+    @property
+    def received(self) -> list[int]:
+        """The rows of a result that has another shape than the input, by their source."""
 
 class Node:
     def __init__(
@@ -79,18 +116,30 @@ class Node:
     def shares(self) -> list[float]:
         """The part of a sum that each worker host takes, then each server, on equal links."""
 
+    @property
+    def ranks_by_host(self) -> list[list[int]]: ...
+    def group(self, ranks: Sequence[int], /) -> Group: ...
     def submit(
         self,
+        group: Group,
         kind: Kind,
-        name: str,
-        input: object,
-        output: object | None,
-        type_code: int,
-        priority: int,
+        op: Op,
         root: int,
+        priority: int,
+        prescale: float,
+        postscale: float,
+        splits: Sequence[int],
+        operands: Sequence[tuple[str, object, object | None, int, int]],
         /,
-    ) -> Pending:
-        """Tensors are DLPack capsules, or buffers with DLPack's `type_code`."""
+    ) -> list[Pending]:
+        """All or none. An operand is a name, input, output, type code and size of a piece.
+
+        Tensors are DLPack capsules, or buffers with DLPack's type code. Pieces of 0 bytes mean
+        that the input is all there.
+        """
+
+    def next_notices(self) -> list[tuple[int, int]] | None:
+        """Wait for tickets, each with a piece that is final or -1 for the end. None: job over."""
 
     def request(self, kind: Kind, server: int, key: int, value: object, /) -> Pending:
         """Put a buffer's bytes on a server, or get them back."""
@@ -99,6 +148,8 @@ class Scheduler:
     def __init__(
         self, terms: Terms, address: ControlAddress, timeouts: Timeouts, problem: str, /
     ) -> None: ...
+    @property
+    def address(self) -> str: ...
     def wait_ended(self) -> None: ...
 
 def report_early_failure(scheduler: ControlAddress, message: str, patience: float, /) -> None: ...

@@ -41,7 +41,7 @@ def scheduler_address(settings: Settings) -> str:
     return resolve("DMLC_PS_ROOT_URI", settings.scheduler_host, patience)
 
 
-def own_address(settings: Settings, scheduler: str) -> str:
+def own_address(settings: Settings, scheduler: str, variable: str = "DMLC_PS_ROOT_URI") -> str:
     """The address that this role listens on, and gives to its peers."""
     if settings.node_host:
         return resolve("DMLC_NODE_HOST", settings.node_host)
@@ -50,11 +50,11 @@ def own_address(settings: Settings, scheduler: str) -> str:
     family = socket.AF_INET6 if ":" in scheduler else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         try:
-            probe.connect((scheduler, settings.scheduler_port))  # Picks a route; sends nothing.
+            probe.connect((scheduler, settings.scheduler_port or 1))  # A route; it sends nothing.
         except OSError as error:
             raise ConfigError(
-                f"DMLC_PS_ROOT_URI is {settings.scheduler_host}, to which this host has no route: "
-                f"{error.strerror}."
+                f"{variable} is {settings.scheduler_host or scheduler}, to which this host has no "
+                f"route: {error.strerror}."
             ) from None
         return str(probe.getsockname()[0])
 

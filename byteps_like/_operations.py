@@ -2,33 +2,133 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from . import _basics
-from ._errors import Error, UsageAssertionError, UsageError
+from . import _basics, _notices
+from ._errors import Error, UsageError
+from ._process_sets import ProcessSet, circle_of, global_process_set
 from ._roles import core
 
 Kind = core.Kind
+Op = core.Op
+
+
+class Call(NamedTuple):
+    """What to do with one tensor or several."""
+
+    kind: Kind
+    process_set: ProcessSet = global_process_set
+    op: Op = Op.SUM
+    root_rank: int = 0
+    priority: int = 0
+    prescale: float = 1.0
+    postscale: float = 1.0
+    splits: Sequence[int] = ()
+
+
+class Staging(Protocol):
+    """Brings a tensor from a device while it is being sent, and its result back as that comes."""
+
+    piece_bytes: int
+
+    def begin(self, pending: core.Pending) -> None: ...
+    def on_notice(self, pending: core.Pending, piece: int) -> None: ...
 
 
 class Exchange(NamedTuple):
     """A tensor as the core takes it."""
 
     input: object
-    output: object | None  # None means in place.
-    result: Callable[[], Any]  # Called once, after the operation has succeeded.
+    output: object | None = None  # None means in place, or new memory if the shape changes.
+    result: Callable[[core.Pending], Any] = lambda _: None  # Called once, after a success.
     type_code: int = 0
+    staging: Staging | None = None
 
 
-_in_flight: dict[int, tuple[core.Pending, Callable[[], Any]]] = {}
+class Operation:
+    """One call's exchanges. Its methods may be called again, and from any thread."""
+
+    def __init__(self, pendings: list[core.Pending], exchanges: list[Exchange]) -> None:
+        self.pendings = pendings
+        self._exchanges = exchanges
+        self._lock = threading.Lock()
+        self._results: list[Any] | None = None
+        self._unended: int | None = None  # None until somebody wants notices.
+        self._callbacks: list[Callable[[], None]] = []
+        stagings = [exchange.staging for exchange in exchanges]
+        if any(stagings):
+            self._follow()
+            for pending, staging in zip(pendings, stagings, strict=True):
+                if staging is not None:
+                    staging.begin(pending)
+
+    def poll(self) -> bool:
+        return all(pending.poll() for pending in self.pendings)
+
+    def wait(self) -> list[Any]:
+        """Wait for all, even if some fail, so that no tensor is still in use."""
+        failure = None
+        for pending in self.pendings:
+            try:
+                pending.wait()
+            except Error as error:
+                failure = failure or error
+        if failure is not None:
+            raise failure
+        with self._lock:
+            if self._results is None:
+                pairs = zip(self._exchanges, self.pendings, strict=True)
+                self._results = [exchange.result(pending) for exchange, pending in pairs]
+            return self._results
+
+    def withdraw(self) -> bool:
+        """End it without waiting for any other rank's call. False if all was matched first."""
+        withdrawn = [pending.withdraw() for pending in self.pendings]
+        return any(withdrawn)
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        """It runs on the notices' thread, or at once, and must not wait."""
+        self._follow()
+        with self._lock:
+            if self._unended:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def _follow(self) -> None:
+        with self._lock:
+            if self._unended is not None:
+                return
+            self._unended = len(self.pendings)
+        for index, pending in enumerate(self.pendings):
+            _notices.follow(pending, functools.partial(self._on_notice, index))
+
+    def _on_notice(self, index: int, piece: int) -> None:
+        if (staging := self._exchanges[index].staging) is not None:
+            staging.on_notice(self.pendings[index], piece)
+        if piece != _notices.ENDED:
+            return
+        with self._lock:
+            self._unended = (self._unended or 1) - 1
+            callbacks, self._callbacks = (
+                ([], self._callbacks) if self._unended else (self._callbacks, [])
+            )
+        for callback in callbacks:
+            callback()
+
+
+_in_flight: dict[int, tuple[Operation, Callable[[list[Any]], Any]]] = {}
 _handles = itertools.count(1)
-_unnamed = itertools.count()
+_naming = threading.Lock()
+_started = 0
 
 
-def _whole_number(value: Any, meaning: str, bits: int) -> int:
+def whole_number(value: Any, meaning: str, bits: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -36,6 +136,13 @@ def _whole_number(value: Any, meaning: str, bits: int) -> int:
     if number.bit_length() >= bits:
         raise UsageError(f"{meaning} is out of range: {number}.")
     return number
+
+
+def _factor(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise UsageError(f"A scale factor must be a number, not {value!r}.") from None
 
 
 def declare(name: str) -> None:
@@ -48,34 +155,52 @@ def declare(name: str) -> None:
         raise UsageError(f"The name {name!r} is not valid Unicode.") from None
 
 
-def name_or_next(name: str | None) -> str:
-    """Operations without a name are matched by their order."""
-    return f"unnamed.{next(_unnamed)}" if name is None else name
-
-
-def require_name(name: str | None) -> str:
-    if name is None:
-        raise UsageAssertionError("push_pull needs name=..., by which the ranks match the tensor.")
-    return name
-
-
-def reduction(average: bool) -> Kind:
-    return Kind.AVERAGE if average else Kind.SUM
-
-
-def submit(kind: Kind, name: str, tensor: Exchange, priority: int = 0, root_rank: int = 0) -> int:
-    declare(name)
-    pending = _basics.node().submit(
-        kind,
-        name,
-        tensor.input,
-        tensor.output,
-        tensor.type_code,
-        _whole_number(priority, "priority", 64),
-        _whole_number(root_rank, "root_rank", 32),
+def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
+    """Submit all, or none if one is refused."""
+    global _started
+    operands = []
+    for name, (source, output, _, type_code, staging) in exchanges.items():
+        declare(name)
+        operands.append((name, source, output, type_code, staging.piece_bytes if staging else 0))
+    pendings = _basics.node().submit(
+        circle_of(call.process_set).group,
+        call.kind,
+        call.op,
+        whole_number(call.root_rank, "root_rank", 32),
+        whole_number(call.priority, "priority", 64),
+        _factor(call.prescale),
+        _factor(call.postscale),
+        call.splits,
+        operands,
     )
+    _started += 1
+    return Operation(pendings, list(exchanges.values()))
+
+
+def started() -> int:
+    """A number that changes with each call that is submitted."""
+    return _started
+
+
+def start_named(
+    call: Call, name: str | None, prepare: Callable[[str], Mapping[str, Exchange]]
+) -> tuple[Operation, str]:
+    """Calls without a name are matched by their order. One that is refused does not count."""
+    if name is not None:
+        declare(name)
+        return start(call, prepare(name)), name
+    circle = circle_of(call.process_set)
+    with _naming:
+        name = f"unnamed.{circle.unnamed}" + (f".after{circle.joins}" if circle.joins else "")
+        operation = start(call, prepare(name))
+        circle.unnamed += 1
+    return operation, name
+
+
+def handle_for(operation: Operation, shape: Callable[[list[Any]], Any]) -> int:
+    """`shape` makes what `synchronize` returns out of the results."""
     handle = next(_handles)
-    _in_flight[handle] = pending, tensor.result
+    _in_flight[handle] = operation, shape
     return handle
 
 
@@ -92,53 +217,11 @@ def synchronize(handle: int) -> Any:
     entry = _in_flight.get(handle)
     if entry is None:
         return None
-    pending, result = entry
+    operation, shape = entry
     try:
-        pending.wait()
+        results = operation.wait()
     except Error:
         _in_flight.pop(handle, None)
         raise
     # After any other exception, such as Ctrl-C, the handle is still good.
-    return result() if _in_flight.pop(handle, None) else None
-
-
-def synchronize_all(handles: Iterable[int]) -> None:
-    """Wait for all, even if some fail, so that no tensor is still in use. Raise the first error."""
-    errors = []
-    for handle in handles:
-        try:
-            synchronize(handle)
-        except Error as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-
-
-def broadcast_named(
-    params: Mapping[Any, Any] | Iterable[Any],
-    root_rank: int,
-    prefix: str,
-    in_place: Callable[[Any, str], Exchange],
-) -> None:
-    """Broadcast a dict, or a sequence of tensors or of (name, tensor), all at once."""
-    if isinstance(params, Mapping):
-        named = list(params.items())
-    elif isinstance(params, Iterable) and not hasattr(params, "shape"):
-        named = [
-            item if isinstance(item, tuple) and len(item) == 2 else (index, item)
-            for index, item in enumerate(params)
-        ]
-    else:
-        raise UsageError(f"params must be a dict or a list, not {type(params).__name__}.")
-    tensors: dict[str, Exchange] = {}
-    for key, tensor in named:
-        name = f"{prefix}{key}"
-        if name in tensors:
-            raise UsageError(f"params has two tensors named {key!r}.")
-        tensors[name] = in_place(tensor, name)
-    handles = []
-    try:
-        for name, exchange in tensors.items():
-            handles.append(submit(Kind.BROADCAST, name, exchange, root_rank=root_rank))
-    finally:
-        synchronize_all(handles)
+    return shape(results) if _in_flight.pop(handle, None) else None

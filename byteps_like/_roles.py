@@ -21,7 +21,14 @@ except ImportError as error:
         "source checkout, run `pip install -e .` there, or start Python in another directory."
     ) from error
 
-__all__ = ["core", "join", "report_early_failure", "serve", "start_local_scheduler"]
+__all__ = [
+    "core",
+    "join",
+    "report_early_failure",
+    "serve",
+    "start_local_scheduler",
+    "start_scheduler",
+]
 
 _EARLY_FAILURE_PATIENCE = 5.0
 _LEAST_MB_FOR_A_LANE = 4
@@ -154,7 +161,7 @@ def _listening_error(error: OSError, port_variable: str, address_variable: str) 
     return Error(problem)
 
 
-def _start_scheduler(settings: Settings) -> core.Scheduler:
+def start_scheduler(settings: Settings) -> core.Scheduler:
     core.set_log_level(getattr(core.Level, settings.log_level))
     address = "0.0.0.0" if settings.listen_everywhere else _network.scheduler_address(settings)
     where = core.ControlAddress("tcp", f"{address}:{settings.scheduler_port}")
@@ -178,7 +185,7 @@ def serve(settings: Settings) -> None:
         )
         return
     if settings.role == "scheduler":
-        _start_scheduler(settings).wait_ended()
+        start_scheduler(settings).wait_ended()
     else:
         join(settings).wait_ended()
 

@@ -2,44 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from . import _operations
-from ._basics import init, local_rank, local_size, rank, shutdown, size
+from . import _common
+from ._collectives import Collectives, Compressor
+from ._common import *  # noqa: F403
 from ._errors import UsageError
-from ._objects import broadcast_object
-from ._operations import Exchange, declare, poll, synchronize
+from ._operations import Exchange
+from ._roles import core
 
 __all__ = [
     "Compression",
-    "broadcast_object",
+    "allgather",
+    "allgather_async",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
     "broadcast_parameters",
     "byteps_push_pull",
-    "declare",
-    "init",
-    "local_rank",
-    "local_size",
-    "poll",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "push_pull",
     "push_pull_async",
-    "rank",
-    "shutdown",
-    "size",
-    "synchronize",
+    "push_pull_async_inplace",
+    "push_pull_inplace",
+    "reducescatter",
+    "reducescatter_async",
 ]
+__all__ += _common.__all__
 
 # DLPack's codes, by NumPy's kinds.
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _BFLOAT = 4
-
-
-class _Compressor(Protocol):
-    def compress(self, tensor: NDArray[Any], /) -> tuple[NDArray[Any], Any]: ...
-    def decompress(self, tensor: NDArray[Any], ctx: Any, /) -> NDArray[Any]: ...
 
 
 class _Cast:
@@ -58,8 +68,8 @@ class _Cast:
 class Compression:
     """What an array becomes on the wire. `fp16` rounds floating-point types to float16."""
 
-    none: _Compressor = _Cast(None)
-    fp16: _Compressor = _Cast(np.float16)
+    none: Compressor[NDArray[Any]] = _Cast(None)
+    fp16: Compressor[NDArray[Any]] = _Cast(np.float16)
 
 
 def _type_code(array: NDArray[Any], name: str) -> int:
@@ -80,72 +90,71 @@ def _buffer(array: NDArray[Any], code: int) -> NDArray[Any]:
     return array.view(np.uint16) if code == _BFLOAT else array
 
 
-def _in_place(array: NDArray[Any], name: str) -> Exchange:
-    if not isinstance(array, np.ndarray):
-        raise UsageError(f'"{name}" must be an array, not {type(array).__name__}.')
-    if not array.flags.writeable:
-        raise UsageError(f'"{name}" is read-only, so it cannot take its result in place.')
-    code = _type_code(array, name)
-    staged = _plain(array)
+class _Arrays(Collectives[Any]):
+    def accept(self, tensor: Any, name: str) -> NDArray[Any]:
+        return np.asarray(tensor)
 
-    def result() -> NDArray[Any]:
-        if staged is not array:
-            array[...] = staged
-        return array
+    def lengths(self, rows: list[int]) -> NDArray[Any]:
+        return np.array(rows, np.int64)
 
-    return Exchange(_buffer(staged, code), None, result, code)
+    def in_place(self, tensor: Any, name: str) -> Exchange:
+        if not isinstance(tensor, np.ndarray):
+            raise UsageError(f'"{name}" must be an array, not {type(tensor).__name__}.')
+        if not tensor.flags.writeable:
+            raise UsageError(f'"{name}" is read-only, so it cannot take its result in place.')
+        code = _type_code(tensor, name)
+        staged = _plain(tensor)
 
+        def result(_: core.Pending) -> NDArray[Any]:
+            if staged is not tensor:
+                tensor[...] = staged
+            return tensor
 
-def byteps_push_pull(
-    tensor: NDArray[Any],
-    average: bool = True,
-    name: str | None = None,
-    version: int = 0,
-    priority: int = 0,
-) -> int:
-    """Start to average or sum `tensor` over all ranks, in place, and return a handle.
+        return Exchange(_buffer(staged, code), None, result, code)
 
-    Leave the array alone until `synchronize(handle)` has returned. A higher `priority` goes first.
-    """
-    name = _operations.name_or_next(name)
-    kind = _operations.reduction(average)
-    return _operations.submit(kind, name, _in_place(tensor, name), priority)
+    def out_of_place(self, tensor: Any, name: str) -> Exchange:
+        array = np.asarray(tensor)
+        code, source = _type_code(array, name), _plain(array)
+        output = np.empty(source.shape, source.dtype)
+        return Exchange(_buffer(source, code), _buffer(output, code), lambda _: output, code)
 
+    def reshaped(self, tensor: Any, name: str) -> Exchange:
+        array = np.asarray(tensor)
+        code, source = _type_code(array, name), _plain(array)
 
-def push_pull_async(
-    tensor: ArrayLike,
-    average: bool = True,
-    name: str | None = None,
-    version: int = 0,
-    priority: int = 0,
-) -> int:
-    """As `byteps_push_pull`, but `synchronize(handle)` returns a new array."""
-    name = _operations.name_or_next(name)
-    array = np.asarray(tensor)
-    code = _type_code(array, name)
-    source = _plain(array)
-    output = np.empty(source.shape, source.dtype)
-    exchange = Exchange(_buffer(source, code), _buffer(output, code), lambda: output, code)
-    return _operations.submit(_operations.reduction(average), name, exchange, priority)
+        def result(done: core.Pending) -> NDArray[Any]:
+            memory: Any = done.take_memory()
+            return np.ndarray((sum(done.received), *source.shape[1:]), source.dtype, memory)
+
+        return Exchange(_buffer(source, code), None, result, code)
 
 
-def push_pull(
-    tensor: ArrayLike,
-    average: bool = True,
-    name: str | None = None,
-    version: int = 0,
-    priority: int = 0,
-    compression: _Compressor = Compression.none,
-) -> NDArray[Any]:
-    """Return the average or the sum over all ranks of their `tensor` of this name."""
-    name = _operations.require_name(name)
-    compressed, context = compression.compress(np.asarray(tensor))
-    handle = push_pull_async(compressed, average, name, version, priority)
-    return compression.decompress(synchronize(handle), context)
-
-
-def broadcast_parameters(
-    params: Mapping[Any, NDArray[Any]] | Iterable[Any], root_rank: int, prefix: str = "Parameter."
-) -> None:
-    """Overwrite arrays with the root's: a dict, or a list of arrays or of (name, array)."""
-    _operations.broadcast_named(params, root_rank, prefix, _in_place)
+_arrays = _Arrays()
+allgather = _arrays.allgather
+allgather_async = _arrays.allgather_async
+allreduce = _arrays.allreduce
+allreduce_ = _arrays.allreduce_
+allreduce_async = _arrays.allreduce_async
+allreduce_async_ = _arrays.allreduce_async_
+alltoall = _arrays.alltoall
+alltoall_async = _arrays.alltoall_async
+broadcast = _arrays.broadcast
+broadcast_ = _arrays.broadcast_
+broadcast_async = _arrays.broadcast_async
+broadcast_async_ = _arrays.broadcast_async_
+grouped_allgather = _arrays.grouped_allgather
+grouped_allgather_async = _arrays.grouped_allgather_async
+grouped_allreduce = _arrays.grouped_allreduce
+grouped_allreduce_ = _arrays.grouped_allreduce_
+grouped_allreduce_async = _arrays.grouped_allreduce_async
+grouped_allreduce_async_ = _arrays.grouped_allreduce_async_
+grouped_reducescatter = _arrays.grouped_reducescatter
+grouped_reducescatter_async = _arrays.grouped_reducescatter_async
+push_pull = _arrays.push_pull
+push_pull_async = _arrays.push_pull_async
+push_pull_async_inplace = _arrays.push_pull_async_inplace
+push_pull_inplace = _arrays.push_pull_inplace
+reducescatter = _arrays.reducescatter
+reducescatter_async = _arrays.reducescatter_async
+byteps_push_pull = push_pull_async_inplace
+broadcast_parameters = _arrays.broadcast_parameters

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import socket
@@ -9,7 +10,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from byteps_like._settings import RANK_OF_PARENT
+from byteps_like._settings import RANK_OF_PARENT, read_settings
+from byteps_like._torch_plugin import GUESSED_MASTER
 
 from .processes import Task
 
@@ -37,17 +39,58 @@ def _as_arguments(command: Sequence[str]) -> list[str]:
     return list(command)
 
 
+@functools.cache
+def _reservation() -> socket.socket:
+    """Bound but not listening, its port is kept from others and still free for rank 0's store."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
+def _torch_variables(count: int, environ: Mapping[str, str]) -> list[dict[str, str]]:
+    """What torch.distributed reads, for each rank.
+
+    Across hosts they hold if all workers have this many ranks, and the first has the scheduler.
+    The ranks correct them when they join the job.
+    """
+    settings = read_settings(environ)
+    if settings.workers == 1:
+        address, port = "127.0.0.1", _reservation().getsockname()[1]
+    else:
+        address, port = settings.scheduler_host, settings.scheduler_port % 65535 + 1
+    shared = {
+        "WORLD_SIZE": str(settings.workers * count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": environ.get("MASTER_ADDR") or address,
+        "MASTER_PORT": environ.get("MASTER_PORT") or str(port),
+    }
+    if settings.workers > 1 and not environ.get("MASTER_ADDR"):
+        shared[GUESSED_MASTER] = f"{address}:{shared['MASTER_PORT']}"
+    variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(count)]
+    worker = 0 if settings.workers == 1 else settings.worker_id
+    if worker is not None:
+        first = worker * count if settings.global_rank is None else settings.global_rank
+        for rank, own in enumerate(variables):
+            own["RANK"] = str(first + rank)
+    return variables
+
+
 def rank_tasks(command: Sequence[str], count: int, environ: Mapping[str, str]) -> list[Task]:
     shared = {**environ, "BYTEPS_LOCAL_SIZE": str(count), "_BYTEPS_LAUNCH": uuid.uuid4().hex}
-    shared.pop(RANK_OF_PARENT, None)  # This is a new job, even if a rank has started it.
+    if "RANK" in shared and "LOCAL_WORLD_SIZE" in shared:  # A rank of another job has started this.
+        for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"):
+            shared.pop(name, None)
+    for name in (RANK_OF_PARENT, GUESSED_MASTER, "RANK"):
+        shared.pop(name, None)
     if count > 1:  # Otherwise every rank would start a thread for every core.
         shared.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // count, 1)))
     return [
         Task(
             f"Local rank {rank} on {socket.gethostname()}",
             _as_arguments(command),
-            {**shared, "BYTEPS_LOCAL_RANK": str(rank)},
+            {**shared, **own, "BYTEPS_LOCAL_RANK": str(rank)},
             rank,
         )
-        for rank in range(count)
+        for rank, own in enumerate(_torch_variables(count, shared))
     ]

@@ -1,24 +1,17 @@
 #include "ps_core/node.h"
 
-#include "ps_core/control/stall_inquiry.h"
-#include "ps_core/data/matcher.h"
-#include "ps_core/text.h"
+#include "ps_core/data/bidder.h"
 #include "ps_core/thread.h"
 #include "transports/log.h"
 
 namespace bps {
 namespace {
 
-constexpr size_t kMaxNameBytes = 4096;
 constexpr size_t kMaxMessageBytes = 2000;
 // How long a failure that was seen here waits for the scheduler to name the first one.
 constexpr double kVerdictSeconds = 2;
 // How long a role that cannot take part tries to tell the scheduler so.
 constexpr double kProblemPatienceSeconds = 5;
-
-[[noreturn]] void refuse(const Request& request, const std::string& problem) {
-  throw Failure(Cause::kUsage, quoted(request.name.substr(0, kMaxNameBytes / 16)) + " " + problem);
-}
 
 }  // namespace
 
@@ -26,7 +19,7 @@ Node::Node(NodeConfig config) : config_(std::move(config)), launcher_(config_.la
   if (config_.scheduler.address.empty()) {
     config_.self.rank = config_.self.worker_id = 0;
     config_.self.lanes.resize(1);
-    topology_ = std::make_unique<Topology>(Roster{0, {config_.self}}, true);
+    adopt({Roster{0, {config_.self}}, true});
     outcome_.start();
     return;
   }
@@ -70,70 +63,89 @@ Node::~Node() {
   thread_.join();
 }
 
-void Node::check(const Request& request) const {
-  const Signature& signature = request.signature;
-  if (request.name.size() > kMaxNameBytes) {
-    refuse(request, "starts a name of more than " + std::to_string(kMaxNameBytes) + " bytes.");
-  }
-  if (signature.kind <= Kind::kAverage && !signature.type.dtype()) {
-    refuse(request, "has type " + signature.type.name() +
-                        ". Sums take float16, bfloat16, float32, float64, int8, uint8, int32 and "
-                        "int64.");
-  }
-  if (static_cast<uint32_t>(signature.root) >= topology_->ranks()) {
-    refuse(request, "cannot come from root rank " + std::to_string(signature.root) +
-                        ": the ranks are 0 to " + std::to_string(topology_->ranks() - 1) + ".");
-  }
-  if (!is_collective(signature.kind) &&
-      request.server >= topology_->sites().size() - topology_->hosts()) {
-    refuse(request, "is for server " + std::to_string(request.server) + ", which does not exist.");
-  }
+void Node::adopt(Topology topology) {
+  topology_ = std::make_unique<Topology>(std::move(topology));
+  whole_job_ = std::make_shared<Group>(*topology_);
 }
 
-std::shared_ptr<Operation> Node::submit(Request request) {
-  check(request);
-  auto operation = ledger_.open(std::move(request));
-  if (alone()) {
-    if (operation->output != operation->input && operation->bytes != 0) {
-      std::memcpy(operation->output, operation->input, operation->bytes);
+size_t Node::lane_of(const Operation& operation) const {
+  return is_collective(operation.signature.kind) ? site_->lane(stripe_of(*topology_, operation))
+                                                 : operation.key % site_->lanes;
+}
+
+void Node::post_to_all(const Lane::Task& task) {
+  for (uint32_t lane = 0; lane < site_->lanes; ++lane) lanes_[lane]->post({task});
+}
+
+Operations Node::submit(std::vector<Request> requests) {
+  Operations operations;
+  operations.reserve(requests.size());
+  for (Request& request : requests) {
+    operations.push_back(std::make_shared<Operation>(std::move(request), *topology_, self().rank));
+  }
+  ledger_.open(operations);
+  std::vector<std::vector<Lane::Task>> tasks(lanes_.size());
+  for (const auto& operation : operations) {
+    if (operation->supplied < operation->bytes) continue;
+    if (is_collective(operation->signature.kind) && operation->group->size() == 1) {
+      run_alone(*operation);
+      continue;
     }
-    ledger_.complete(*operation);
-  } else if (is_collective(operation->signature.kind)) {
-    lanes_[site_->lane(stripe_of(*topology_, operation->name))]->post(operation);
-  } else {
-    lanes_[operation->key % site_->lanes]->post(operation);
+    if (operation->signature.kind == Kind::kJoin) post_to_all({Lane::Task::kJoin});
+    tasks[lane_of(*operation)].push_back({Lane::Task::kSubmit, operation});
   }
-  return operation;
+  for (size_t lane = 0; lane < tasks.size(); ++lane) lanes_[lane]->post(std::move(tasks[lane]));
+  return operations;
 }
 
-void Node::on_planned(const std::shared_ptr<Operation>& operation, const Plan& plan) {
+void Node::supply(const std::shared_ptr<Operation>& operation, size_t bytes) {
+  bytes = std::min(bytes, operation->bytes);
+  if (bytes <= operation->supplied || operation->done) return;
+  const bool first = operation->supplied.exchange(bytes) == 0;
+  if (operation->group->size() == 1) {
+    if (bytes == operation->bytes) run_alone(*operation);
+  } else if (first) {
+    lanes_[lane_of(*operation)]->post({{Lane::Task::kSubmit, operation}});
+  } else if (operation->matched) {
+    post_to_all({Lane::Task::kResume});
+  }
+}
+
+void Node::run_alone(Operation& operation) {
+  operation.matched = true;
+  operation.make_room(operation.own_blocks());
+  operation.read_input(0, operation.bytes, operation.output);
+  operation.write_output(0, operation.bytes, operation.output);
+  ledger_.complete(operation);
+}
+
+void Node::withdraw(const std::shared_ptr<Operation>& operation) {
+  if (operation->matched || operation->group->size() == 1) return;
+  operation->unwanted = true;
+  lanes_[lane_of(*operation)]->post({{Lane::Task::kWithdraw, operation}});
+}
+
+void Node::on_planned(const std::shared_ptr<Operation>& operation, Plan plan) {
   operation->lanes_left = site_->lanes;
-  for (uint32_t lane = 0; lane < site_->lanes; ++lane) lanes_[lane]->post(operation, plan);
+  post_to_all({Lane::Task::kTransfer, operation, std::make_shared<Plan>(std::move(plan))});
 }
 
-bool Node::wait_done(Operation& operation, std::chrono::milliseconds timeout) {
+bool Node::wait_done(Operation& operation, std::chrono::milliseconds timeout, bool would_yield) {
   if (ledger_.wait_done(operation, timeout)) return true;
-  if (!operation.matched && finished_peers_count_ != kNobodyFinished) ask_if_abandoned(operation);
+  if (alone()) return false;
+  if (auto stall = stalls_.check_awaited(operation, would_yield)) {
+    on_control_thread(
+        [this, asked = std::move(*stall)] { client_->send(Control::kStalled, asked); });
+  }
   return false;
-}
-
-// The finished rank may have had its result while ours is on its way. So this asks only if that
-// rank has made fewer calls, or once the result would have been lost anyway.
-void Node::ask_if_abandoned(const Operation& operation) {
-  const double waited = now() - operation.submitted_at;
-  if (ledger_.collectives() <= finished_peers_count_ && waited < config_.timeouts.peer) return;
-  if (now() < next_question_) return;
-  next_question_ = now() + 1;
-  on_control_thread([this, name = operation.name, waited] {
-    client_->send(Control::kStalled, name, waited, Concern::kNone);
-  });
 }
 
 void Node::finish() {
   if (finishing_.exchange(true)) return;
-  const uint64_t count = ledger_.close();
-  if (alone()) return outcome_.end(std::nullopt);
-  on_control_thread([this, count] { client_->send(Control::kFinished, count); });
+  ledger_.close();
+  if (!alone()) return on_control_thread([this] { client_->send(Control::kFinished); });
+  ledger_.close(Failure(Cause::kUsage, "The job has shut down."));
+  outcome_.end(std::nullopt);
 }
 
 void Node::abandon(const std::string& what_happened) {
@@ -178,7 +190,9 @@ void Node::run_control() {
         throw Failure(*reported_);
       }
       launcher_.die_if_orphaned();
-      check_for_stall();
+      if (const auto stall = finishing_ ? std::nullopt : stalls_.check()) {
+        client_->send(Control::kStalled, *stall);
+      }
       client_->turn();
     }
   } catch (const Failure& thrown) {
@@ -202,16 +216,19 @@ void Node::on_control(Control type, Reader& reader) {
       if (topology_ == nullptr) throw Garbled();
       return outcome_.start();
     case Control::kQuery: {
-      const auto operation = ledger_.in_flight(reader.get<std::string>());
-      const bool submitted = operation != nullptr;
-      return client_->send(Control::kReply, StallReply{submitted, submitted && operation->matched,
-                                                       ledger_.last_submitted()});
+      const auto group = reader.get<uint64_t>();
+      return client_->send(Control::kReply, ledger_.testify(group, reader.get<std::string>()));
+    }
+    case Control::kCrossed: {
+      const auto group = reader.get<uint64_t>();
+      const auto operation = ledger_.in_flight(group, reader.get<std::string>());
+      if (operation != nullptr) operation->crossed = true;
+      return;
     }
     case Control::kNotice:
       return log(Level::kWarning, reader.get<std::string>());
     case Control::kPeerFinished:
-      finished_peers_count_ = reader.get<uint64_t>();
-      return;
+      return stalls_.note_finished_peer();
     case Control::kRelease:
       released_ = true;
       return;
@@ -223,28 +240,12 @@ void Node::on_control(Control type, Reader& reader) {
 void Node::start_lanes(uint32_t member) {
   if (topology_ != nullptr || member >= roster_.members.size()) throw Garbled();
   config_.self = roster_.members[member];
-  topology_ = std::make_unique<Topology>(std::move(roster_), config_.terms.shared_memory);
+  adopt({std::move(roster_), config_.terms.shared_memory});
   site_ = &topology_->sites()[topology_->site_of(member)];
   lanes_connecting_ = site_->lanes;
   for (uint32_t lane = 0; lane < site_->lanes; ++lane) {
     lanes_.at(lane)->start(*topology_, topology_->endpoint_of(member, lane));
   }
-}
-
-void Node::check_for_stall() {
-  const auto oldest = finishing_ ? nullptr : ledger_.oldest_unmatched();
-  if (oldest == nullptr) return;
-  const Timeouts& limits = config_.timeouts;
-  const double time = now();
-  const double waited = time - oldest->submitted_at;
-  const bool fatal = limits.stall > 0 && waited > limits.stall;
-  const bool overdue = limits.stall_warning > 0 && waited > limits.stall_warning;
-  if (std::exchange(stalled_sequence_, oldest->sequence) != oldest->sequence)
-    next_stall_report_ = 0;
-  if (!fatal && (!overdue || time < next_stall_report_)) return;
-  next_stall_report_ = time + waited;
-  client_->send(Control::kStalled, oldest->name, waited,
-                fatal ? Concern::kFatal : Concern::kWarning);
 }
 
 // The lanes stop first, so that no caller gets a tensor back that is still being written.

@@ -8,6 +8,7 @@
 #include "ps_core/control/client.h"
 #include "ps_core/control/launcher_pipe.h"
 #include "ps_core/control/outcome.h"
+#include "ps_core/control/stall_watch.h"
 #include "ps_core/data/lane.h"
 
 namespace bps {
@@ -33,8 +34,15 @@ class Node final : Lane::Owner {
   // These need the job to have started.
   const Member& self() const { return config_.self; }
   const Topology& topology() const { return *topology_; }
-  std::shared_ptr<Operation> submit(Request request);
-  bool wait_done(Operation& operation, std::chrono::milliseconds timeout);
+  const std::shared_ptr<const Group>& whole_job() const { return whole_job_; }
+  Operations submit(std::vector<Request> requests);  // All or none.
+  // So much of an input is there now. It is offered to the other ranks with the first call.
+  void supply(const std::shared_ptr<Operation>& operation, size_t bytes);
+  // It ends soon after this: as withdrawn, unless all ranks have submitted it already.
+  void withdraw(const std::shared_ptr<Operation>& operation);
+  // With `would_yield`, the operation is marked as crossed if it waits in vain.
+  bool wait_done(Operation& operation, std::chrono::milliseconds timeout, bool would_yield = false);
+  Ledger& ledger() { return ledger_; }
 
   // This rank submits no more. It goes on serving, and the job ends when all ranks have finished.
   void finish();
@@ -44,11 +52,14 @@ class Node final : Lane::Owner {
  private:
   bool alone() const { return client_ == nullptr; }
   void open_lanes();
-  void check(const Request& request) const;
+  void adopt(Topology topology);
+  size_t lane_of(const Operation& operation) const;
+  void post_to_all(const Lane::Task& task);
+  void run_alone(Operation& operation);
 
   void on_lane_connected() override;
   void on_lane_failure(const Failure& failure) override { report(failure); }
-  void on_planned(const std::shared_ptr<Operation>& operation, const Plan& plan) override;
+  void on_planned(const std::shared_ptr<Operation>& operation, Plan plan) override;
 
   void report(const Failure& failure);
   void on_control_thread(std::function<void()> errand);
@@ -56,24 +67,21 @@ class Node final : Lane::Owner {
   void run_errands();
   void on_control(Control type, Reader& reader);
   void start_lanes(uint32_t member);
-  void ask_if_abandoned(const Operation& operation);
-  void check_for_stall();
   void end(const std::optional<Failure>& failure);
 
   NodeConfig config_;
   LauncherPipe launcher_;
   Ledger ledger_;
+  StallWatch stalls_{ledger_, config_.timeouts};
   Outcome outcome_;
   std::unique_ptr<Topology> topology_;
+  std::shared_ptr<const Group> whole_job_;
   const Site* site_ = nullptr;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::atomic<size_t> lanes_connecting_{0};
 
   std::mutex mutex_;
   std::vector<std::function<void()>> errands_;
-  static constexpr uint64_t kNobodyFinished = ~uint64_t{0};
-  std::atomic<uint64_t> finished_peers_count_{kNobodyFinished};
-  std::atomic<double> next_question_{0};
   std::atomic<bool> finishing_{false};
 
   // The control thread's own.
@@ -82,8 +90,6 @@ class Node final : Lane::Owner {
   bool released_ = false;
   std::optional<Failure> reported_;
   double reported_at_ = 0;
-  uint64_t stalled_sequence_ = 0;
-  double next_stall_report_ = 0;
   std::thread thread_;
 };
 

@@ -6,7 +6,7 @@ FLAGS := -std=c++17 -I$(ROOT) -pthread -ffp-contract=off \
 CHECKED := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 
 objects = $(patsubst $(ROOT)/%.cc,$(OUT)/%.o,$(wildcard $(addprefix $(ROOT)/,$(1))))
-KERNELS := $(wildcard $(ROOT)/ps_core/kernels/sum*.cc) ps_core/run_kernels.cc
+KERNELS := $(wildcard $(ROOT)/ps_core/kernels/*.cc) ps_core/run_kernels.cc
 KERNEL_HEADERS := $(wildcard $(ROOT)/ps_core/kernels/*.h)
 CONFORMANCE := $(call objects,transports/*.cc $(foreach van,tcp shm rdma,transports/$(van)/*.cc) \
 	tests/transports/conformance.cc)
@@ -16,7 +16,7 @@ CHOICES := $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc
 	transports/rdma/arena.cc transports/rdma/pairing.cc transports/system.cc \
 	tests/transports/choices.cc)
 POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc transports/log.cc tests/ps_core/policies.cc \
-	$(addprefix ps_core/data/,balancer.cc layout.cc pacer.cc signature.cc topology.cc))
+	$(addprefix ps_core/data/,balancer.cc group.cc layout.cc pacer.cc signature.cc topology.cc))
 
 $(OUT)/conformance: $(CONFORMANCE) | $(OUT)/_van_verbs.so $(OUT)/_van_fabric.so
 $(OUT)/choices: $(CHOICES)

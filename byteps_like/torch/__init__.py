@@ -1,27 +1,23 @@
 """byteps_like for PyTorch."""
 
-from .._basics import init, local_rank, local_size, rank, shutdown, size
-from .._objects import broadcast_object
+from .. import _torch_plugin
+from . import ops, parallel
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
+from ._cross_barrier import CrossBarrier
 from ._optimizer import DistributedOptimizer
+from ._sync_batch_norm import SyncBatchNorm
 from .compression import Compression
-from .ops import byteps_push_pull, declare, poll, push_pull, synchronize
+from .ops import *  # noqa: F403
 
 __all__ = [
     "Compression",
+    "CrossBarrier",
     "DistributedOptimizer",
-    "broadcast_object",
+    "SyncBatchNorm",
     "broadcast_optimizer_state",
     "broadcast_parameters",
-    "byteps_push_pull",
-    "declare",
-    "init",
-    "local_rank",
-    "local_size",
-    "poll",
-    "push_pull",
-    "rank",
-    "shutdown",
-    "size",
-    "synchronize",
+    "parallel",
 ]
+__all__ += ops.__all__
+
+_torch_plugin.register()  # In case PyTorch does not load its plugins.

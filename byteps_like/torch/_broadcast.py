@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .. import _operations
 from .._basics import rank
 from .._errors import MismatchError
 from .._objects import broadcast_object
-from . import _tensors
+from .._process_sets import ProcessSet, global_process_set
+from ._autograd import tensors as _tensors
 
-
-def broadcast_parameters(
-    params: Mapping[Any, Any] | Iterable[Any], root_rank: int, prefix: str = "Parameter."
-) -> None:
-    """Overwrite tensors with the root's: a dict, or a list of tensors or of (name, tensor)."""
-    _operations.broadcast_named(params, root_rank, prefix, _tensors.in_place)
+broadcast_parameters = _tensors.broadcast_parameters
 
 
 @dataclass(frozen=True)
@@ -42,12 +37,23 @@ def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
 
 
 def broadcast_optimizer_state(
-    optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter."
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    prefix: str = "Parameter.",
+    process_set: ProcessSet = global_process_set,
+    model: torch.nn.Module | None = None,
 ) -> None:
-    """Give every rank the root's state and options, also if only the root has any state yet."""
+    """Give every rank the root's state and options, also if only the root has any state yet.
+
+    `model` has no effect.
+    """
+    if isinstance(prefix, torch.nn.Module):  # Horovod has the model in this place.
+        prefix = "Parameter."
     tensors: list[torch.Tensor] = []
 
-    def take_out(tensor: torch.Tensor) -> _Blank:
+    def take_out(tensor: torch.Tensor) -> _Blank | torch.Tensor:
+        if tensor.layout != torch.strided:  # Such as the momentum of a sparse gradient.
+            return tensor.cpu()
         tensors.append(tensor)
         strides = torch.empty_like(tensor, device="meta").stride()
         return _Blank(tuple(tensor.shape), strides, tensor.dtype)
@@ -61,9 +67,11 @@ def broadcast_optimizer_state(
     is_root = rank() == root_rank
     shapes = [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
     outline = _replace(optimizer.state_dict(), torch.Tensor, take_out) if is_root else None
-    outline, root_shapes = broadcast_object((outline, shapes), root_rank, f"{prefix}optimizer")
+    outline, root_shapes = broadcast_object(
+        (outline, shapes), root_rank, f"{prefix}optimizer", process_set
+    )
     state = _replace(outline, _Blank, make_room) if not is_root else None
-    broadcast_parameters(tensors, root_rank, f"{prefix}optimizer.")
+    broadcast_parameters(tensors, root_rank, f"{prefix}optimizer.", process_set)
     if shapes != root_shapes:
         raise MismatchError(
             f"The optimizer of rank {rank()} has other parameters than that of rank {root_rank}."

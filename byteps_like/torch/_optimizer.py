@@ -3,49 +3,65 @@
 from __future__ import annotations
 
 import functools
+import math
+import numbers
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from .._collectives import Average, op_named
 from .._errors import UsageError
-from ._gradients import GradientExchange, name_parameters
+from .._operations import Call, Kind, Op
+from .._process_sets import ProcessSet, circle_of, global_process_set
+from ._autograd import tensors
+from ._averager import Averager, name_parameters
+from ._census import Stage
+from ._gradient import Policy
 from .compression import Compression, Compressor
 
 
-class _Distributed(torch.optim.Optimizer):
+class Distributed(torch.optim.Optimizer):
     """Goes before the user's optimizer class in the bases of a new class."""
 
-    _exchange: GradientExchange
+    _averager: Averager
     _skipping = False
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """Send each gradient after this many backward passes have added to it."""
-        self._exchange.set_passes_per_step(passes)
+        """Send the gradients after this many backward passes have added to them."""
+        self._averager.set_passes_per_step(passes)
 
     def synchronize(self) -> None:
-        """Wait until the gradients are averaged, so that they can be read or clipped."""
-        self._exchange.watch(self.param_groups)
-        self._exchange.finish()
+        """Wait until every rank has ended its backward passes, and average what is left."""
+        self._settle(Stage.SYNCHRONIZE)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Inside, `step()` does not synchronize. Without it, no gradient is sent twice either."""
-        self._skipping = True
+        before, self._skipping = self._skipping, True
         try:
             yield
         finally:
-            self._skipping = False
+            self._skipping = before
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    def _watch(self) -> None:
+        self._averager.watch(p for group in self.param_groups for p in group["params"])
+
+    def _settle(self, stage: Stage, leave_in_flight: bool = False) -> None:
+        self._watch()
+        self._averager.settle(stage, leave_in_flight)
+
+    def step(self, closure: Callable[[], Any] | None = None, *more: Any, **options: Any) -> Any:
         self._opt_called = True
         if closure is not None:
-            options["closure"] = functools.partial(self._evaluate, closure)
-        elif not self._skipping:
-            self.synchronize()
-        result = super().step(**options)
-        self._exchange.begin_step()
+            result = super().step(functools.partial(self._evaluate, closure), *more, **options)
+        else:
+            if not self._skipping:
+                self._settle(Stage.STEP)
+            result = super().step(*((None, *more) if more else ()), **options)
+        self._averager.count_step()
         return result
 
     # Without these marks PyTorch would run the step hooks twice, and a learning-rate scheduler
@@ -53,30 +69,58 @@ class _Distributed(torch.optim.Optimizer):
     step.hooked = step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """An optimizer may steer by the loss, as L-BFGS does, and all ranks must steer alike."""
         loss = closure()
         if not self._skipping:
-            self.synchronize()
-        # An optimizer may steer by the loss, as L-BFGS does, and all ranks must steer alike.
-        return self._exchange.average_loss(loss)
+            self._settle(Stage.STEP)
+        if self._averager.rounds is None:
+            return loss
+        policy = self._averager.policy
+        # A closure may have nothing to say on some ranks, or a loss for each sample.
+        is_scalar = isinstance(loss, float) or (torch.is_tensor(loss) and loss.numel() == 1)
+        value = loss.item() if is_scalar and torch.is_tensor(loss) else loss
+        own = torch.tensor(value if is_scalar else 0, dtype=torch.float64, device="cpu")
+        call = Call(Kind.ALLREDUCE, policy.process_set, Op.SUM if policy.sums else Op.AVERAGE)
+        shared = tensors.run(call, "the loss of step()", [own])[0][0].item()
+        if not is_scalar:
+            return loss
+        return torch.full_like(loss, shared) if isinstance(loss, torch.Tensor) else shared
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler.step() asks this first. Its changes to gradients leave no other trace."""
-        self._exchange.check_settled()
+        """GradScaler.step() asks this before it looks at the gradients, and may skip step()."""
+        if not self._skipping and sys._getframe(1).f_code.co_name == "step":
+            self.synchronize()
         name = "_step_supports_amp_scaling"
         return bool(vars(self).get(name, getattr(super(), name, False)))
 
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
-        self._exchange.discard()
+        self._averager.discard()
         super().zero_grad(*arguments, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._exchange.watch(self.param_groups)
+        self._watch()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or a copy is the plain optimizer, which opens without this package."""
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
+
+
+def check_plain(optimizer: torch.optim.Optimizer) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"optimizer must be a PyTorch optimizer, not {type(optimizer).__name__}.")
+    if isinstance(optimizer, Distributed):
+        raise UsageError("This optimizer is a DistributedOptimizer already.")
+
+
+def convert(optimizer: torch.optim.Optimizer, first_base: type, averager: Averager) -> Any:
+    """It stays the same object, so that a scheduler or a scaler that holds it stays right."""
+    averager.watch(p for group in optimizer.param_groups for p in group["params"])
+    optimizer.__class__ = type(type(optimizer).__name__, (first_base, type(optimizer)), {})
+    vars(optimizer).pop("step", None)  # A scheduler's wrapper around the plain step().
+    vars(optimizer)["_averager"] = averager
+    return optimizer
 
 
 def DistributedOptimizer(
@@ -84,22 +128,28 @@ def DistributedOptimizer(
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
     compression: Compressor = Compression.none,
     backward_passes_per_step: int = 1,
+    op: str = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Make `optimizer` step on gradients that are averaged over all ranks, and return it.
+    """Make `optimizer` train as one process would on all ranks' batches, and return it.
 
-    Each gradient leaves as soon as `backward_passes_per_step` passes have added to it, while the
-    rest of the pass still runs. Call `synchronize()` before you read or change the gradients.
-    `named_parameters` gives the names that errors show.
+    Each gradient leaves while the rest of the backward pass still runs, and all are averaged when
+    backward() returns. `backward_passes_per_step` saves traffic, and changes no result.
+    `named_parameters` gives the names that errors show. `num_groups` and `groups` have no effect,
+    since whatever is ready leaves together.
     """
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(f"optimizer must be a PyTorch optimizer, not {type(optimizer).__name__}.")
-    if isinstance(optimizer, _Distributed):
-        raise UsageError("This optimizer is a DistributedOptimizer already.")
-    exchange = GradientExchange(name_parameters(named_parameters or ()), compression)
-    exchange.set_passes_per_step(backward_passes_per_step)
-    exchange.watch(optimizer.param_groups)
-    # The same object, so that a scheduler or a scaler that already holds it stays right.
-    optimizer.__class__ = type(type(optimizer).__name__, (_Distributed, type(optimizer)), {})
-    vars(optimizer).pop("step", None)  # A scheduler's wrapper around the plain step().
-    vars(optimizer)["_exchange"] = exchange
-    return optimizer
+    check_plain(optimizer)
+    circle_of(process_set)
+    if op_named(op) not in (Op.AVERAGE, Op.SUM):
+        raise UsageError(f"An optimizer's op must be Average or Sum, not {op}.")
+    factor = gradient_predivide_factor
+    if not isinstance(factor, numbers.Real) or not 0 < float(factor) < math.inf:
+        raise UsageError(f"gradient_predivide_factor must be a positive number, not {factor!r}.")
+    policy = Policy(process_set, compression, op_named(op) == Op.SUM, factor, sparse_as_dense)
+    averager = Averager(name_parameters(named_parameters or ()), policy, has_steps=True)
+    averager.set_passes_per_step(backward_passes_per_step)
+    return convert(optimizer, Distributed, averager)

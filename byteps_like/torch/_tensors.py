@@ -2,51 +2,124 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._errors import UsageError
 from .._operations import Exchange
+from .._roles import core
+from . import _cuda
+from ._staging import Copier, Staged
+
+# How tensors get off each type of device. Those of any other take a blocking copy.
+COPIERS: dict[str, Callable[[torch.device], Copier]] = {"cuda": _cuda.copier_for}
+
+# Smaller results are copied out of the core's memory, into a tensor that can be resized.
+_WORTH_ADOPTING = 128 << 10
 
 
-def check(tensor: torch.Tensor, name: str) -> None:
+def check(tensor: torch.Tensor, name: str) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f'"{name}" must be a tensor, not {type(tensor).__name__}.')
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         raise UsageError(
             f'"{name}" must be a dense tensor with data: not sparse, nested, quantized or meta.'
         )
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UsageError(f'"{name}" has no data yet. Run a forward pass of its lazy module first.')
+    if hasattr(tensor, "to_local"):
+        raise UsageError(f'"{name}" is a {type(tensor).__name__}. Exchange its to_local().')
+    return tensor
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, or a copy that the core or a copier can read."""
+    reachable = tensor.is_cpu or (tensor.device.type in COPIERS and tensor.numel() != 0)
     # A lazy conjugate or negation is a flag on the tensor, and not in its memory.
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if reachable and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    device = tensor.device if reachable else "cpu"
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+
+
+def _capsule(tensor: torch.Tensor, name: str) -> object:
+    try:
+        return to_dlpack(tensor)
+    except (RuntimeError, BufferError):
+        raise UsageError(f'"{name}" has type {tensor.dtype}, which cannot be sent.') from None
+
+
+def _exchange(
+    source: torch.Tensor,
+    target: torch.Tensor | None,
+    name: str,
+    result: Callable[[core.Pending], torch.Tensor],
+) -> Exchange:
+    """Both are plain, and may be the same. With no target, the core finds the memory."""
+    make_copier = COPIERS.get(source.device.type)
+    if make_copier is None or source.numel() == 0:
+        output = None if target is None or target is source else _capsule(target, name)
+        return Exchange(_capsule(source, name), output, result)
+    staged = Staged(make_copier(source.device), source, target)
+
+    def arrived(done: core.Pending) -> torch.Tensor:
+        staged.finish(done)
+        return result(done)
+
+    if staged.output is None or staged.output is staged.input:
+        output = None
+    else:
+        output = _capsule(staged.output, name)
+    return Exchange(_capsule(staged.input, name), output, arrived, staging=staged)
+
+
+def overwrite(target: torch.Tensor, values: torch.Tensor) -> None:
+    # An expanded tensor holds one value for each of its broadcast dimensions.
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+    with torch.inference_mode():
+        target.data[once].copy_(values[once])
 
 
 def in_place(tensor: torch.Tensor, name: str) -> Exchange:
-    check(tensor, name)
-    target = tensor.detach()  # Keeps the memory, even if the caller rebinds tensor.data.
-    staged = _plain(target)
-    if staged is target:
-        return Exchange(to_dlpack(target), None, lambda: tensor)
-    # An expanded tensor holds one value for each of its broadcast dimensions.
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+    target = check(tensor, name).data  # Keeps the memory, even if the caller rebinds tensor.data.
+    plain = _plain(target)
 
-    def result() -> torch.Tensor:
-        with torch.inference_mode(target.is_inference()):
-            target[once].copy_(staged[once])
+    def result(_: core.Pending) -> torch.Tensor:
+        if plain is not target:
+            overwrite(target, plain)
         return tensor
 
-    return Exchange(to_dlpack(staged), None, result)
+    return _exchange(plain, plain, name, result)
 
 
 def out_of_place(tensor: torch.Tensor, name: str) -> Exchange:
-    check(tensor, name)
-    source = tensor.detach()
-    staged = _plain(source)
-    if staged is not source:
-        return Exchange(to_dlpack(staged), None, lambda: staged.to(source.device))
-    output = torch.empty(source.shape, dtype=source.dtype, device="cpu")
-    return Exchange(to_dlpack(source), to_dlpack(output), lambda: output)
+    source = check(tensor, name).detach()
+    plain = _plain(source)
+    output = torch.empty_like(plain) if plain is source else plain
+    return _exchange(plain, output, name, lambda _: output.to(source.device))
+
+
+def reshaped(tensor: torch.Tensor, name: str, into: torch.Tensor | None = None) -> Exchange:
+    """The result is `into`, if that has the right number of elements."""
+    source = check(tensor, name).detach()
+    plain = _plain(source)
+    fits = into is not None and into.device == plain.device and into.is_contiguous()
+    target = into.data if into is not None and fits else None
+
+    def result(done: core.Pending) -> torch.Tensor:
+        shape = sum(done.received), *source.shape[1:]
+        memory = done.take_memory()
+        if memory is None and into is not None and target is not None:
+            return into
+        if memory is None or 0 in shape:
+            rows = torch.empty(shape, dtype=source.dtype, device="cpu")
+        else:
+            rows = torch.frombuffer(memory, dtype=source.dtype).view(shape).data
+        if into is not None and into.numel() == rows.numel():
+            overwrite(into, rows.view(into.shape))
+            return into
+        return rows.to(source.device, copy=rows.nbytes < _WORTH_ADOPTING)
+
+    return _exchange(plain, target, name, result)

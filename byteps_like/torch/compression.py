@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+from .. import _collectives
+
 __all__ = ["Compression", "Compressor"]
 
-
-class Compressor(Protocol):
-    def compress(self, tensor: torch.Tensor, /) -> tuple[torch.Tensor, Any]:
-        """Return the tensor to send, and whatever `decompress` needs."""
-
-    def decompress(self, tensor: torch.Tensor, ctx: Any, /) -> torch.Tensor: ...
+Compressor = _collectives.Compressor[torch.Tensor]
 
 
 class _Cast:

@@ -7,7 +7,8 @@
 #include <cstdlib>
 #include <system_error>
 
-#include "ps_core/binding/tensor_view.h"
+#include "ps_core/binding/operations.h"
+#include "ps_core/binding/waiting.h"
 #include "ps_core/control/scheduler.h"
 #include "ps_core/node.h"
 #include "transports/log.h"
@@ -27,73 +28,10 @@ std::shared_ptr<T> make_fork_safe(Arguments&&... arguments) {
           }};
 }
 
-// Sleeps without the GIL, in slices, so that Ctrl-C and other signal handlers get their turn.
-template <typename Wait>
-void wait_interruptibly(Wait wait) {
-  for (;;) {
-    // Not in a destructor: taking the GIL back ends a daemon thread when Python is exiting.
-    PyThreadState* state = PyEval_SaveThread();
-    bool done = false;
-    std::exception_ptr error;
-    try {
-      done = wait(milliseconds(100));
-    } catch (const std::exception&) {
-      error = std::current_exception();
-    }
-    PyEval_RestoreThread(state);
-    if (error) std::rethrow_exception(error);
-    if (done) return;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  }
-}
-
 template <typename Role>
 void wait_ended(Role& role) {
   wait_interruptibly([&](milliseconds slice) { return role.outcome().wait_ended(slice); });
 }
-
-// An operation, and the Python objects whose memory it uses.
-class Pending {
- public:
-  Pending(std::shared_ptr<Node> node, Request request, const py::object& input,
-          const py::object& output, uint8_t type_code)
-      : node_(std::move(node)) {
-    TensorView source(input, type_code, output.is_none() && request.signature.kind != Kind::kPut);
-    request.input = request.output = source.data;
-    owners_[0] = source.owner;
-    if (!output.is_none()) {
-      const TensorView target(output, type_code, true);
-      if (target.shape != source.shape || target.type.bits != source.type.bits) {
-        throw Failure(Cause::kUsage, "The output must have the input's shape and type.");
-      }
-      request.output = target.data;
-      owners_[1] = target.owner;
-    }
-    request.signature.type = source.type;
-    request.signature.shape = std::move(source.shape);
-    operation_ = node_->submit(std::move(request));
-  }
-  Pending(const Pending&) = delete;
-  Pending& operator=(const Pending&) = delete;
-  ~Pending() {
-    if (operation_->done) return;
-    for (py::object& owner : owners_) owner.release();  // A lane may still write there.
-  }
-
-  bool poll() { return node_->wait_done(*operation_, milliseconds(0)); }
-  void wait() {
-    if (!operation_->done) {
-      wait_interruptibly(
-          [this](milliseconds slice) { return node_->wait_done(*operation_, slice); });
-    }
-    if (operation_->failure) throw Failure(*operation_->failure);
-  }
-
- private:
-  std::shared_ptr<Node> node_;
-  std::shared_ptr<Operation> operation_;
-  std::array<py::object, 2> owners_;
-};
 
 void translate(std::exception_ptr thrown) {
   constexpr std::array kClasses{"ConfigError", "PeerLostError", "MismatchError",
@@ -122,12 +60,6 @@ void turn_success_into_failure() {
 }
 
 void bind_settings(py::module_& module) {
-  py::enum_<Kind>(module, "Kind")
-      .value("SUM", Kind::kSum)
-      .value("AVERAGE", Kind::kAverage)
-      .value("BROADCAST", Kind::kBroadcast)
-      .value("PUT", Kind::kPut)
-      .value("GET", Kind::kGet);
   py::enum_<Level>(module, "Level")
       .value("INFO", Level::kInfo)
       .value("WARNING", Level::kWarning)
@@ -151,11 +83,19 @@ void bind_settings(py::module_& module) {
       .def_readonly("local_size", &Member::local_size);
 }
 
+std::vector<std::vector<uint32_t>> ranks_by_host(const Node& node) {
+  std::vector<std::vector<uint32_t>> hosts(node.topology().hosts());
+  for (size_t host = 0; host < hosts.size(); ++host) {
+    hosts[host] = node.topology().sites()[host].members;
+  }
+  return hosts;
+}
+
 void bind_node(py::module_& module) {
   using NodePointer = std::shared_ptr<Node>;
-  py::class_<Pending>(module, "Pending").def("poll", &Pending::poll).def("wait", &Pending::wait);
-  py::class_<Node, NodePointer>(module, "Node")
-      .def(py::init([](const Terms& terms, const Member& member, const Timeouts& timeouts,
+  py::class_<Node, NodePointer> type(module, "Node");
+  bind_operations(module, type);
+  type.def(py::init([](const Terms& terms, const Member& member, const Timeouts& timeouts,
                        const ControlAddress& scheduler, const std::string& scheduler_name,
                        const std::vector<std::string>& lanes, const std::string& launcher_pipe,
                        const DeviceOptions& devices, const std::string& problem) {
@@ -173,22 +113,9 @@ void bind_node(py::module_& module) {
       .def_property_readonly("member", &Node::self)
       .def_property_readonly("ranks", [](const Node& node) { return node.topology().ranks(); })
       .def_property_readonly("hosts", [](const Node& node) { return node.topology().hosts(); })
-      .def_property_readonly("shares",
-                             [](const Node& node) { return shares_of_sum(node.topology(), {}); })
-      .def("submit",
-           [](const NodePointer& node, Kind kind, std::string name, const py::object& input,
-              const py::object& output, uint8_t type_code, int64_t priority, int32_t root) {
-             Request request{std::move(name), {kind, {}, root, {}}};
-             request.priority = priority;
-             return std::make_unique<Pending>(node, std::move(request), input, output, type_code);
-           })
-      .def("request", [](const NodePointer& node, Kind kind, uint32_t server, uint64_t key,
-                         const py::object& value) {
-        Request request{"key " + std::to_string(key), {kind, {}, 0, {}}};
-        request.server = server;
-        request.key = key;
-        return std::make_unique<Pending>(node, std::move(request), value, py::none(),
-                                         ElementType::kUInt);
+      .def_property_readonly("ranks_by_host", &ranks_by_host)
+      .def_property_readonly("shares", [](const Node& node) {
+        return shares_of_sum(node.topology(), node.whole_job()->hosts(), {});
       });
 }
 
@@ -205,6 +132,7 @@ PYBIND11_MODULE(_core, module) {
                        const std::string& problem) {
         return make_fork_safe<Scheduler>(terms, address, timeouts.peer, timeouts.start, problem);
       }))
+      .def_property_readonly("address", &Scheduler::address)
       .def("wait_ended", &wait_ended<Scheduler>);
   module.def("report_early_failure", report_early_failure,
              py::call_guard<py::gil_scoped_release>());

@@ -8,7 +8,7 @@
 namespace bps {
 
 // Roles with different numbers refuse each other. Raise it with any change to any message.
-constexpr uint32_t kProtocolVersion = 1;
+constexpr uint32_t kProtocolVersion = 2;
 
 // Fields follow each name. M is a member, S the scheduler. kJoin and kAbort keep their numbers
 // and first fields for ever, so that any two versions can tell each other that they differ.
@@ -20,17 +20,15 @@ enum class Control : uint8_t {
   kRosterEnd,     // S: job id, the receiver's place in the roster
   kReady,         // M: all of its links work
   kStart,         // S
-  kStalled,       // M: tensor name, seconds waited, Concern
-  kQuery,         // S: tensor name
-  kReply,         // M: StallReply
+  kStalled,       // M: Stall
+  kQuery,         // S: the group's key, tensor name
+  kReply,         // M: Testimony
   kNotice,        // S: a warning to show
-  kFinished,      // M: how many operations it has submitted
-  kPeerFinished,  // S: the lowest such count so far
+  kCrossed,       // S: the group's key, and the name of a tensor that will not be matched soon
+  kFinished,      // M
+  kPeerFinished,  // S: the first rank has
   kRelease,       // S: every rank has finished
 };
-
-// What a stall calls for, unless a rank that is missing has finished. That always ends the job.
-enum class Concern : uint8_t { kNone, kWarning, kFatal };
 
 struct ControlAddress {
   std::string van;

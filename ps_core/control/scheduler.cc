@@ -21,13 +21,13 @@ constexpr double kFarewellSeconds = 2;
 Scheduler::Scheduler(const Terms& terms, const ControlAddress& address, double timeout,
                      double start_timeout, const std::string& problem)
     : channel_(address.van, *this, timeout),
+      address_(channel_.van->listen(address.address)),
       admission_(terms),
       start_timeout_(start_timeout),
       roles_untold_(terms.workers + terms.servers),
       began_(now()),
       next_reminder_(began_ + kReminderSeconds),
       last_check_(began_) {
-  channel_.van->listen(address.address);
   if (!problem.empty()) end(Failure(Cause::kConfig, "The scheduler cannot start: " + problem));
   thread_ = start_thread("bps-scheduler", [this] { run(); });
 }
@@ -195,63 +195,75 @@ void Scheduler::on_member(Peer& peer, Control type, Reader& reader) {
       for (const Peer& each : peers_) channel_.send(*each.link, Control::kStart);
       return;
     case Control::kStalled:
-      return on_stalled(peer, reader);
+      return on_stalled(peer, reader.get<Stall>());
     case Control::kReply:
       return on_reply(peer, reader);
     case Control::kFinished:
-      return on_finished(peer, reader.get<uint64_t>());
+      return on_finished(peer);
     default:
       throw Garbled();
   }
 }
 
-template <typename... T>
-void Scheduler::tell_ranks(Control type, const T&... fields) {
+void Scheduler::tell_concerned(const StallInquiry& inquiry, Control type) {
   for (const Peer& peer : peers_) {
-    if (!peer.member.is_server) channel_.send(*peer.link, type, fields...);
+    if (!inquiry.concerns(peer.member)) continue;
+    channel_.send(*peer.link, type, inquiry.stall().group, inquiry.stall().tensor);
   }
 }
 
-void Scheduler::on_stalled(Peer& peer, Reader& reader) {
-  const auto tensor = reader.get<std::string>();
-  const auto waited = reader.get<double>();
-  const auto concern = reader.get<Concern>();
-  if (inquiry_) return;
+void Scheduler::on_stalled(Peer& peer, Stall stall) {
   // Ranks report each time that their wait has doubled. One warning does for all of them.
-  if (concern == Concern::kWarning) {
-    if (now() - last_warning_ < 0.45 * waited) return;
+  if (stall.concern == Concern::kWarning) {
+    if (now() - last_warning_ < 0.45 * stall.waited) return;
     last_warning_ = now();
   }
-  inquiry_.emplace(tensor, waited, ranks_);
+  // Routine questions are soon asked again, and must not crowd out the others.
+  if (!inquiry_) {
+    inquire(peer, std::move(stall));
+  } else if (stall.concern == Concern::kWarning || stall.concern == Concern::kFatal) {
+    next_stall_ = std::make_unique<std::pair<Peer*, Stall>>(&peer, std::move(stall));
+  }
+}
+
+void Scheduler::inquire(Peer& peer, Stall stall) {
   stalled_peer_ = &peer;
-  concern_ = concern;
-  tell_ranks(Control::kQuery, tensor);
+  tell_concerned(inquiry_.emplace(std::move(stall), ranks_, peer.timeout), Control::kQuery);
 }
 
 void Scheduler::on_reply(const Peer& peer, Reader& reader) {
   if (!inquiry_) throw Garbled();
-  inquiry_->record(peer.member, peer.finished, reader.get<StallReply>());
+  inquiry_->record(peer.member, peer.finished, reader.get<Testimony>());
   if (!inquiry_->complete()) return;
   const StallInquiry inquiry = std::move(*inquiry_);
   inquiry_.reset();
+  conclude(inquiry);
+  if (const auto next = std::move(next_stall_)) inquire(*next->first, std::move(next->second));
+}
+
+void Scheduler::conclude(const StallInquiry& inquiry) {
   if (!inquiry.still_stalled()) return;
-  if (inquiry.hopeless()) {
+  const Concern concern = inquiry.stall().concern;
+  if (concern == Concern::kCrossing) {
+    if (inquiry.crossed()) tell_concerned(inquiry, Control::kCrossed);
+  } else if (inquiry.hopeless()) {
     end(Failure(Cause::kPeerLost, inquiry.report()));
-  } else if (concern_ == Concern::kFatal) {
+  } else if (inquiry.others_at_work()) {
+    return;
+  } else if (concern == Concern::kFatal) {
     end(Failure(Cause::kStall,
                 inquiry.report() + " If the wait is meant, raise BYTEPS_STALL_TIMEOUT."));
-  } else if (concern_ == Concern::kWarning) {
+  } else if (concern == Concern::kWarning) {
     channel_.send(*stalled_peer_->link, Control::kNotice, inquiry.report());
   }
 }
 
-void Scheduler::on_finished(Peer& peer, uint64_t operations) {
+void Scheduler::on_finished(Peer& peer) {
   if (std::exchange(peer.finished, true)) throw Garbled();
-  if (++finished_ == ranks_) {
-    end(std::nullopt);
-  } else if (operations < fewest_operations_) {
-    fewest_operations_ = operations;
-    tell_ranks(Control::kPeerFinished, operations);
+  if (++finished_ == ranks_) return end(std::nullopt);
+  if (finished_ != 1) return;
+  for (const Peer& each : peers_) {
+    if (!each.member.is_server) channel_.send(*each.link, Control::kPeerFinished);
   }
 }
 

@@ -22,6 +22,7 @@ class Scheduler final : Receiver {
   ~Scheduler() override;
 
   Outcome& outcome() { return outcome_; }
+  const std::string& address() const { return address_; }  // With the port, if it chose one.
 
  private:
   enum class Phase : uint8_t { kGathering, kConnecting, kRunning, kOver };
@@ -44,16 +45,17 @@ class Scheduler final : Receiver {
   void on_member(Peer& peer, Control type, Reader& reader);
   void join(Link& link, Reader& reader);
   void send_roster();
-  void on_stalled(Peer& peer, Reader& reader);
+  void on_stalled(Peer& peer, Stall stall);
+  void inquire(Peer& peer, Stall stall);
+  void conclude(const StallInquiry& inquiry);
+  void tell_concerned(const StallInquiry& inquiry, Control type);
   void on_reply(const Peer& peer, Reader& reader);
-  void on_finished(Peer& peer, uint64_t operations);
+  void on_finished(Peer& peer);
   void lose(Peer& peer, const std::string& how);
   void end(std::optional<Failure> failure);
 
-  template <typename... T>
-  void tell_ranks(Control type, const T&... fields);
-
   Channel channel_;
+  std::string address_;
   Admission admission_;
   double start_timeout_;
   double roles_untold_;  // Workers and servers that have not been here yet.
@@ -63,7 +65,6 @@ class Scheduler final : Receiver {
   size_t ranks_ = 0;
   size_t ready_ = 0;
   size_t finished_ = 0;
-  uint64_t fewest_operations_ = std::numeric_limits<uint64_t>::max();
   double began_;
   double next_reminder_;
   double last_check_;
@@ -72,7 +73,7 @@ class Scheduler final : Receiver {
 
   std::optional<StallInquiry> inquiry_;
   Peer* stalled_peer_ = nullptr;
-  Concern concern_ = Concern::kNone;
+  std::unique_ptr<std::pair<Peer*, Stall>> next_stall_;
   double last_warning_ = -std::numeric_limits<double>::infinity();
 
   Outcome outcome_;

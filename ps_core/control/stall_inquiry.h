@@ -1,43 +1,43 @@
-// Finds out who keeps the others waiting for a tensor, from one reply of each rank.
+// Finds out who keeps the others waiting for a tensor, from one testimony of each rank.
 #pragma once
 
 #include <map>
 
+#include "ps_core/control/stall.h"
+#include "ps_core/data/ledger.h"
 #include "ps_core/member.h"
 
 namespace bps {
 
-struct StallReply {
-  bool submitted = false;
-  bool matched = false;  // The stall has ended meanwhile.
-  std::string last_submitted;
-
-  template <typename Self>
-  static auto fields(Self& self) {
-    return std::tie(self.submitted, self.matched, self.last_submitted);
-  }
-};
-
 class StallInquiry {
  public:
-  StallInquiry(std::string tensor, double waited, size_t ranks)
-      : tensor_(std::move(tensor)), waited_(waited), ranks_(ranks) {}
+  // An answer takes at most `timeout` seconds to arrive.
+  StallInquiry(Stall stall, size_t ranks, double timeout);
 
-  void record(const Member& member, bool finished, const StallReply& reply);
+  const Stall& stall() const { return stall_; }
+  bool concerns(const Member& member) const;
+  void record(const Member& member, bool finished, const Testimony& testimony);
   bool complete() const { return replies_ == ranks_; }
+
   bool still_stalled() const { return !matched_ && !missing_.empty() && !waiting_rank_.empty(); }
-  bool hopeless() const { return !finished_rank_.empty(); }
+  bool hopeless() const;
+  bool crossed() const { return blocked_ || hopeless(); }
+  bool others_at_work() const { return at_work_; }
   std::string report() const;
 
  private:
-  std::string tensor_;
-  double waited_;
+  Stall stall_;
   size_t ranks_;
+  double timeout_;
   size_t replies_ = 0;
   bool matched_ = false;
+  bool blocked_ = false;
+  bool at_work_ = false;
   std::map<int32_t, std::string> missing_;
   std::string waiting_rank_;
-  std::string finished_rank_;  // One that never submitted the tensor.
+  uint64_t calls_of_waiting_ = 0;
+  std::string finished_rank_;  // Of those that do not have the tensor, the one with fewest calls.
+  uint64_t calls_of_finished_ = 0;
 };
 
 }  // namespace bps

@@ -4,25 +4,19 @@
 
 namespace bps {
 
-Aggregator::Aggregator(Post& post) : post_(post), pushes_(post.topology.hosts()) {}
-
 void Aggregator::on_push(uint32_t from, const Header& header, Buffer payload, Buffer output) {
-  const auto stripe = static_cast<uint32_t>(header.extra);
-  if (post_.site.owner(stripe) != post_.self) throw Garbled();
+  const Route route = Route::of(header);
+  post_.expect_host(from);
+  if (route.meeting_point != post_.self) throw Garbled();
   const double time = now();
-  const auto pushes =
-      pushes_.add({header.id, header.chunk}, post_.host_of(from), {std::move(payload), time});
+  const auto pushes = pushes_.add(
+      header, route.hosts, {from, std::move(payload), route.ranks_here, route.wants_result, time});
   if (!pushes) return;
-  std::vector<Buffer> pieces;
-  pieces.reserve(pushes->size());
-  for (const Push& push : *pushes) pieces.push_back(push.payload);
-  const Buffer result =
-      post_.reducer.across_hosts(header.kind, header.dtype, pieces, std::move(output));
+  const Buffer result = post_.reducer.across_hosts(header, *pushes, std::move(output));
   Header reply = header.as(Message::kResult);
-  for (uint32_t host = 0; host < pieces.size(); ++host) {
-    const bool has_it = header.kind == Kind::kBroadcast && !pieces[host].empty();
-    reply.extra = static_cast<uint64_t>((time - (*pushes)[host].arrived_at) * 1e9);
-    post_.mesh.send(post_.topology.sites()[host].owner(stripe), reply, has_it ? Buffer() : result);
+  for (const Piece& push : *pushes) {
+    reply.extra = static_cast<uint64_t>((time - push.arrived_at) * 1e9);
+    post_.mesh.send(push.from, reply, push.wants_result ? result : Buffer());
   }
 }
 

@@ -2,26 +2,20 @@
 // it once, and sends it back. Chunks describe themselves, so it keeps nothing between them.
 #pragma once
 
-#include "ps_core/data/collector.h"
 #include "ps_core/data/post.h"
 
 namespace bps {
 
 class Aggregator {
  public:
-  explicit Aggregator(Post& post);
+  explicit Aggregator(Post& post) : post_(post) {}
 
   // `output` is where this endpoint itself wants the result, if it does.
   void on_push(uint32_t from, const Header& header, Buffer payload, Buffer output);
 
  private:
-  struct Push {
-    Buffer payload;
-    double arrived_at = 0;
-  };
-
   Post& post_;
-  Collector<Push> pushes_;
+  Collector pushes_;
 };
 
 }  // namespace bps

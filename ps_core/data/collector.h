@@ -1,11 +1,12 @@
-// Keeps the pieces of each chunk until all of its contributors have sent theirs.
+// Keeps the pieces of each chunk until all who take part have sent theirs.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
-#include "ps_core/failure.h"
+#include "ps_core/data/header.h"
 
 namespace bps {
 
@@ -20,25 +21,37 @@ struct ChunkHash {
 template <typename T>
 using ChunkMap = std::unordered_map<ChunkKey, T, ChunkHash>;
 
-template <typename Piece>
+// From a rank, or from a host. In a copy, empty ones only say that their senders are ready.
+struct Piece {
+  uint32_t from;
+  Buffer payload;
+  uint32_t ranks = 1;  // How many it stands for.
+  bool wants_result = true;
+  double arrived_at = 0;
+};
+using Pieces = std::vector<Piece>;
+
+// That is the order of their ranks, or of their hosts.
+inline void sort_by_sender(Pieces& pieces) {
+  std::sort(pieces.begin(), pieces.end(),
+            [](const Piece& a, const Piece& b) { return a.from < b.from; });
+}
+
 class Collector {
  public:
-  explicit Collector(size_t contributors) : contributors_(contributors) {}
-
-  // With the last piece, returns all of them in the contributors' order.
-  std::optional<std::vector<Piece>> add(const ChunkKey& key, size_t contributor, Piece piece) {
-    if (contributor >= contributors_) throw Garbled();
-    const auto entry = open_.try_emplace(key).first;
-    auto& [pieces, count] = entry->second;
-    pieces.resize(contributors_);
-    pieces[contributor] = std::move(piece);
-    if (++count < contributors_) return std::nullopt;
-    return std::move(open_.extract(entry).mapped().first);
+  // With the last piece, returns all of them in the senders' order.
+  std::optional<Pieces> add(const Header& header, size_t expected, Piece piece) {
+    const auto entry = open_.try_emplace({header.id, header.chunk}).first;
+    Pieces& pieces = entry->second;
+    if (pieces.empty()) pieces.reserve(expected);
+    pieces.push_back(std::move(piece));
+    if (pieces.size() < expected) return std::nullopt;
+    sort_by_sender(pieces);
+    return std::move(open_.extract(entry).mapped());
   }
 
  private:
-  size_t contributors_;
-  ChunkMap<std::pair<std::vector<Piece>, size_t>> open_;
+  ChunkMap<Pieces> open_;
 };
 
 }  // namespace bps

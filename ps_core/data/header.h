@@ -17,10 +17,15 @@ enum class Message : uint8_t {
   // `id` is the asker's token.
   kOffer,
   kHostOffer,
+  kWithdrawal,
+  kHostWithdrawal,
   kHostAnswer,
   kAnswer,
+  // A rank, or every rank of a host, has begun its join() of the number `id`.
+  kJoined,
+  kHostJoined,
   // Chunks, from a rank to its host's owner of the stripe to the site that serves, and back.
-  // `id` is the plan's. `extra` is the stripe on the way there, and on the way back how many
+  // `id` is the strand's. `extra` is a Route on the way there, and on the way back how many
   // nanoseconds the host's piece waited for the others.
   kPart,
   kPush,
@@ -36,7 +41,7 @@ enum class Message : uint8_t {
 
 struct Header {
   Message message = Message::kHello;
-  Kind kind = Kind::kSum;
+  Op op = Op::kSum;
   DType dtype = DType::kUInt8;
   uint8_t detail = 0;
   uint32_t chunk = 0;
@@ -61,5 +66,33 @@ struct Header {
 };
 
 static_assert(sizeof(Header) == sizeof(Label));
+
+// Who takes part in a chunk or a match. It travels with each piece, so that the endpoints on the
+// way need not belong to the group, or know of it.
+struct Route {
+  uint32_t meeting_point = 0;  // The endpoint that takes a piece from each host.
+  uint32_t hosts = 1;
+  uint32_t ranks_here = 1;    // On the sender's host.
+  bool shared_hosts = false;  // Some host has several.
+  bool whole_job = false;     // Ranks that have called join() are missing, but count in an average.
+  bool wants_result = true;
+
+  void write(Header& header) const {
+    header.extra = uint64_t{meeting_point} << 2 * kBits | uint64_t{hosts} << kBits | ranks_here;
+    header.detail =
+        static_cast<uint8_t>((shared_hosts ? 1 : 0) | (whole_job ? 2 : 0) | (wants_result ? 4 : 0));
+  }
+  static Route of(const Header& header) {
+    const auto field = [&](int shift) {
+      return static_cast<uint32_t>(header.extra >> shift) & ((1U << kBits) - 1);
+    };
+    const auto flag = [&](int bit) { return (header.detail & bit) != 0; };
+    const auto point = static_cast<uint32_t>(header.extra >> 2 * kBits);
+    return {point, field(kBits), field(0), flag(1), flag(2), flag(4)};
+  }
+
+ private:
+  static constexpr int kBits = 20;
+};
 
 }  // namespace bps

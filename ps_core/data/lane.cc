@@ -1,7 +1,9 @@
 #include "ps_core/data/lane.h"
 
 #include "ps_core/data/aggregator.h"
+#include "ps_core/data/bidder.h"
 #include "ps_core/data/matcher.h"
+#include "ps_core/data/relay.h"
 #include "ps_core/data/store.h"
 #include "ps_core/data/transfers.h"
 #include "ps_core/thread.h"
@@ -19,22 +21,32 @@ class Dispatcher final : public Mesh::Handler {
       : owner_(owner),
         pacer_(post.topology, post.site.lanes),
         balancer_(post.topology, post.self == 0),
-        matcher_(post, pacer_, balancer_,
-                 [&owner](const auto& operation, const Plan& plan) {
-                   owner.on_planned(operation, plan);
-                 }),
+        bidder_(post, pacer_,
+                [&owner](const auto& operation, Plan plan) {
+                  owner.on_planned(operation, std::move(plan));
+                }),
+        matcher_(post, pacer_, balancer_),
         transfers_(post, pacer_, balancer_),
+        relay_(post, transfers_),
         aggregator_(post),
         store_client_(post),
         store_server_(post) {}
 
-  void begin(std::shared_ptr<Operation> operation, const std::optional<Plan>& plan) {
-    if (plan) {
-      transfers_.start(std::move(operation), *plan);
-    } else if (is_collective(operation->signature.kind)) {
-      matcher_.submit(std::move(operation));
-    } else {
-      store_client_.submit(operation);
+  void begin(Lane::Task task) {
+    switch (task.step) {
+      case Lane::Task::kSubmit:
+        if (is_collective(task.operation->signature.kind)) {
+          return bidder_.submit(std::move(task.operation));
+        }
+        return store_client_.submit(task.operation);
+      case Lane::Task::kTransfer:
+        return transfers_.start(task.operation, *task.plan);
+      case Lane::Task::kResume:
+        return;  // The pump comes next.
+      case Lane::Task::kWithdraw:
+        return bidder_.withdraw(*task.operation);
+      case Lane::Task::kJoin:
+        return bidder_.join();
     }
   }
   void pump() { transfers_.pump(); }
@@ -51,15 +63,24 @@ class Dispatcher final : public Mesh::Handler {
         return matcher_.on_offer(from, header, std::move(payload));
       case Message::kHostOffer:
         return matcher_.on_host_offer(from, header, std::move(payload));
+      case Message::kWithdrawal:
+        return matcher_.on_withdrawal(from, header, std::move(payload));
+      case Message::kHostWithdrawal:
+        return matcher_.on_host_withdrawal(from, header, std::move(payload));
       case Message::kHostAnswer:
         return matcher_.on_host_answer(header, payload);
       case Message::kAnswer:
-        return matcher_.on_answer(header, std::move(payload));
+        return bidder_.on_answer(header, std::move(payload));
+      case Message::kJoined:
+        return matcher_.on_joined(from, header);
+      case Message::kHostJoined:
+        return matcher_.on_host_joined(from, header);
       case Message::kPart:
-        return transfers_.on_part(from, header, std::move(payload));
+        return relay_.on_part(from, header, std::move(payload));
       case Message::kPush:
         return aggregator_.on_push(from, header, std::move(payload), transfers_.output_for(header));
       case Message::kResult:
+        return relay_.on_result(header, payload);
       case Message::kHostResult:
         return transfers_.on_result(header, payload);
       case Message::kPut:
@@ -82,8 +103,10 @@ class Dispatcher final : public Mesh::Handler {
   Lane::Owner& owner_;
   Pacer pacer_;
   Balancer balancer_;
+  Bidder bidder_;
   Matcher matcher_;
   Transfers transfers_;
+  Relay relay_;
   Aggregator aggregator_;
   StoreClient store_client_;
   StoreServer store_server_;
@@ -113,7 +136,7 @@ void Lane::run(const Topology& topology, uint32_t endpoint) {
   mesh_->connect(topology, endpoint, dispatcher);
   std::vector<Task> tasks;
   while (take_tasks(tasks)) {
-    for (Task& task : tasks) dispatcher.begin(std::move(task.operation), task.plan);
+    for (Task& task : tasks) dispatcher.begin(std::move(task));
     dispatcher.pump();
     const auto sleep = mesh_->watch_connecting() ? kShortSleep : kLongSleep;
     const bool idle = !mesh_->progress() && mesh_->arm() && may_sleep();
@@ -136,9 +159,10 @@ bool Lane::may_sleep() {
   return asleep_;
 }
 
-void Lane::post(std::shared_ptr<Operation> operation, std::optional<Plan> plan) {
+void Lane::post(std::vector<Task> tasks) {
+  if (tasks.empty()) return;
   std::unique_lock lock(mutex_);
-  inbox_.push_back({std::move(operation), std::move(plan)});
+  std::move(tasks.begin(), tasks.end(), std::back_inserter(inbox_));
   const bool wake = std::exchange(asleep_, false) && std::this_thread::get_id() != running_on_;
   lock.unlock();
   if (wake) poller_.wake();

@@ -22,7 +22,20 @@ class Lane {
     virtual ~Owner() = default;
     virtual void on_lane_connected() = 0;
     virtual void on_lane_failure(const Failure& failure) = 0;
-    virtual void on_planned(const std::shared_ptr<Operation>& operation, const Plan& plan) = 0;
+    virtual void on_planned(const std::shared_ptr<Operation>& operation, Plan plan) = 0;
+  };
+
+  struct Task {
+    enum Step : uint8_t {
+      kSubmit,
+      kTransfer,  // This lane's part of an operation that has its plan.
+      kResume,    // More of an input is there.
+      kWithdraw,
+      kJoin,
+    };
+    Step step;
+    std::shared_ptr<Operation> operation = nullptr;
+    std::shared_ptr<const Plan> plan = nullptr;
   };
 
   Lane(Owner& owner, Ledger& ledger, const MeshOptions& options);  // Listens at once.
@@ -30,17 +43,12 @@ class Lane {
   const LaneAddress& address() const { return mesh_->address(); }
 
   void start(const Topology& topology, uint32_t endpoint);
-  // A new operation, or this lane's part of one that has its plan. From any thread.
-  void post(std::shared_ptr<Operation> operation, std::optional<Plan> plan = std::nullopt);
+  // From any thread. Tasks that are posted together are seen together.
+  void post(std::vector<Task> tasks);
   // After this no tensor is touched, and the links are closed.
   void stop();
 
  private:
-  struct Task {
-    std::shared_ptr<Operation> operation;
-    std::optional<Plan> plan;
-  };
-
   void run(const Topology& topology, uint32_t endpoint);
   bool take_tasks(std::vector<Task>& tasks);  // False when it is time to stop.
   bool may_sleep();

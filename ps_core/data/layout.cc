@@ -10,44 +10,33 @@ constexpr size_t kAlignment = 64;
 // A tensor is not cut finer than this just to reach every site.
 constexpr size_t kSmallestWorthwhile = 4096;
 
-// Hosts other than the root's each pass a part on, so the root sends the tensor once.
-std::vector<double> shares_of_broadcast(const Topology& topology, int32_t root) {
-  std::vector<double> shares(topology.hosts(), 1.0 / (topology.hosts() - 1));
-  shares[topology.site_of(static_cast<uint32_t>(root))] = 0;
-  return shares;
-}
-
 }  // namespace
 
 // With n hosts and spare links worth k hosts' links, D = n² + kn - 2k. A host takes (n - k) / D
-// and a spare link 2(n - 1) / D (Jiang et al., OSDI 2020).
-std::vector<double> shares_of_sum(const Topology& topology, const std::vector<uint8_t>& speeds) {
-  const size_t hosts = topology.hosts();
+// and a spare link 2(n - 1) / D (Jiang et al., OSDI 2020). A group on some of the hosts counts on
+// that part of each spare, since the other hosts' groups are likely to be at work too.
+std::vector<double> shares_of_sum(const Topology& topology, const std::vector<uint32_t>& hosts,
+                                  const std::vector<uint8_t>& speeds) {
+  const size_t first_spare = topology.hosts();
+  const auto n = static_cast<double>(hosts.size());
   std::vector<double> shares(topology.sites().size());
   double k = 0;
-  for (size_t site = hosts; site < shares.size() && hosts > 1; ++site) {
-    const double speed = speeds.empty() ? 1 : speeds[site - hosts] / double{kFullSpeed};
-    shares[site] = topology.sites()[site].link_share * speed;
+  for (size_t site = first_spare; site < shares.size() && hosts.size() > 1; ++site) {
+    const double speed = speeds.empty() ? 1 : speeds[site - first_spare] / double{kFullSpeed};
+    shares[site] = topology.sites()[site].link_share * speed * (n / topology.hosts());
     k += shares[site];
   }
-  const auto n = static_cast<double>(hosts);
   const bool spares_suffice = k > n - 1e-6;
   const double d = n * n + k * n - 2 * k;
-  for (size_t site = 0; site < shares.size(); ++site) {
-    if (site < hosts) {
-      shares[site] = spares_suffice ? 0 : (n - k) / d;
-    } else {
-      shares[site] *= spares_suffice ? 1 / k : 2 * (n - 1) / d;
-    }
+  for (const uint32_t host : hosts) shares[host] = spares_suffice ? 0 : (n - k) / d;
+  for (size_t site = first_spare; site < shares.size(); ++site) {
+    shares[site] *= spares_suffice ? 1 / k : 2 * (n - 1) / d;
   }
   return shares;
 }
 
-Layout::Layout(const Topology& topology, const Signature& signature, const Plan& plan)
-    : bytes_(signature.bytes()), id_(plan.id), stripes_(topology.stripes()) {
-  const std::vector<double> shares = signature.kind == Kind::kBroadcast && topology.hosts() > 1
-                                         ? shares_of_broadcast(topology, signature.root)
-                                         : shares_of_sum(topology, plan.speeds);
+Layout::Layout(size_t bytes, const std::vector<double>& shares, uint64_t id, uint32_t chunk_bytes)
+    : bytes_(bytes), id_(id) {
   const auto serving = static_cast<size_t>(
       std::count_if(shares.begin(), shares.end(), [](double share) { return share > 0; }));
   if (bytes_ < serving * kSmallestWorthwhile) {
@@ -55,10 +44,18 @@ Layout::Layout(const Topology& topology, const Signature& signature, const Plan&
     return;
   }
   seat_by_share(shares);
-  // Rounding to the alignment must not push a chunk past the plan's size.
-  const auto room = static_cast<double>(plan.chunk_bytes - 2 * kAlignment);
-  const double largest = *std::max_element(shares.begin(), shares.end());
-  rounds_ = static_cast<size_t>(std::ceil(static_cast<double>(bytes_) * largest / room));
+  count_rounds(*std::max_element(shares.begin(), shares.end()), chunk_bytes);
+}
+
+Layout::Layout(size_t bytes, uint32_t only_site, uint64_t id, uint32_t chunk_bytes)
+    : bytes_(bytes), id_(id), seats_{{only_site, 0}} {
+  if (bytes_ != 0) count_rounds(1, chunk_bytes);
+}
+
+// Rounding to the alignment must not push a chunk past the plan's size.
+void Layout::count_rounds(double largest_share, uint32_t chunk_bytes) {
+  const auto room = static_cast<double>(chunk_bytes - 2 * kAlignment);
+  rounds_ = static_cast<size_t>(std::ceil(static_cast<double>(bytes_) * largest_share / room));
 }
 
 void Layout::seat_by_share(const std::vector<double>& shares) {
@@ -94,7 +91,7 @@ Chunk Layout::chunk(size_t index) const {
   const size_t offset = start_of(index);
   const size_t seat = index % seats_.size();
   return {offset, start_of(index + 1) - offset, seats_[seat].site,
-          static_cast<uint32_t>((id_ + index / seats_.size() + seat) % stripes_)};
+          id_ + index / seats_.size() + seat};
 }
 
 }  // namespace bps

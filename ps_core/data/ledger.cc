@@ -4,75 +4,155 @@
 #include "ps_core/thread.h"
 
 namespace bps {
+namespace {
 
-std::shared_ptr<Operation> Ledger::open(Request request) {
-  auto operation = std::make_shared<Operation>(std::move(request));
-  operation->submitted_at = now();
+// Ranks make different numbers of calls before a join(), so it brings all to the next multiple.
+constexpr uint64_t kCallsOfAJoin = uint64_t{1} << 40;
+constexpr double kLastingWaitSeconds = 0.1;
+
+}  // namespace
+
+void Ledger::open(const Operations& operations) {
+  const double time = now();
   const std::lock_guard lock(mutex_);
   if (refusal_) throw Failure(*refusal_);
-  if (is_collective(operation->signature.kind)) {
-    if (!names_.emplace(operation->name, operation).second) {
-      throw Failure(Cause::kUsage, quoted(operation->name) +
-                                       " is already in flight. Call synchronize() on its handle "
-                                       "first, or use another name.");
+  claim_names(operations);
+  for (const auto& operation : operations) {
+    operation->submitted_at = last_time_ = time;
+    operation->sequence = next_sequence_++;
+    pending_.emplace_hint(pending_.end(), operation->sequence, operation);
+    if (is_collective(operation->signature.kind)) {
+      count(*operation);
+    } else {
+      operation->matched = true;
     }
-    ++collectives_;
-    last_name_ = operation->name;
-  } else {
-    operation->matched = true;
   }
-  operation->sequence = next_sequence_++;
-  pending_.emplace_hint(pending_.end(), operation->sequence, operation);
-  return operation;
+}
+
+void Ledger::claim_names(const Operations& operations) {
+  for (size_t i = 0; i < operations.size(); ++i) {
+    if (!is_collective(operations[i]->signature.kind)) continue;
+    if (names_.emplace(key_of(*operations[i]), operations[i]).second) continue;
+    for (size_t claimed = 0; claimed < i; ++claimed) names_.erase(key_of(*operations[claimed]));
+    throw Failure(Cause::kUsage, quoted(operations[i]->name) +
+                                     " is already in flight. Call synchronize() on its handle "
+                                     "first, or use another name.");
+  }
+}
+
+void Ledger::count(const Operation& operation) {
+  uint64_t& calls = calls_[operation.group->key()];
+  calls += operation.signature.kind == Kind::kJoin ? kCallsOfAJoin - calls % kCallsOfAJoin : 1;
+  last_name_ = operation.name;
+}
+
+void Ledger::give_notice(const Operation& operation, int64_t piece) {
+  if (operation.ticket == 0) return;
+  notices_.emplace_back(operation.ticket, piece);
+  noticed_.notify_one();
+}
+
+void Ledger::follow(Operation& operation, uint64_t ticket) {
+  const std::lock_guard lock(mutex_);
+  operation.ticket = ticket;
+  if (operation.done) give_notice(operation, kEnded);
+}
+
+void Ledger::fill(Operation& operation, size_t offset, size_t size) {
+  while (size != 0 && !operation.unfilled.empty()) {
+    const size_t piece = offset / operation.piece_bytes;
+    const size_t filled = std::min(size, (piece + 1) * operation.piece_bytes - offset);
+    if ((operation.unfilled[piece] -= filled) == 0) {
+      const std::lock_guard lock(mutex_);
+      give_notice(operation, static_cast<int64_t>(piece));
+    }
+    offset += filled;
+    size -= filled;
+  }
 }
 
 void Ledger::complete(Operation& operation, std::optional<Failure> failure) {
   std::unique_lock lock(mutex_);
   operation.failure = std::move(failure);
   operation.done = true;
-  const bool awaited = operation.awaited;
-  if (is_collective(operation.signature.kind)) names_.erase(operation.name);
+  give_notice(operation, kEnded);
+  const bool awaited = operation.awaited_since != 0;
+  if (is_collective(operation.signature.kind)) names_.erase(key_of(operation));
   pending_.erase(operation.sequence);
   lock.unlock();
   if (awaited) completed_.notify_all();
 }
 
+void Ledger::complete_withdrawn(Operation& operation) {
+  {
+    const std::lock_guard lock(mutex_);
+    operation.withdrawn = true;
+    --calls_[operation.group->key()];
+  }
+  complete(operation, Failure(Cause::kUsage, quoted(operation.name) + " was withdrawn."));
+}
+
 bool Ledger::wait_done(Operation& operation, std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   if (operation.done || timeout.count() == 0) return operation.done;
-  operation.awaited = true;
+  if (operation.awaited_since == 0) operation.awaited_since = now();
   return completed_.wait_for(lock, timeout, [&] { return operation.done.load(); });
 }
 
-uint64_t Ledger::close() {
+bool Ledger::wait_for_notices(std::vector<Notice>& notices, std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  noticed_.wait_for(lock, timeout, [&] { return !notices_.empty() || ended_; });
+  notices = std::exchange(notices_, {});
+  return !notices.empty() || !ended_;
+}
+
+void Ledger::close() {
   const std::lock_guard lock(mutex_);
   if (!refusal_) refusal_.emplace(Cause::kUsage, "This rank has shut down.");
-  return collectives_;
 }
 
 void Ledger::close(const Failure& failure) {
   const std::lock_guard lock(mutex_);
   refusal_ = failure;
+  ended_ = true;
   for (const auto& [sequence, operation] : pending_) {
     operation->failure.emplace(
         failure.cause(),
         std::string(failure.what()) + " This rank was exchanging " + quoted(operation->name) + ".");
     operation->done = true;
+    give_notice(*operation, kEnded);
   }
   names_.clear();
   pending_.clear();
   completed_.notify_all();
+  noticed_.notify_all();
 }
 
-std::shared_ptr<Operation> Ledger::in_flight(const std::string& name) {
+std::shared_ptr<Operation> Ledger::in_flight(uint64_t group, const std::string& name) {
   const std::lock_guard lock(mutex_);
-  const auto found = names_.find(name);
+  const auto found = names_.find({group, name});
   return found != names_.end() ? found->second : nullptr;
 }
 
-std::string Ledger::last_submitted() {
+Testimony Ledger::testify(uint64_t group, const std::string& name) {
+  const double time = now();
   const std::lock_guard lock(mutex_);
-  return last_name_;
+  Testimony testimony;
+  testimony.calls = calls_[group];
+  testimony.idle = time - last_time_;
+  testimony.last_submitted = last_name_;
+  for (const auto& [sequence, operation] : pending_) {
+    if (is_collective(operation->signature.kind) && key_of(*operation) == Key{group, name}) {
+      testimony.submitted = true;
+      testimony.matched = operation->matched;
+    } else if (operation->signature.kind == Kind::kJoin && group == Group::kWholeJob) {
+      testimony.joined = true;
+    } else if (!operation->matched && operation->awaited_since != 0 &&
+               time - operation->awaited_since > kLastingWaitSeconds) {
+      testimony.waiting_for = operation->name;
+    }
+  }
+  return testimony;
 }
 
 std::shared_ptr<Operation> Ledger::oldest_unmatched() {

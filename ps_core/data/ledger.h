@@ -1,72 +1,84 @@
 // A rank's operations in flight. This is the state that callers' threads and the lanes share.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <string_view>
-#include <unordered_map>
 
-#include "ps_core/data/signature.h"
-#include "ps_core/failure.h"
+#include "ps_core/data/operation.h"
 
 namespace bps {
 
-struct Request {
-  std::string name;
-  Signature signature;
-  // The caller keeps both valid until the operation is done. They are the same, or do not overlap.
-  std::byte* input = nullptr;
-  std::byte* output = nullptr;
-  int64_t priority = 0;  // Higher goes first.
-  uint32_t server = 0;   // These two are for a put or a get.
-  uint64_t key = 0;
-};
+using Operations = std::vector<std::shared_ptr<Operation>>;
 
-struct Operation : Request {
-  explicit Operation(Request request) : Request(std::move(request)), bytes(signature.bytes()) {}
+// What a rank can tell about an operation that others wait for.
+struct Testimony {
+  bool submitted = false;
+  bool matched = false;  // The stall has ended meanwhile.
+  bool joined = false;   // It is not needed, having called join().
+  uint64_t calls = 0;    // Grows with each operation of that group, alike on all of its ranks.
+  double idle = 0;       // Seconds since it submitted anything.
+  std::string last_submitted;
+  std::string waiting_for;  // What it has been waiting for others to submit, if anything.
 
-  const size_t bytes;
-  uint64_t sequence = 0;
-  double submitted_at = 0;
-  std::atomic<bool> matched{false};  // Every rank has submitted it.
-  std::atomic<size_t> lanes_left{1};
-
-  // The ledger writes these under its lock. Anybody may read the failure once it is done.
-  std::optional<Failure> failure;
-  std::atomic<bool> done{false};
-  bool awaited = false;
+  template <typename Self>
+  static auto fields(Self& self) {
+    return std::tie(self.submitted, self.matched, self.joined, self.calls, self.idle,
+                    self.last_submitted, self.waiting_for);
+  }
 };
 
 class Ledger {
  public:
-  // Throws if the name is in flight, or if the ledger is closed.
-  std::shared_ptr<Operation> open(Request request);
-  void complete(Operation& operation, std::optional<Failure> failure = std::nullopt);
-  bool wait_done(Operation& operation, std::chrono::milliseconds timeout);
+  using Notice = std::pair<uint64_t, int64_t>;  // A ticket, and a piece of the output or kEnded.
+  static constexpr int64_t kEnded = -1;
 
-  // Refuses new operations from now on. Returns how many collective ones there have been.
-  uint64_t close();
+  // All or none. Throws if a name is in flight in its group, or if the ledger is closed.
+  void open(const Operations& operations);
+  void fill(Operation& operation, size_t offset, size_t size);  // That much output is final.
+  void complete(Operation& operation, std::optional<Failure> failure = std::nullopt);
+  void complete_withdrawn(Operation& operation);
+  bool wait_done(Operation& operation, std::chrono::milliseconds timeout);
+  // From now on its pieces, and its end, are noticed under this ticket, which is not 0.
+  void follow(Operation& operation, uint64_t ticket);
+  // False once no more can come.
+  bool wait_for_notices(std::vector<Notice>& notices, std::chrono::milliseconds timeout);
+
+  void close();  // Refuses new operations from now on.
   // Fails what is in flight too. No lane may be running.
   void close(const Failure& failure);
 
-  uint64_t collectives() const { return collectives_; }
-  std::shared_ptr<Operation> in_flight(const std::string& name);  // Or null.
-  std::string last_submitted();
+  std::shared_ptr<Operation> in_flight(uint64_t group, const std::string& name);  // Or null.
+  Testimony testify(uint64_t group, const std::string& name);
   std::shared_ptr<Operation> oldest_unmatched();
 
  private:
+  using Key = std::pair<uint64_t, std::string_view>;
+  struct KeyHash {
+    size_t operator()(const Key& key) const {
+      return key.first ^ std::hash<std::string_view>()(key.second);
+    }
+  };
+  static Key key_of(const Operation& operation) { return {operation.group->key(), operation.name}; }
+
+  void claim_names(const Operations& operations);
+  void count(const Operation& operation);
+  void give_notice(const Operation& operation, int64_t piece);
+
   std::mutex mutex_;
   std::condition_variable completed_;
+  std::condition_variable noticed_;
   std::map<uint64_t, std::shared_ptr<Operation>> pending_;
-  std::unordered_map<std::string_view, std::shared_ptr<Operation>> names_;
+  std::unordered_map<Key, std::shared_ptr<Operation>, KeyHash> names_;
+  std::vector<Notice> notices_;
+  std::unordered_map<uint64_t, uint64_t> calls_;  // By group.
   std::string last_name_;
+  double last_time_ = 0;
   uint64_t next_sequence_ = 0;
-  std::atomic<uint64_t> collectives_{0};
   std::optional<Failure> refusal_;
+  bool ended_ = false;
 };
 
 }  // namespace bps

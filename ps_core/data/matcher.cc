@@ -1,6 +1,7 @@
 #include "ps_core/data/matcher.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "ps_core/thread.h"
 #include "transports/wire.h"
@@ -8,160 +9,254 @@
 namespace bps {
 namespace {
 
-// Eager tensors bypass the window and wait in others' memory, so only this much may be out.
-constexpr size_t kEagerBudget = size_t{256} << 10;
-constexpr uint32_t kSmallestPlannedChunk = 8192;
 constexpr int kPlanCounterBits = 40;
 
-uint64_t hash_of(const std::string& name) {  // FNV-1a, with its high bits mixed down.
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const char character : name) hash = (hash ^ static_cast<uint8_t>(character)) * 0x100000001b3;
-  hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15;
-  return hash ^ hash >> 29;
-}
-
-DType dtype_of(const Signature& signature) {
-  return signature.type.dtype().value_or(DType::kUInt8);
+template <typename Meeting>
+auto find_guest(Meeting& meeting, uint32_t from, uint64_t token) {
+  return std::find_if(meeting.begin(), meeting.end(), [&](const auto& guest) {
+    return guest.from == from && guest.header.id == token;
+  });
 }
 
 }  // namespace
 
-uint32_t stripe_of(const Topology& topology, const std::string& name) {
-  return static_cast<uint32_t>(hash_of(name) % topology.stripes());
-}
-
-void Matcher::submit(std::shared_ptr<Operation> operation) {
-  const Signature& signature = operation->signature;
-  const size_t bytes = operation->bytes;
-  const bool eager = bytes <= pacer_.eager_bytes() && eager_bytes_ + bytes <= kEagerBudget;
-  const bool contributes = signature.kind != Kind::kBroadcast || signature.root == post_.rank;
-  const Offer offer{
-      operation->name, operation->priority, operation->sequence, eager, {{signature, post_.rank}}};
-  Header header{Message::kOffer};
-  header.id = operation->sequence;
-  const Buffer data(operation->input, eager && contributes ? bytes : 0, nullptr);
-  post_.mesh.send(post_.site.owner(stripe_of(post_.topology, offer.name)), header,
-                  Writer(offer).finish(post_.pool, data));
-  submitted_.emplace(header.id, Submitted{std::move(operation), eager ? bytes : 0});
-  if (eager) eager_bytes_ += bytes;
-}
-
-std::optional<Matcher::Meeting> Matcher::attend(Meetings& meetings, size_t contributors,
-                                                size_t contributor, const Asker& asker,
-                                                Buffer payload) {
-  Reader reader(std::move(payload));
-  const auto offer = reader.get<Offer>();
-  if (offer.opinions.empty()) throw Garbled();
-  const auto [entry, first] = meetings.try_emplace(offer.name);
-  Meeting& meeting = entry->second;
-  Offer& merged = meeting.merged;
-  if (first) {
-    merged = offer;
-    meeting.pieces.resize(contributors);
-  } else {
-    merged.priority = std::max(merged.priority, offer.priority);
-    merged.sequence = std::max(merged.sequence, offer.sequence);
-    for (const Opinion& opinion : offer.opinions) merge(merged.opinions, opinion);
-    merged.eager &= offer.eager && merged.opinions.size() == 1;
-  }
-  if (merged.eager) meeting.pieces[contributor] = reader.rest();
-  meeting.askers.push_back(asker);
-  if (meeting.askers.size() < contributors) return std::nullopt;
-  return std::move(meetings.extract(entry).mapped());
-}
-
 void Matcher::on_offer(uint32_t from, const Header& header, Buffer payload) {
-  auto meeting = attend(on_host_, post_.site.size(), post_.position_of(from), {from, header.id},
-                        std::move(payload));
-  if (!meeting) return;
-  const Offer& offer = meeting->merged;
-  const Signature& signature = offer.opinions[0].signature;
-  const Buffer partial =
-      offer.eager ? post_.reducer.on_host(signature.kind, dtype_of(signature), meeting->pieces)
-                  : Buffer();
-  if (post_.topology.hosts() == 1) return answer(*meeting, Message::kAnswer, partial);
-  const Site& home = post_.topology.sites()[(hash_of(offer.name) >> 32) % post_.topology.hosts()];
-  Header forward{Message::kHostOffer};
-  forward.id = next_token_++;
-  post_.mesh.send(home.owner(stripe_of(post_.topology, offer.name)), forward,
-                  Writer(offer).finish(post_.pool, partial));
-  forwarded_.emplace(forward.id, std::move(meeting->askers));
+  post_.expect_neighbour(from);
+  close_if_complete(on_host_, attend(on_host_, from, header, std::move(payload)));
 }
 
 void Matcher::on_host_offer(uint32_t from, const Header& header, Buffer payload) {
-  const auto meeting = attend(at_home_, post_.topology.hosts(), post_.host_of(from),
-                              {from, header.id}, std::move(payload));
-  if (!meeting) return;
-  const Signature& signature = meeting->merged.opinions[0].signature;
-  answer(*meeting, Message::kHostAnswer,
-         meeting->merged.eager
-             ? post_.reducer.across_hosts(signature.kind, dtype_of(signature), meeting->pieces)
-             : Buffer());
+  post_.expect_host(from);
+  close_if_complete(at_home_, attend(at_home_, from, header, std::move(payload)));
 }
 
-void Matcher::answer(const Meeting& meeting, Message message, const Buffer& result) {
-  const Offer& offer = meeting.merged;
-  Header header{message};
-  if (offer.eager) {
-    header.detail = kResult;
-    tell(meeting.askers, header, result);
-  } else if (offer.opinions.size() == 1) {
-    header.detail = kPlan;
-    tell(meeting.askers, header, Writer(make_plan(offer)).finish(post_.pool));
+Matcher::Meetings::iterator Matcher::attend(Level& level, uint32_t from, const Header& header,
+                                            Buffer payload) {
+  Reader reader(std::move(payload));
+  auto offer = reader.get<Offer>();
+  if (offer.opinions.empty()) throw Garbled();
+  const auto entry = level.open.try_emplace(offer.topic).first;
+  Buffer data = offer.eager ? reader.rest() : Buffer();
+  entry->second.push_back({from, header, std::move(offer), std::move(data)});
+  return entry;
+}
+
+void Matcher::close_if_complete(Level& level, Meetings::iterator entry) {
+  const auto offer = merged(level, entry->second);
+  if (!offer) return;
+  Meeting meeting = std::move(level.open.extract(entry).mapped());
+  const Buffer result = offer->eager ? combine(level, meeting, *offer) : Buffer();
+  if (&level == &at_home_) {
+    answer(meeting, Message::kHostAnswer, *offer, result);
+  } else if (Route::of(meeting[0].header).hosts == 1) {
+    answer(meeting, Message::kAnswer, *offer, result);
   } else {
-    header.detail = kMismatch;
-    tell(meeting.askers, header,
-         Writer(describe_mismatch(offer.name, offer.opinions)).finish(post_.pool));
+    forward(std::move(meeting), *offer, result);
   }
 }
 
-Plan Matcher::make_plan(const Offer& offer) {
-  Plan plan{uint64_t{post_.self} << kPlanCounterBits | plans_++, offer.priority, offer.sequence, 0,
-            balancer_.speeds(now())};
-  const std::vector<double> shares = shares_of_sum(post_.topology, plan.speeds);
-  plan.chunk_bytes = pacer_.chunk_bytes(*std::max_element(shares.begin(), shares.end()));
-  const Signature& signature = offer.opinions[0].signature;
-  if (post_.reducer.widens(signature.kind, dtype_of(signature))) {
+// Nothing, while somebody is missing.
+std::optional<Offer> Matcher::merged(const Level& level, const Meeting& meeting) const {
+  const Route route = Route::of(meeting[0].header);
+  std::vector<int32_t> absent;
+  if (meeting.size() < (&level == &on_host_ ? route.ranks_here : route.hosts) &&
+      !find_absent(level, meeting, absent)) {
+    return std::nullopt;
+  }
+  Offer offer = meeting[0].offer;
+  for (size_t i = 1; i < meeting.size(); ++i) offer.merge(meeting[i].offer);
+  offer.absent.insert(offer.absent.end(), absent.begin(), absent.end());
+  return offer;
+}
+
+// True if all who are missing have called join().
+bool Matcher::find_absent(const Level& level, const Meeting& meeting,
+                          std::vector<int32_t>& absent) const {
+  const Topic& topic = meeting[0].offer.topic;
+  if (topic.group != Group::kWholeJob || level.most_joins <= topic.joins) return false;
+  std::unordered_set<uint32_t> here;
+  for (const Guest& guest : meeting) here.insert(guest.from);
+  const bool ranks = &level == &on_host_;
+  const auto stripe =
+      static_cast<uint32_t>(hash_of(topic.group, topic.name) % post_.topology.stripes());
+  for (uint32_t i = 0; i < (ranks ? post_.site.size() : post_.topology.hosts()); ++i) {
+    const Site& site = ranks ? post_.site : post_.topology.sites()[i];
+    const uint32_t sender = ranks ? site.endpoint(i, post_.where.lane) : site.owner(stripe);
+    if (here.count(sender) != 0) continue;
+    const auto joins = level.joins.find(sender);
+    if (joins == level.joins.end() || joins->second <= topic.joins) return false;
+    const auto first = site.members.begin() + (ranks ? i : 0);
+    absent.insert(absent.end(), first, ranks ? first + 1 : site.members.end());
+  }
+  return true;
+}
+
+Buffer Matcher::combine(const Level& level, const Meeting& meeting, const Offer& offer) {
+  if (offer.signature().kind == Kind::kJoin) return meeting.back().data;  // The last one's rank.
+  if (offer.signature().kind == Kind::kAllGather) {
+    size_t size = 0;
+    for (const Guest& guest : meeting) size += guest.data.size();
+    if (size > kMaxPayload / 2) throw Garbled();
+    Buffer all = post_.pool.take(size);
+    std::byte* end = all.data();
+    for (const Guest& guest : meeting) end = std::copy_n(guest.data.data(), guest.data.size(), end);
+    return all;
+  }
+  const bool ranks = &level == &on_host_;
+  Pieces pieces;
+  pieces.reserve(meeting.size());
+  for (const Guest& guest : meeting) {
+    pieces.push_back({guest.from, guest.data, ranks ? 1 : Route::of(guest.header).ranks_here});
+  }
+  sort_by_sender(pieces);
+  return ranks ? post_.reducer.on_host(meeting[0].header, pieces)
+               : post_.reducer.across_hosts(meeting[0].header, pieces);
+}
+
+void Matcher::forward(Meeting meeting, const Offer& offer, const Buffer& partial) {
+  Header header = meeting[0].header.as(Message::kHostOffer);
+  header.id = next_token_++;
+  Route route = Route::of(header);
+  route.ranks_here = static_cast<uint32_t>(meeting.size());
+  route.write(header);
+  post_.mesh.send(route.meeting_point, header, Writer(offer).finish(post_.pool, partial));
+  forwarded_.emplace(header.id, std::move(meeting));
+}
+
+void Matcher::answer(const Meeting& meeting, Message message, const Offer& offer,
+                     const Buffer& result) {
+  const auto tell_all = [&](Verdict verdict, const Buffer& payload) {
+    for (const Guest& guest : meeting) tell(guest, message, verdict, payload);
+  };
+  const Kind kind = offer.signature().kind;
+  if (const std::string objection = offer.objection(); !objection.empty()) {
+    return tell_all(Verdict::kRefusal, Writer(objection).finish(post_.pool));
+  }
+  if (offer.eager) {
+    return tell_all(Verdict::kResult, kind == Kind::kAllGather
+                                          ? Writer(offer.blocks).finish(post_.pool, result)
+                                          : result);
+  }
+  Plan plan = make_plan(meeting, offer);
+  if (kind != Kind::kAllToAll) {
+    plan.blocks = offer.blocks;
+    return tell_all(Verdict::kPlan, Writer(plan).finish(post_.pool));
+  }
+  std::unordered_map<uint32_t, std::vector<Block>> by_host;
+  for (const Block& block : offer.blocks) {
+    if (static_cast<uint32_t>(block.to) >= post_.topology.ranks()) throw Garbled();
+    by_host[post_.topology.site_of(static_cast<uint32_t>(block.to))].push_back(block);
+  }
+  for (const Guest& guest : meeting) {
+    plan.blocks = by_host[post_.site_of(guest.from)];
+    tell(guest, message, Verdict::kPlan, Writer(plan).finish(post_.pool));
+  }
+}
+
+Plan Matcher::make_plan(const Meeting& meeting, const Offer& offer) {
+  Plan plan;
+  plan.id = uint64_t{post_.self} << kPlanCounterBits | plans_++;
+  plan.priority = offer.priority;
+  plan.sequence = offer.sequence;
+  plan.absent = offer.absent;
+  std::vector<uint32_t> hosts;
+  for (const Guest& guest : meeting) {
+    if (hosts.empty() || hosts[0] != post_.site_of(guest.from)) {
+      hosts.push_back(post_.site_of(guest.from));
+    }
+  }
+  const Kind kind = offer.signature().kind;
+  const size_t parts = kind == Kind::kBroadcast ? hosts.size() : offer.opinions[0].ranks;
+  double largest_share = 1.0 / static_cast<double>(std::max<size_t>(parts, 1));
+  if (kind == Kind::kAllReduce) {
+    plan.speeds = balancer_.speeds(now());
+    const std::vector<double> shares = shares_of_sum(post_.topology, hosts, plan.speeds);
+    largest_share = *std::max_element(shares.begin(), shares.end());
+  }
+  plan.chunk_bytes = pacer_.chunk_bytes(largest_share);
+  if (Reducer::widens(meeting[0].header)) {
     plan.chunk_bytes = std::min<uint32_t>(plan.chunk_bytes, kMaxPayload / kMaxWidening);
   }
   return plan;
 }
 
-void Matcher::tell(const std::vector<Asker>& askers, Header header, const Buffer& payload) {
-  for (const Asker& asker : askers) {
-    header.id = asker.token;
-    post_.mesh.send(asker.endpoint, header, payload);
-  }
+void Matcher::tell(const Guest& guest, Message message, Verdict verdict, Buffer payload) {
+  Header header{message};
+  header.id = guest.header.id;
+  header.detail = static_cast<uint8_t>(verdict);
+  post_.mesh.send(guest.from, header, std::move(payload));
 }
 
 void Matcher::on_host_answer(const Header& header, const Buffer& payload) {
-  const auto askers = forwarded_.extract(header.id);
-  if (askers.empty()) throw Garbled();
-  tell(askers.mapped(), header.as(Message::kAnswer), payload);
+  auto entry = forwarded_.extract(header.id);
+  if (entry.empty()) throw Garbled();
+  const auto verdict = static_cast<Verdict>(header.detail);
+  for (Guest& guest : entry.mapped()) {
+    if (verdict != Verdict::kWithdrawn || guest.leaving) {
+      tell(guest, Message::kAnswer, verdict, payload);
+    } else {
+      Meeting& reopened = on_host_.open[guest.offer.topic];
+      reopened.push_back(std::move(guest));
+    }
+  }
 }
 
-void Matcher::on_answer(const Header& header, Buffer payload) {
-  const auto submitted = submitted_.extract(header.id);
-  if (submitted.empty()) throw Garbled();
-  const std::shared_ptr<Operation>& operation = submitted.mapped().operation;
-  eager_bytes_ -= submitted.mapped().eager_bytes;
-  operation->matched = true;
-  if (header.detail == kResult) {
-    if (payload.size() != operation->bytes) throw Garbled();
-    if (!payload.empty()) std::memcpy(operation->output, payload.data(), payload.size());
-    post_.ledger.complete(*operation);
-  } else if (header.detail == kPlan) {
-    const auto plan = Reader(std::move(payload)).get<Plan>();
-    const size_t servers = post_.topology.sites().size() - post_.topology.hosts();
-    if (plan.chunk_bytes < kSmallestPlannedChunk || plan.chunk_bytes > kMaxPayload ||
-        (!plan.speeds.empty() && plan.speeds.size() != servers)) {
-      throw Garbled();
-    }
-    planned_(operation, plan);
-  } else {
-    const auto text = Reader(std::move(payload)).get<std::string>();
-    post_.ledger.complete(*operation, Failure(Cause::kMismatch, text));
+bool Matcher::leave(Level& level, const Topic& topic, uint32_t from, uint64_t token,
+                    Message answer) {
+  const auto entry = level.open.find(topic);
+  if (entry == level.open.end()) return false;
+  const auto guest = find_guest(entry->second, from, token);
+  if (guest == entry->second.end()) return false;
+  tell(*guest, answer, Verdict::kWithdrawn);
+  entry->second.erase(guest);
+  if (entry->second.empty()) level.open.erase(entry);
+  return true;
+}
+
+// Once the host's offer has gone to the home, only the home can say whether it is too late.
+void Matcher::on_withdrawal(uint32_t from, const Header& header, Buffer payload) {
+  if (leave(on_host_, Reader(payload).get<Topic>(), from, header.id, Message::kAnswer)) return;
+  for (auto& [token, meeting] : forwarded_) {
+    const auto guest = find_guest(meeting, from, header.id);
+    if (guest == meeting.end()) continue;
+    guest->leaving = true;
+    Header onward = header.as(Message::kHostWithdrawal);
+    onward.id = token;
+    return post_.mesh.send(Route::of(header).meeting_point, onward, std::move(payload));
   }
+}
+
+void Matcher::on_host_withdrawal(uint32_t from, const Header& header, Buffer payload) {
+  leave(at_home_, Reader(std::move(payload)).get<Topic>(), from, header.id, Message::kHostAnswer);
+}
+
+void Matcher::note_join(Level& level, uint32_t from, uint64_t joins) {
+  level.joins[from] = joins;
+  level.most_joins = std::max(level.most_joins, joins);
+  for (auto entry = level.open.begin(); entry != level.open.end();) {
+    close_if_complete(level, entry++);
+  }
+}
+
+void Matcher::on_joined(uint32_t from, const Header& header) {
+  post_.expect_neighbour(from);
+  note_join(on_host_, from, header.id);
+  const auto has_joined = [this](const auto& rank) { return rank.second > joins_of_host_; };
+  if (std::count_if(on_host_.joins.begin(), on_host_.joins.end(), has_joined) < post_.site.size()) {
+    return;
+  }
+  Header onward{Message::kHostJoined};
+  onward.id = ++joins_of_host_;
+  post_.mesh.send(post_.self, onward);
+  for (const uint32_t peer : post_.topology.peers_of(post_.self)) {
+    const uint32_t site = post_.site_of(peer);
+    if (site != post_.where.site && site < post_.topology.hosts()) post_.mesh.send(peer, onward);
+  }
+}
+
+void Matcher::on_host_joined(uint32_t from, const Header& header) {
+  post_.expect_host(from);
+  note_join(at_home_, from, header.id);
 }
 
 }  // namespace bps

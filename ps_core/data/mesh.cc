@@ -80,9 +80,11 @@ void Mesh::greet(Link& link, const Header& hello) {
 void Mesh::send(uint32_t endpoint, const Header& header, Buffer payload) {
   if (endpoint == self_) {
     to_self_.emplace_back(header, std::move(payload));
-  } else {
-    peers_.at(endpoint).link->send(header.label(), std::move(payload));
+    return;
   }
+  const auto peer = peers_.find(endpoint);
+  if (peer == peers_.end()) throw Garbled();  // A route that a peer gave leads nowhere.
+  peer->second.link->send(header.label(), std::move(payload));
 }
 
 bool Mesh::progress() {
@@ -112,7 +114,7 @@ void Mesh::on_message(Link& link, const Label& label, Buffer payload) {
   if (link.tag < 0) return greet(link, header);
   const auto from = static_cast<uint32_t>(link.tag);
   try {
-    if (header.kind > Kind::kGet || static_cast<size_t>(header.dtype) >= kDTypes) throw Garbled();
+    if (header.op > Op::kCopy || static_cast<size_t>(header.dtype) >= kDTypes) throw Garbled();
     if (header.message == Message::kPing) return send(from, header.as(Message::kPong));
     if (header.message == Message::kPong) return on_pong(from);
     handler_->on_message(from, header, std::move(payload));

@@ -20,14 +20,13 @@ struct Post {
   const int32_t rank = topology.member_at(self).rank;
   Reducer reducer{topology, pool};
 
-  // A sender's number among those who contribute at each level.
-  uint32_t position_of(uint32_t endpoint) const {
-    if (topology.endpoints()[endpoint].site != where.site) throw Garbled();
-    return topology.endpoints()[endpoint].position;
+  uint32_t site_of(uint32_t endpoint) const { return topology.endpoints()[endpoint].site; }
+  // Who may contribute at each level.
+  void expect_neighbour(uint32_t endpoint) const {
+    if (site_of(endpoint) != where.site) throw Garbled();
   }
-  uint32_t host_of(uint32_t endpoint) const {
-    if (topology.endpoints()[endpoint].site >= topology.hosts()) throw Garbled();
-    return topology.endpoints()[endpoint].site;
+  void expect_host(uint32_t endpoint) const {
+    if (site_of(endpoint) >= topology.hosts()) throw Garbled();
   }
 };
 

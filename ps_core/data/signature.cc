@@ -9,23 +9,38 @@ namespace bps {
 namespace {
 
 std::string operation_of(const Signature& signature) {
-  if (signature.kind == Kind::kBroadcast) {
-    return "a broadcast from rank " + std::to_string(signature.root);
+  constexpr std::array kOps{"a sum", "an average", "a minimum", "a maximum", "a product", "a copy"};
+  const std::string op = kOps.at(static_cast<size_t>(signature.op));
+  switch (signature.kind) {
+    case Kind::kReduceScatter:
+      return "a reducescatter of " + op +
+             (signature.splits.empty() ? "" : " into " + tuple_text(signature.splits) + " rows");
+    case Kind::kBroadcast:
+      return "a broadcast from rank " + std::to_string(signature.root);
+    case Kind::kAllGather:
+      return "an allgather";
+    case Kind::kAllToAll:
+      return "an alltoall";
+    case Kind::kJoin:
+      return "a join";
+    default:
+      return op;
   }
-  return signature.kind == Kind::kSum ? "a sum" : "an average";
 }
 
 std::string type_of(const Signature& signature) { return signature.type.name(); }
-
-std::string shape_of(const Signature& signature) {
-  std::string text;
-  for (const int64_t length : signature.shape) {
-    text += (text.empty() ? "" : ", ") + std::to_string(length);
-  }
-  return "(" + text + (signature.shape.size() == 1 ? ",)" : ")");
-}
+std::string shape_of(const Signature& signature) { return tuple_text(signature.shape); }
 
 }  // namespace
+
+std::string tuple_text(const std::vector<int64_t>& numbers) {
+  std::string text;
+  for (const int64_t number : numbers) {
+    text += text.empty() ? "" : ", ";
+    text += number == Signature::kAnyRows ? "any" : std::to_string(number);
+  }
+  return "(" + text + (numbers.size() == 1 ? ",)" : ")");
+}
 
 std::optional<DType> ElementType::dtype() const {
   if (code == kFloat && bits == 16) return DType::kFloat16;
@@ -58,10 +73,20 @@ std::string ElementType::name() const {
   }
 }
 
-size_t Signature::bytes() const {
+size_t Signature::row_bytes() const {
   size_t total = type.bits / 8U;
-  for (const int64_t length : shape) total *= static_cast<size_t>(length);
+  for (size_t i = 1; i < shape.size(); ++i) total *= static_cast<size_t>(shape[i]);
   return total;
+}
+
+size_t Signature::bytes() const {
+  return row_bytes() * (shape.empty() ? 1 : static_cast<size_t>(shape[0]));
+}
+
+int64_t Signature::rows_for(size_t member, size_t members) const {
+  if (!splits.empty()) return splits[member];
+  const auto rows = static_cast<size_t>(shape[0]);
+  return static_cast<int64_t>(rows / members + (member < rows % members ? 1 : 0));
 }
 
 void merge(std::vector<Opinion>& opinions, const Opinion& added) {

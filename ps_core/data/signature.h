@@ -10,12 +10,27 @@
 
 namespace bps {
 
-// A put or a get is between one rank and one server. The others take every rank.
-enum class Kind : uint8_t { kSum, kAverage, kBroadcast, kPut, kGet };
+// A put or a get is between one rank and one server. The others take every rank of a group.
+enum class Kind : uint8_t {
+  kAllReduce,
+  kReduceScatter,
+  kBroadcast,
+  kAllGather,
+  kAllToAll,
+  kJoin,
+  kPut,
+  kGet
+};
 
-constexpr bool is_collective(Kind kind) { return kind <= Kind::kBroadcast; }
+constexpr bool is_collective(Kind kind) { return kind <= Kind::kJoin; }
+constexpr bool reduces(Kind kind) { return kind <= Kind::kReduceScatter; }
+// Ranks may differ in their number of rows, so only the match tells the result's size.
+constexpr bool is_ragged(Kind kind) { return kind == Kind::kAllGather || kind == Kind::kAllToAll; }
 
-// Numbered as in DLPack. A broadcast takes any type; a sum takes those that have a DType.
+// How the pieces of a chunk become one. In a copy, only one rank has any.
+enum class Op : uint8_t { kSum, kAverage, kMin, kMax, kProduct, kCopy };
+
+// Numbered as in DLPack. A copy takes any type; a sum takes those that have a DType.
 struct ElementType {
   enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
   uint8_t code = kUInt;
@@ -26,18 +41,41 @@ struct ElementType {
 };
 
 struct Signature {
-  Kind kind = Kind::kSum;
+  static constexpr int64_t kAnyRows = -1;  // The first length, where the kind is ragged.
+
+  Kind kind = Kind::kAllReduce;
+  Op op = Op::kSum;
   ElementType type;
   int32_t root = 0;
   std::vector<int64_t> shape;
+  std::vector<int64_t> splits;  // The rows that a reduce-scatter gives each member, if not even.
 
   template <typename Self>
   static auto fields(Self& self) {
-    return std::tie(self.kind, self.type.code, self.type.bits, self.root, self.shape);
+    return std::tie(self.kind, self.op, self.type.code, self.type.bits, self.root, self.shape,
+                    self.splits);
   }
   bool operator==(const Signature& other) const { return fields(*this) == fields(other); }
 
-  size_t bytes() const;
+  DType dtype() const { return type.dtype().value_or(DType::kUInt8); }
+  size_t row_bytes() const;
+  size_t bytes() const;  // Unless it is ragged.
+  // In a reduce-scatter. Of an even split, the first members get the spare rows.
+  int64_t rows_for(size_t member, size_t members) const;
+};
+
+// Rows that one rank has for another, in a ragged operation.
+struct Block {
+  static constexpr int32_t kEverybody = -1;
+
+  int32_t from = 0;
+  int32_t to = kEverybody;
+  uint64_t rows = 0;
+
+  template <typename Self>
+  static auto fields(Self& self) {
+    return std::tie(self.from, self.to, self.rows);
+  }
 };
 
 // A signature, and who has it.
@@ -52,6 +90,7 @@ struct Opinion {
   }
 };
 
+std::string tuple_text(const std::vector<int64_t>& numbers);
 void merge(std::vector<Opinion>& opinions, const Opinion& added);
 std::string describe_mismatch(const std::string& name, std::vector<Opinion> opinions);
 

@@ -12,9 +12,9 @@ class TensorLease {
   TensorLease(Ledger& ledger, std::shared_ptr<Operation> operation)
       : state_(new State(ledger, std::move(operation))),
         input_(state_->operation->input, state_->operation->bytes, state_),
-        output_(state_->operation->output, state_->operation->bytes, state_) {}
+        output_(state_->operation->output, state_->operation->output_bytes, state_) {}
 
-  const Operation& operation() const { return *state_->operation; }
+  Operation& operation() const { return *state_->operation; }
   const Buffer& input() const { return input_; }
   const Buffer& output() const { return output_; }
   // Without this call the operation stays in flight, for the job's failure to end it.

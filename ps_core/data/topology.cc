@@ -42,6 +42,7 @@ void Topology::form_sites() {
     }
     const auto lanes = static_cast<uint32_t>(member.lanes.size());
     if (site == sites_.size()) sites_.emplace_back().lanes = lanes;
+    position_of_.push_back(sites_[site].size());
     sites_[site].members.push_back(index);
     sites_[site].lanes = std::min(sites_[site].lanes, lanes);
     site_of_.push_back(site);
@@ -70,9 +71,12 @@ void Topology::weigh_servers() {
 }
 
 uint32_t Topology::endpoint_of(uint32_t member, uint32_t lane) const {
-  const Site& site = sites_[site_of_[member]];
-  const auto found = std::find(site.members.begin(), site.members.end(), member);
-  return site.endpoint(static_cast<uint32_t>(found - site.members.begin()), lane);
+  return sites_[site_of_[member]].endpoint(position_of_[member], lane);
+}
+
+uint32_t Topology::stripe_of(uint32_t rank, uint64_t turn) const {
+  const uint32_t neighbours = sites_[site_of_[rank]].size();
+  return position_of_[rank] + neighbours * static_cast<uint32_t>(turn % (stripes_ / neighbours));
 }
 
 const Member& Topology::member_at(uint32_t endpoint) const {

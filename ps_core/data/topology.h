@@ -41,13 +41,14 @@ class Topology {
   uint32_t ranks() const { return ranks_; }
   uint32_t hosts() const { return hosts_; }  // The first sites. Servers follow.
   uint32_t stripes() const { return stripes_; }
-  bool has_shared_hosts() const { return ranks_ > hosts_; }
 
   const std::vector<Site>& sites() const { return sites_; }
   const std::vector<Endpoint>& endpoints() const { return endpoints_; }
   uint32_t site_of(uint32_t member) const { return site_of_[member]; }
   uint32_t endpoint_of(uint32_t member, uint32_t lane) const;
   const Member& member_at(uint32_t endpoint) const;
+  // One of the stripes that this rank is in charge of on its host.
+  uint32_t stripe_of(uint32_t rank, uint64_t turn) const;
 
   std::vector<uint32_t> peers_of(uint32_t endpoint) const;
   bool share_memory(uint32_t endpoint, uint32_t other) const;
@@ -62,7 +63,8 @@ class Topology {
   uint32_t hosts_ = 0;
   uint32_t stripes_ = 1;
   std::vector<Site> sites_;
-  std::vector<uint32_t> site_of_;
+  std::vector<uint32_t> site_of_;  // These two are by member.
+  std::vector<uint32_t> position_of_;
   std::vector<Endpoint> endpoints_;
 };
 

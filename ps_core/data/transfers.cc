@@ -3,38 +3,33 @@
 #include "ps_core/thread.h"
 
 namespace bps {
-namespace {
 
-void copy_into(const Buffer& output, const Buffer& result) {
-  if (result.size() != output.size()) throw Garbled();
-  if (result.data() != output.data()) std::memcpy(output.data(), result.data(), result.size());
-}
-
-}  // namespace
-
-void Transfers::start(std::shared_ptr<Operation> operation, const Plan& plan) {
-  const Signature& signature = operation->signature;
+void Transfers::start(const std::shared_ptr<Operation>& operation, const Plan& plan) {
   const Order order{~plan.priority, plan.sequence, plan.id};
-  Header header{Message::kPart, signature.kind, signature.type.dtype().value_or(DType::kUInt8)};
-  header.id = plan.id;
+  const bool loads_all_links = operation->signature.kind == Kind::kAllReduce &&
+                               operation->group->size() == post_.topology.ranks() &&
+                               plan.absent.empty();
   Transfer& transfer =
       transfers_
-          .emplace(order, Transfer{order, header, TensorLease(post_.ledger, std::move(operation)),
-                                   Layout(post_.topology, signature, plan)})
+          .emplace(order, Transfer{order, TensorLease(post_.ledger, operation),
+                                   Itinerary(post_.topology, post_.where, *operation, plan),
+                                   loads_all_links})
           .first->second;
-  skip_others_chunks(transfer);
-  if (transfer.next < transfer.layout.chunks()) unsent_.emplace(order, &transfer);
+  if (!transfer.itinerary.empty()) unsent_.emplace(order, &transfer);
   retire_if_done(transfer);
 }
 
-void Transfers::skip_others_chunks(Transfer& transfer) const {
-  for (; transfer.next < transfer.layout.chunks(); ++transfer.next) {
-    const Chunk chunk = transfer.layout.chunk(transfer.next);
-    if (chunk.size != 0 && post_.site.lane(chunk.stripe) == post_.where.lane) return;
-  }
+// An input that is still being written must be neither read nor overwritten.
+bool Transfers::is_supplied(const Transfer& transfer) {
+  const Operation& operation = transfer.tensors.operation();
+  const Leg& leg = transfer.itinerary.front();
+  if (leg.input != Leg::kNowhere) return leg.input + leg.size <= operation.supplied;
+  return operation.output != operation.input ||
+         std::min(leg.output + leg.size, operation.bytes) <= operation.supplied;
 }
 
 void Transfers::pump() {
+  window_full_ = false;
   if (unsent_.empty()) return;
   const double time = now();
   if (flights_.empty()) {
@@ -42,108 +37,93 @@ void Transfers::pump() {
     post_.mesh.recheck_round_trip();
   }
   const size_t window = pacer_.window(post_.mesh.round_trip());
-  while (!unsent_.empty()) {
-    Transfer& first = *unsent_.begin()->second;
+  for (auto next = unsent_.begin(); next != unsent_.end();) {
+    Transfer& transfer = *next->second;
+    if (!is_supplied(transfer)) {
+      ++next;
+      continue;
+    }
     // With less than two rounds in flight, some servers would wait.
-    const size_t least = 2 * first.layout.round_bytes() / post_.site.lanes;
-    const bool exempt = &first == &transfers_.begin()->second && first.in_flight == 0;
-    if (charged_ >= std::max(window, least) && !exempt) return;
-    send_next(first, time);
-    if (first.next == first.layout.chunks()) unsent_.erase(unsent_.begin());
+    const size_t least = 2 * transfer.itinerary.round_cost() / post_.site.lanes;
+    const bool exempt = &transfer == &transfers_.begin()->second && transfer.in_flight == 0;
+    window_full_ = charged_ >= std::max(window, least) && !exempt;
+    if (window_full_) return;
+    send_next(transfer, time);
+    if (transfer.itinerary.empty()) next = unsent_.erase(next);
   }
 }
 
 void Transfers::send_next(Transfer& transfer, double time) {
-  const Chunk chunk = transfer.layout.chunk(transfer.next);
-  Header header = transfer.header;
-  header.chunk = static_cast<uint32_t>(transfer.next++);
-  header.extra = chunk.stripe;
-  skip_others_chunks(transfer);
-  flights_.emplace(ChunkKey{header.id, header.chunk}, Flight{&transfer, chunk, time});
+  const Leg leg = transfer.itinerary.front();
+  transfer.itinerary.pop();
+  flights_.emplace(ChunkKey{leg.header.id, leg.header.chunk},
+                   Flight{&transfer, leg, transfer.sent++, time});
   ++transfer.in_flight;
   transfer.last_sent = time;
   if (transfer.charged == 0) charged_transfers_.emplace(transfer.order, &transfer);
-  transfer.charged += chunk.size;
-  charged_ += chunk.size;
-  // In a broadcast, the empty pieces of the others say that they are ready for the result.
-  const bool contributes =
-      header.kind != Kind::kBroadcast || transfer.tensors.operation().signature.root == post_.rank;
-  post_.mesh.send(post_.site.owner(chunk.stripe), header,
-                  transfer.tensors.input().slice(chunk.offset, contributes ? chunk.size : 0));
+  transfer.charged += leg.cost;
+  charged_ += leg.cost;
+  post_.mesh.send(leg.relay, leg.header, piece_for(transfer, leg));
 }
 
-ChunkMap<Transfers::Flight>::iterator Transfers::find(const Header& header) {
-  const auto found = flights_.find({header.id, header.chunk});
-  if (found == flights_.end()) throw Garbled();
-  return found;
+Buffer Transfers::piece_for(const Transfer& transfer, const Leg& leg) {
+  if (leg.input == Leg::kNowhere) return {};
+  const Operation& operation = transfer.tensors.operation();
+  if (leg.header.op == Op::kCopy && leg.output != Leg::kNowhere) {
+    operation.write_output(leg.output, leg.size, operation.input + leg.input);
+  }
+  if (operation.prescale == 1) return transfer.tensors.input().slice(leg.input, leg.size);
+  Buffer scaled = post_.pool.take(leg.size);
+  operation.read_input(leg.input, leg.size, scaled.data());
+  return scaled;
 }
 
 Buffer Transfers::output_for(const Header& header) const {
   const auto found = flights_.find({header.id, header.chunk});
   if (found == flights_.end()) return {};
-  const Flight& flight = found->second;
-  return flight.transfer->tensors.output().slice(flight.chunk.offset, flight.chunk.size);
-}
-
-void Transfers::on_part(uint32_t from, const Header& header, Buffer payload) {
-  const auto parts =
-      parts_.add({header.id, header.chunk}, post_.position_of(from), std::move(payload));
-  if (!parts) return;
-  const Flight& flight = find(header)->second;
-  const Header& own = flight.transfer->header;
-  const Buffer output = output_for(header);
-  Buffer partial = post_.reducer.on_host(own.kind, own.dtype, *parts, output);
-  if (post_.topology.hosts() == 1) {
-    Header result = header.as(Message::kResult);
-    result.extra = 0;
-    return on_result(result, partial);
-  }
-  // The root's host gets no data back, so it keeps the chunk now.
-  if (own.kind == Kind::kBroadcast && !partial.empty()) copy_into(output, partial);
-  post_.mesh.send(post_.topology.sites()[flight.chunk.site].owner(flight.chunk.stripe),
-                  header.as(Message::kPush), std::move(partial));
+  const Leg& leg = found->second.leg;
+  const TensorLease& tensors = found->second.transfer->tensors;
+  if (!Route::of(leg.header).wants_result || tensors.operation().postscale != 1) return {};
+  return tensors.output().slice(leg.output, leg.size);
 }
 
 void Transfers::on_result(const Header& header, const Buffer& payload) {
-  const auto found = find(header);
-  const Flight flight = found->second;
-  const Buffer output = output_for(header);
-  if (!payload.empty() || flight.transfer->header.kind != Kind::kBroadcast) {
-    copy_into(output, payload);
+  const auto entry = flights_.extract({header.id, header.chunk});
+  if (entry.empty()) throw Garbled();
+  const Flight& flight = entry.mapped();
+  const Leg& leg = flight.leg;
+  Operation& operation = flight.transfer->tensors.operation();
+  if (Route::of(leg.header).wants_result) {
+    if (payload.size() != leg.size) throw Garbled();
+    operation.write_output(leg.output, leg.size, payload.data());
   }
-  if (header.message == Message::kResult) share_result(header, flight, output);
-  flights_.erase(found);
+  if (leg.output != Leg::kNowhere) post_.ledger.fill(operation, leg.output, leg.size);
   settle(header, flight);
   retire_if_done(*flight.transfer);
 }
 
-void Transfers::share_result(const Header& header, const Flight& flight, const Buffer& result) {
-  const Signature& signature = flight.transfer->tensors.operation().signature;
-  for (uint32_t position = 0; position < post_.site.size(); ++position) {
-    if (position == post_.where.position) continue;
-    const bool has_it = signature.kind == Kind::kBroadcast &&
-                        post_.site.members[position] == static_cast<uint32_t>(signature.root);
-    post_.mesh.send(post_.site.endpoint(position, post_.where.lane),
-                    header.as(Message::kHostResult), has_it ? Buffer() : result);
-  }
-}
-
 void Transfers::settle(const Header& header, const Flight& flight) {
   Transfer& transfer = *flight.transfer;
+  const Leg& leg = flight.leg;
   --transfer.in_flight;
-  if (header.chunk >= transfer.charged_from) {
-    transfer.charged -= flight.chunk.size;
-    charged_ -= flight.chunk.size;
+  if (flight.number >= transfer.charged_from) {
+    transfer.charged -= leg.cost;
+    charged_ -= leg.cost;
     if (transfer.charged == 0) charged_transfers_.erase(transfer.order);
   }
   if (!unsent_.empty()) write_off_behind(flight);
 
+  // A chunk that stayed on this host says nothing about its link.
+  if (Route::of(leg.header).hosts == 1) return;
   const double time = now();
-  const Delivery delivery{flight.chunk.size,     flight.chunk.site,
-                          time - flight.sent_at, time - std::exchange(clock_, time),
-                          !unsent_.empty(),      static_cast<double>(header.extra) / 1e9};
+  const Delivery delivery{leg.cost,
+                          leg.site,
+                          time - flight.sent_at,
+                          time - std::exchange(clock_, time),
+                          window_full_,
+                          static_cast<double>(header.extra) / 1e9};
   pacer_.record(delivery, post_.mesh.round_trip());
-  if (transfer.header.kind != Kind::kBroadcast) balancer_.record(delivery, time);
+  if (transfer.loads_all_links) balancer_.record(delivery, time);
 }
 
 // Chunks that left before this one and are still out may be waiting for ranks that turned to the
@@ -157,13 +137,13 @@ void Transfers::write_off_behind(const Flight& flight) {
       continue;
     }
     charged_ -= std::exchange(behind.charged, 0);
-    behind.charged_from = behind.next;
+    behind.charged_from = behind.sent;
     it = charged_transfers_.erase(it);
   }
 }
 
 void Transfers::retire_if_done(Transfer& transfer) {
-  if (transfer.in_flight != 0 || transfer.next < transfer.layout.chunks()) return;
+  if (transfer.in_flight != 0 || !transfer.itinerary.empty()) return;
   transfer.tensors.finish();
   transfers_.erase(Order(transfer.order));
 }

@@ -1,5 +1,7 @@
 #include "ps_core/kernels/sum.h"
 
+#include "ps_core/kernels/integers.h"
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -26,6 +28,12 @@ const std::vector<SumKernel>& sum_kernels() {
     return found;
   }();
   return kernels;
+}
+
+void scale(DType dtype, const std::byte* input, std::byte* output, size_t bytes, double factor) {
+  Sum sum{dtype, &input, 1, output, bytes / size_of(dtype)};
+  sum.factor = factor;
+  (is_integer(dtype) ? scale_integers : sum_kernels().front().run)(sum);
 }
 
 }  // namespace bps

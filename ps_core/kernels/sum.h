@@ -1,5 +1,6 @@
-// Element-wise sums. Every kernel gives the same bits:
+// Element-wise sums, and their kin. Every kernel gives the same bits:
 //  - inputs are added in the order given, and the total is divided once;
+//  - a NaN wins a minimum or a maximum;
 //  - fp16 and bf16 are added and divided in fp32, then rounded to nearest even;
 //  - every NaN comes out as the positive quiet NaN, since processors differ in which they keep;
 //  - integers wrap around.
@@ -11,6 +12,8 @@
 
 namespace bps {
 
+enum class Fold : uint8_t { kAdd, kMin, kMax, kMultiply };
+
 struct Sum {
   DType dtype;
   const std::byte* const* inputs;  // No alignment is needed.
@@ -19,6 +22,8 @@ struct Sum {
   size_t elements;
   const float* weights = nullptr;  // A factor for each input. Only for fp16 and bf16.
   uint32_t divisor = 1;            // Only for floating-point types.
+  Fold fold = Fold::kAdd;
+  double factor = 1;  // Of the total, after the division. Only for floating-point types.
 };
 
 struct SumKernel {
@@ -28,6 +33,9 @@ struct SumKernel {
 
 // Those that this processor can run, fastest first.
 const std::vector<SumKernel>& sum_kernels();
+
+// `output` may be `input`. Integers are multiplied in fp64, rounded towards zero and clamped.
+void scale(DType dtype, const std::byte* input, std::byte* output, size_t bytes, double factor);
 
 void sum_portable(const Sum& sum);
 void sum_avx2(const Sum& sum);

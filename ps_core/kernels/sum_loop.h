@@ -32,16 +32,17 @@ struct Integers {
   using Total = Stored;
   static constexpr bool kWeighted = false;
   static Total widen(Stored stored) { return stored; }
-  static Stored finish(Total total, uint32_t /*divisor*/) { return total; }
+  static Stored finish(Total total, const Sum& /*sum*/) { return total; }
 };
 
 template <typename Isa, typename T>
 struct Floats : Integers<Isa, T> {
   using Total = Vector<T, Isa::kBytes>;
-  static Total finish(Total total, uint32_t divisor) {
-    const auto by = static_cast<T>(divisor);
+  static Total finish(Total total, const Sum& sum) {
+    const auto by = static_cast<T>(sum.divisor);
     // The reciprocal of a power of two is exact, and multiplying is much faster.
-    total = (divisor & (divisor - 1)) == 0 ? total * (1 / by) : total / by;
+    total = (sum.divisor & (sum.divisor - 1)) == 0 ? total * (1 / by) : total / by;
+    if (sum.factor != 1) total *= static_cast<T>(sum.factor);
     const Total nan = Total{} + static_cast<T>(__builtin_nan(""));
     return total == total ? total : nan;  // NOLINT(misc-redundant-expression)
   }
@@ -54,8 +55,8 @@ struct Halves {
   using Total = Vector<float, Isa::kBytes>;
   static constexpr bool kWeighted = true;
   static Total widen(Stored stored) { return Isa::widen_half(stored); }
-  static Stored finish(Total total, uint32_t divisor) {
-    return Isa::narrow_half(Floats<Isa, float>::finish(total, divisor));
+  static Stored finish(Total total, const Sum& sum) {
+    return Isa::narrow_half(Floats<Isa, float>::finish(total, sum));
   }
 };
 
@@ -67,14 +68,26 @@ struct BrainFloats : Halves<Isa> {
   static Total widen(Stored stored) {
     return bits_as<Total>(__builtin_convertvector(stored, Bits) << 16);
   }
-  static Stored finish(Total total, uint32_t divisor) {
-    const auto bits = bits_as<Bits>(Floats<Isa, float>::finish(total, divisor));
+  static Stored finish(Total total, const Sum& sum) {
+    const auto bits = bits_as<Bits>(Floats<Isa, float>::finish(total, sum));
     return __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Stored);
   }
 };
 
+template <Fold kFold, typename Total>
+__attribute__((always_inline)) inline Total fold(Total total, Total value) {
+  if constexpr (kFold == Fold::kAdd) {
+    return total + value;
+  } else if constexpr (kFold == Fold::kMultiply) {
+    return total * value;
+  } else {
+    const auto beaten = kFold == Fold::kMin ? value < total : value > total;
+    return (beaten | (value != value)) ? value : total;  // NOLINT(misc-redundant-expression)
+  }
+}
+
 // Sums kVectors vectors at `offset`, or only `bytes` of each.
-template <typename Format, size_t kVectors>
+template <typename Format, Fold kFold, size_t kVectors>
 __attribute__((always_inline)) inline void sum_block(const Sum& sum, size_t offset, size_t bytes) {
   using Stored = typename Format::Stored;
   typename Format::Total totals[kVectors];  // NOLINT(modernize-avoid-c-arrays)
@@ -92,48 +105,73 @@ __attribute__((always_inline)) inline void sum_block(const Sum& sum, size_t offs
       if constexpr (Format::kWeighted) {
         if (sum.weights != nullptr) value *= sum.weights[input];
       }
-      totals[v] = input == 0 ? value : totals[v] + value;
+      totals[v] = input == 0 ? value : fold<kFold>(totals[v], value);
     }
   } while (++input < sum.input_count);
 #pragma GCC unroll 4
   for (size_t v = 0; v < kVectors; ++v) {
-    const Stored stored = Format::finish(totals[v], sum.divisor);
+    const Stored stored = Format::finish(totals[v], sum);
     __builtin_memcpy(sum.output + offset + v * sizeof stored, &stored, bytes);
   }
 }
 
 // By value, so that the compiler knows that no store changes the description.
-template <typename Format>
+template <typename Format, Fold kFold>
 void sum_format(const Sum sum) {
   constexpr size_t kVector = sizeof(typename Format::Stored);
   const size_t bytes = sum.elements * sizeof(typename Format::Element);
   size_t offset = 0;
   for (; offset + 4 * kVector <= bytes; offset += 4 * kVector) {
-    sum_block<Format, 4>(sum, offset, kVector);
+    sum_block<Format, kFold, 4>(sum, offset, kVector);
   }
   for (; offset < bytes; offset += kVector) {
-    sum_block<Format, 1>(sum, offset, bytes - offset < kVector ? bytes - offset : kVector);
+    sum_block<Format, kFold, 1>(sum, offset, bytes - offset < kVector ? bytes - offset : kVector);
+  }
+}
+
+// Unsigned numbers wrap to the same bits as signed ones, and for them it is defined.
+template <typename Isa, Fold kFold, typename Signed, typename Unsigned>
+void sum_signed(const Sum& sum) {
+  if constexpr (kFold == Fold::kMin || kFold == Fold::kMax) {
+    sum_format<Integers<Isa, Signed>, kFold>(sum);
+  } else {
+    sum_format<Integers<Isa, Unsigned>, kFold>(sum);
+  }
+}
+
+template <typename Isa, Fold kFold>
+void sum_type(const Sum& sum) {
+  switch (sum.dtype) {
+    case DType::kFloat16:
+      return sum_format<Halves<Isa>, kFold>(sum);
+    case DType::kBFloat16:
+      return sum_format<BrainFloats<Isa>, kFold>(sum);
+    case DType::kFloat32:
+      return sum_format<Floats<Isa, float>, kFold>(sum);
+    case DType::kFloat64:
+      return sum_format<Floats<Isa, double>, kFold>(sum);
+    case DType::kInt8:
+      return sum_signed<Isa, kFold, int8_t, uint8_t>(sum);
+    case DType::kUInt8:
+      return sum_format<Integers<Isa, uint8_t>, kFold>(sum);
+    case DType::kInt32:
+      return sum_signed<Isa, kFold, int32_t, uint32_t>(sum);
+    case DType::kInt64:
+      return sum_signed<Isa, kFold, int64_t, uint64_t>(sum);
   }
 }
 
 template <typename Isa>
 void sum_with(const Sum& sum) {
-  switch (sum.dtype) {
-    case DType::kFloat16:
-      return sum_format<Halves<Isa>>(sum);
-    case DType::kBFloat16:
-      return sum_format<BrainFloats<Isa>>(sum);
-    case DType::kFloat32:
-      return sum_format<Floats<Isa, float>>(sum);
-    case DType::kFloat64:
-      return sum_format<Floats<Isa, double>>(sum);
-    case DType::kInt8:  // Unsigned addition wraps to the same bits, and is defined.
-    case DType::kUInt8:
-      return sum_format<Integers<Isa, uint8_t>>(sum);
-    case DType::kInt32:
-      return sum_format<Integers<Isa, uint32_t>>(sum);
-    case DType::kInt64:
-      return sum_format<Integers<Isa, uint64_t>>(sum);
+  switch (sum.fold) {
+    case Fold::kAdd:
+      return sum_type<Isa, Fold::kAdd>(sum);
+    case Fold::kMin:
+      return sum_type<Isa, Fold::kMin>(sum);
+    case Fold::kMax:
+      return sum_type<Isa, Fold::kMax>(sum);
+    case Fold::kMultiply:
+      return sum_type<Isa, Fold::kMultiply>(sum);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ps_core/data/balancer.h"
+#include "ps_core/data/group.h"
 #include "ps_core/data/layout.h"
 
 namespace bps {
@@ -27,7 +28,7 @@ Topology make_topology(const std::string& ranks, const std::string& servers, siz
 }
 
 void expect_shares(const Topology& topology, const std::vector<double>& wanted) {
-  const std::vector<double> shares = shares_of_sum(topology, {});
+  const std::vector<double> shares = shares_of_sum(topology, Group(topology).hosts(), {});
   ASSERT_EQ(shares.size(), wanted.size());
   for (size_t i = 0; i < shares.size(); ++i) EXPECT_NEAR(shares[i], wanted[i], 1e-12) << i;
 }
@@ -39,6 +40,13 @@ TEST(Shares, FollowTheFormulaFromWhereServersRun) {
   expect_shares(make_topology("ab", "ab"), {0.5, 0.5, 0, 0});
   expect_shares(make_topology("ab", "wxyz"), {0, 0, 0.25, 0.25, 0.25, 0.25});
   expect_shares(make_topology("aa", "x"), {1, 0});
+}
+
+TEST(Shares, AGroupOnHalfOfTheHostsCountsOnHalfOfTheSpares) {
+  const std::vector<double> shares =
+      shares_of_sum(make_topology("abcdefgh", "wxyz"), {1, 3, 5, 7}, {});
+  const std::vector<double> wanted{0, 0.1, 0, 0.1, 0, 0.1, 0, 0.1, 0.15, 0.15, 0.15, 0.15};
+  for (size_t i = 0; i < wanted.size(); ++i) EXPECT_NEAR(shares.at(i), wanted[i], 1e-12) << i;
 }
 
 TEST(Topology, LinksAreMutualAndReachEveryCounterpart) {
@@ -59,17 +67,15 @@ TEST(Topology, LinksAreMutualAndReachEveryCounterpart) {
   }
 }
 
-Signature bytes_long(size_t bytes) { return {Kind::kSum, {}, 0, {static_cast<int64_t>(bytes)}}; }
-
 TEST(Layout, CoversTheTensorWithinTheChunkSizeAndByShare) {
   const Topology topology = make_topology("aabcd", "xy");
-  const std::vector<double> shares = shares_of_sum(topology, {});
+  const std::vector<double> shares = shares_of_sum(topology, Group(topology).hosts(), {});
   for (const size_t bytes : {1UL, 65UL, 9000UL, 24577UL, 1000003UL, (5UL << 30) + 1}) {
     for (const uint32_t chunk_bytes : {8192U, 524288U}) {
       std::vector<double> served(shares.size());
       const uint64_t operations = bytes < 1000000 ? 500 : 1;
       for (uint64_t id = 0; id < operations; ++id) {
-        const Layout layout(topology, bytes_long(bytes), {id, 0, 0, chunk_bytes, {}});
+        const Layout layout(bytes, shares, id, chunk_bytes);
         size_t covered = 0;
         for (size_t i = 0; i < layout.chunks(); ++i) {
           const Chunk chunk = layout.chunk(i);
@@ -125,7 +131,7 @@ class Links {
     const double n = topology_.hosts();
     double seconds = 0;
     for (int i = 0; i < operations; ++i) {
-      const auto shares = shares_of_sum(topology_, balancer_.speeds(time_));
+      const auto shares = shares_of_sum(topology_, Group(topology_).hosts(), balancer_.speeds(time_));
       std::vector<double> busy(shares.size(), (1 + (n - 2) * shares[0]) / host_speed);
       for (size_t spare = 0; spare < spares.size(); ++spare) {
         busy[topology_.hosts() + spare] = n * shares[topology_.hosts() + spare] / spares[spare];

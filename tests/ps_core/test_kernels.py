@@ -1,5 +1,6 @@
 """Every kernel must give NumPy's bits, on random bit patterns and on all 16-bit values."""
 
+import functools
 import platform
 import subprocess
 from pathlib import Path
@@ -12,17 +13,27 @@ TYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 TYPES += [np.int8, np.uint8, np.int32, np.int64]
 
 
-def expected(inputs, divisor, weights):
+def least(total, term):
+    """Of two zeros the first stays, where np.minimum leaves the choice to the processor."""
+    return np.where((term < total) | (term != term), term, total)
+
+
+def greatest(total, term):
+    return np.where((term > total) | (term != term), term, total)
+
+
+FOLDS = [np.add, least, greatest, np.multiply]
+
+
+def expected(inputs, divisor, weights, fold=np.add):
     dtype = inputs.dtype
     if dtype.kind in "iu":
-        return inputs.sum(axis=0, dtype=dtype)
+        return functools.reduce(fold, inputs)
     with np.errstate(all="ignore"):
         terms = inputs.astype(np.float32) if dtype.itemsize == 2 else inputs
         if len(weights):
             terms = terms * weights[:, None]
-        total = terms[0]
-        for term in terms[1:]:
-            total = total + term
+        total = functools.reduce(fold, terms)
         total = total / total.dtype.type(divisor)
         return np.where(np.isnan(total), total.dtype.type(np.nan), total).astype(dtype)
 
@@ -38,6 +49,8 @@ def cases():
                 for values in (noise, ordinary.astype(dtype) if is_float else noise[::-1]):
                     inputs = values.reshape(count, elements)
                     yield inputs, count if is_float else 1, np.zeros(0, np.float32)
+                    for fold in FOLDS[1:]:
+                        yield inputs, 1, np.zeros(0, np.float32), fold
                     if dtype.itemsize == 2:
                         yield inputs, 7, random.integers(1, 9, count).astype(np.float32)
         if dtype.itemsize == 2:
@@ -51,10 +64,11 @@ def check(command, directory):
     """Returns the names of the kernels that ran."""
     wanted = []
     with (directory / "cases").open("wb") as file:
-        for inputs, divisor, weights in cases():
+        for inputs, divisor, weights, *fold in cases():
             head = [TYPES.index(inputs.dtype), *inputs.shape, divisor, len(weights)]
+            head.append(FOLDS.index(*fold) if fold else 0)
             file.write(np.array(head, np.uint32).tobytes() + weights.tobytes() + inputs.tobytes())
-            wanted.append((head, expected(inputs, divisor, weights).tobytes()))
+            wanted.append((head, expected(inputs, divisor, weights, *fold).tobytes()))
     names = subprocess.check_output([*command, "cases"], cwd=directory, text=True, timeout=200)
     for name in names.split():
         with (directory / name).open("rb") as results:

@@ -19,9 +19,9 @@ def one_broadcast():
     assert (tensor == 1).all()
 
 
-def traffic(lab, function, ranks, server_hosts):
+def traffic(lab, function, ranks, server_hosts, *arguments):
     """Sent and received on each link, in tensors."""
-    program = Program(function)
+    program = Program(function, *arguments)
     with Job(len(ranks), len(server_hosts), lab) as job:
         job.start_all(program.command, ranks, server_hosts).succeed()
     return np.array([lab.traffic(host) for host in range(lab.hosts)]) / SIZE
@@ -47,6 +47,40 @@ def test_links_carry_what_the_model_says(netlab, ranks, server_hosts, loads):
 def test_a_broadcast_crosses_each_link_once(netlab):
     wanted = [[1, 0], [0.5, 1], [0.5, 1], [0, 0]]
     np.testing.assert_allclose(traffic(netlab(4), one_broadcast, [2, 1, 2], [3]), wanted, atol=0.06)
+
+
+def one_collective(kind):
+    rank, quarter = bps.rank(), np.ones(SIZE // 4, np.uint8)
+    if kind == "allgather":
+        bps.allgather(quarter)
+    elif kind == "lopsided allgather":
+        bps.allgather(np.ones(SIZE * (rank == 0), np.uint8))
+    elif kind == "reducescatter":
+        bps.reducescatter(np.ones(SIZE, np.uint8), op=bps.Max)
+    elif kind == "alltoall":
+        bps.alltoall(np.ones(SIZE, np.uint8))
+    elif kind == "to the next":
+        bps.alltoall(quarter, [len(quarter) * (other == (rank + 1) % 4) for other in range(4)])
+    elif rank % 2:
+        bps.allreduce(np.ones(SIZE, np.uint8), process_set=bps.ProcessSet([1, 3]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "loads"),
+    [
+        ("allgather", [1] * 4, [[0.75, 0.75]] * 4),
+        ("allgather", [3, 1], [[0.75, 0.25], [0.25, 0.75]]),
+        ("lopsided allgather", [1] * 4, [[1, 0], *[[2 / 3, 1]] * 3]),
+        ("reducescatter", [1] * 4, [[0.75, 0.75]] * 4),
+        ("reducescatter", [3, 1], [[0.25, 0.75], [0.75, 0.25]]),
+        ("alltoall", [1] * 4, [[0.75, 0.75]] * 4),
+        ("to the next", [2, 1, 1], [[0.25, 0.25]] * 3),
+        ("a process set", [1] * 4, [[0, 0], [1, 1]] * 2),
+    ],
+)
+def test_a_collective_moves_only_the_bytes_that_it_needs(netlab, kind, ranks, loads):
+    measured = traffic(netlab(len(ranks)), one_collective, ranks, [], kind)
+    np.testing.assert_allclose(measured, loads, atol=0.06)
 
 
 def sums_of_noise():

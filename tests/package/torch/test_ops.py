@@ -1,6 +1,7 @@
 import jobs
 import pytest
 import torch
+from devices import DEVICES
 
 import byteps_like
 import byteps_like.torch as bps
@@ -57,12 +58,71 @@ def every_form(device):
             bps.push_pull(bad, name="bad")
 
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_every_form_of_push_pull(device):
     jobs.run(every_form, device)
+
+
+def tensor_of(rank, rows, device):
+    """With ties and zeros, where a minimum's and a product's gradients take care."""
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(-1, 3, (rows, 4), generator=generator).to(device, torch.float64)
+
+
+def collectives_and_their_gradients(device):
+    """One process computes every rank's result, and differentiates the sum of their losses."""
+    for ranks in (bps.global_process_set, bps.ProcessSet([0, 2] if bps.rank() != 1 else [1])):
+        own, size, root = ranks.rank(), ranks.size(), ranks.ranks[-1]
+        scaled = {"prescale_factor": -2, "postscale_factor": 0.25}
+        folds = {bps.Sum: torch.sum, bps.Average: torch.mean, bps.Product: torch.prod}
+        folds |= {bps.Min: torch.amin, bps.Max: torch.amax}
+        cases = [
+            (bps.broadcast, {"root_rank": root}, lambda each, r: each[-1]),
+            (bps.allgather, {}, lambda each, r: torch.cat(each)),
+            (bps.alltoall, {}, lambda each, r: torch.cat([x.chunk(len(each))[r] for x in each])),
+        ]
+        for op, fold in folds.items():
+
+            def whole(each, _, fold=fold):
+                return fold(torch.stack(each) * -2, 0) / 4
+
+            def part(each, r, whole=whole):
+                return whole(each, r).tensor_split(len(each))[r]
+
+            cases += [(bps.allreduce, {"op": op, **scaled}, whole)]
+            cases += [(bps.reducescatter, {"op": op, **scaled}, part)]
+        for rows in (6, 6000):
+            for call, options, expected in cases:
+                lengths = [rows + r * (call == bps.allgather) for r in range(size)]
+                each = [tensor_of(*pair, device).requires_grad_() for pair in enumerate(lengths)]
+                results = [expected(each, r) for r in range(size)]
+                sum((result * (r + 1)).sin().sum() for r, result in enumerate(results)).backward()
+                leaf = each[own].detach().clone().requires_grad_()
+                result = call(leaf, process_set=ranks, **options)
+                torch.testing.assert_close(result, results[own])
+                result.mul_(own + 1).sin().sum().backward()
+                wanted = torch.zeros_like(leaf) if each[own].grad is None else each[own].grad
+                torch.testing.assert_close(leaf.grad, wanted)
+
+    rank = bps.rank()
+    leaves = [torch.ones(n, device=device, requires_grad=n > 1) for n in (1, 2, 3)]
+    results = bps.grouped_allreduce(leaves, op=bps.Sum, compression=bps.Compression.fp16)
+    (results[1].sum() * rank).backward()
+    assert [leaf.grad.tolist() for leaf in leaves[1:]] == [[3, 3], [0, 0, 0]]
+    sent = torch.full((3 * rank,), float(rank), device=device, requires_grad=True)
+    received, splits = bps.alltoall(sent, torch.tensor([rank] * 3, device=device))
+    (received.sum() * rank).backward()
+    assert (received.tolist(), splits.tolist()) == ([1, 2, 2], [0, 1, 2])
+    assert sent.grad.tolist() == sorted([0, 1, 2] * rank)
+    sparse = torch.eye(3, device=device)[rank].to_sparse()
+    assert bps.sparse_allreduce_async(sparse, "s", bps.Sum)().to_dense().tolist() == [1] * 3
+    assert bps.allgather(torch.ones(0, 2, device=device)).shape == (0, 2)
+    assert bps.allgather(torch.tensor(rank == 1, device=device)).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_collectives_and_their_gradients(device):
+    jobs.run(collectives_and_their_gradients, device, ranks=[2, 1])
 
 
 class Ranked(torch.utils.data.Dataset):

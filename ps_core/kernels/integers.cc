@@ -1,6 +1,7 @@
-#include "ps_core/kernels/integer_average.h"
+#include "ps_core/kernels/integers.h"
 
 #include <cstring>
+#include <limits>
 
 namespace bps {
 namespace {
@@ -36,7 +37,24 @@ void add_and_divide(const Sum& sum, Wide divisor) {
   }
 }
 
+template <typename T>
+T clamped(double value) {
+  using Limits = std::numeric_limits<T>;
+  if (value >= static_cast<double>(Limits::max())) return Limits::max();
+  return value > static_cast<double>(Limits::min()) ? static_cast<T>(value) : Limits::min();
+}
+
 }  // namespace
+
+void scale_integers(const Sum& sum) {
+  with_types(sum.dtype, [&](auto value, auto /*wide*/) {
+    for (size_t i = 0; i < sum.elements; ++i) {
+      std::memcpy(&value, sum.inputs[0] + i * sizeof value, sizeof value);
+      value = clamped<decltype(value)>(static_cast<double>(value) * sum.factor);
+      std::memcpy(sum.output + i * sizeof value, &value, sizeof value);
+    }
+  });
+}
 
 size_t wide_size_of(DType dtype) {
   return with_types(dtype, [](auto /*narrow*/, auto wide) { return sizeof wide; });

@@ -1,4 +1,5 @@
-// Exact integer averages, rounded down. The total is kept in a wider type, so it cannot overflow.
+// What the vector kernels leave out for integers: factors, and exact averages, rounded down.
+// The total of an average is kept in a wider type, so it cannot overflow.
 #pragma once
 
 #include "ps_core/kernels/sum.h"
@@ -11,5 +12,7 @@ size_t wide_size_of(DType dtype);
 void sum_widening(const Sum& sum);
 // Divides the total by `sum.divisor`. The output is of `sum.dtype`.
 void average_integers(const Sum& sum, bool wide_inputs);
+// Multiplies the first input by `sum.factor`.
+void scale_integers(const Sum& sum);
 
 }  // namespace bps

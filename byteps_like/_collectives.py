@@ -1,0 +1,457 @@
+"""The calls on tensors, written once. A plugin says how its tensors reach the core."""
+
+from __future__ import annotations
+
+import abc
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from ._errors import UsageAssertionError, UsageError
+from ._operations import (
+    Call,
+    Exchange,
+    Kind,
+    Op,
+    Operation,
+    handle_for,
+    start,
+    start_named,
+    whole_number,
+)
+from ._process_sets import ProcessSet
+from ._process_sets import global_process_set as everybody
+
+T = TypeVar("T")
+
+Average, Sum, Min, Max, Product, Adasum = "Average", "Sum", "Min", "Max", "Product", "Adasum"
+_OPS = {Average: Op.AVERAGE, Sum: Op.SUM, Min: Op.MIN, Max: Op.MAX, Product: Op.PRODUCT}
+_RESHAPING = (Kind.ALLGATHER, Kind.ALLTOALL, Kind.REDUCESCATTER)
+_only = operator.itemgetter(0)
+
+
+class Compressor(Protocol[T]):
+    def compress(self, tensor: T, /) -> tuple[T, Any]:
+        """Return the tensor to send, and whatever `decompress` needs."""
+
+    def decompress(self, tensor: T, ctx: Any, /) -> T: ...
+
+
+def op_named(op: str | None, average: bool | None = None) -> Op:
+    if op is None:
+        return Op.SUM if average is not None and not average else Op.AVERAGE
+    if average is not None:
+        raise UsageError("Give op or average, not both.")
+    if op == Adasum:
+        raise UsageError("Adasum is not supported. Use Average, and scale the learning rate.")
+    if not isinstance(op, str) or op not in _OPS:
+        raise UsageError(f"op must be one of {', '.join(_OPS)}, not {op!r}.")
+    return _OPS[op]
+
+
+def _sum(
+    average: bool | None, op: str | None, prescale: float, postscale: float, ranks: ProcessSet
+) -> Call:
+    return Call(Kind.ALLREDUCE, ranks, op_named(op, average), 0, 0, prescale, postscale)
+
+
+def _push_pull(average: bool, priority: int) -> Call:
+    return Call(Kind.ALLREDUCE, everybody, Op.AVERAGE if average else Op.SUM, 0, priority)
+
+
+def _scatter(op: str, ranks: ProcessSet, prescale: float, postscale: float) -> Call:
+    return Call(Kind.REDUCESCATTER, ranks, op_named(op), 0, 0, prescale, postscale)
+
+
+def _alltoall(splits: Any, ranks: ProcessSet) -> Call:
+    splits = splits.tolist() if hasattr(splits, "tolist") else splits
+    if not isinstance(splits, Iterable | None):
+        raise UsageError(f"splits must be a list of whole numbers, not {splits!r}.")
+    rows = [whole_number(split, "Each of the splits", 64) for split in splits or ()]
+    if splits is not None and not rows:
+        raise UsageError("There are no splits in the list. Give one for each rank, or None.")
+    return Call(Kind.ALLTOALL, ranks, splits=rows)
+
+
+class Several(list[T]):
+    """The tensors of a grouped call, whose names get their numbers."""
+
+    def __init__(self, tensors: Iterable[T]) -> None:
+        if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
+            raise UsageError(f"tensors must be a list, not {type(tensors).__name__}.")
+        super().__init__(tensors)
+
+
+class Collectives(abc.ABC, Generic[T]):
+    """Leave a tensor alone until its operation has ended. A trailing _ means in place."""
+
+    @abc.abstractmethod
+    def in_place(self, tensor: T, name: str) -> Exchange: ...
+
+    @abc.abstractmethod
+    def out_of_place(self, tensor: T, name: str) -> Exchange: ...
+
+    @abc.abstractmethod
+    def reshaped(self, tensor: T, name: str) -> Exchange:
+        """For a result with another number of rows."""
+
+    @abc.abstractmethod
+    def accept(self, tensor: Any, name: str) -> T:
+        """The tensor as a compressor takes it."""
+
+    @abc.abstractmethod
+    def lengths(self, rows: list[int]) -> T: ...
+
+    def begin(
+        self, call: Call, name: str | None, tensors: Sequence[T], in_place: bool = False
+    ) -> tuple[Operation, str]:
+        stage = self.reshaped if call.kind in _RESHAPING else self.out_of_place
+        stage = self.in_place if in_place else stage
+
+        def prepare(name: str) -> dict[str, Exchange]:
+            if not isinstance(tensors, Several):
+                return {name: stage(tensors[0], name)}
+            return {f"{name}.{i}": stage(one, f"{name}.{i}") for i, one in enumerate(tensors)}
+
+        return start_named(call, name, prepare)
+
+    def run(self, call: Call, name: str | None, tensors: Sequence[T]) -> tuple[list[T], Operation]:
+        """A plugin overrides this to make the waiting calls differentiable."""
+        operation, _ = self.begin(call, name, tensors)
+        return operation.wait(), operation
+
+    def _handle(self, call: Call, name: str | None, tensors: Sequence[T], in_place: bool) -> int:
+        shape: Callable[[list[Any]], Any] = list if isinstance(tensors, Several) else _only
+        return handle_for(self.begin(call, name, tensors, in_place)[0], shape)
+
+    def _overwrite(self, call: Call, name: str | None, tensors: Sequence[T]) -> list[T]:
+        return self.begin(call, name, tensors, True)[0].wait()
+
+    def _compressed(
+        self, call: Call, name: str | None, tensors: list[T], compression: Compressor[T] | None
+    ) -> list[T]:
+        if compression is None:
+            return self.run(call, name, tensors)[0]
+        packed = [compression.compress(self.accept(one, name or "tensor")) for one in tensors]
+        results, _ = self.run(call, name, type(tensors)(map(_only, packed)))
+        pairs = zip(results, packed, strict=True)
+        return [compression.decompress(result, context) for result, (_, context) in pairs]
+
+    def push_pull(
+        self,
+        tensor: T,
+        average: bool = True,
+        name: str | None = None,
+        version: int = 0,
+        priority: int = 0,
+        compression: Compressor[T] | None = None,
+    ) -> T:
+        """Return the average or the sum over all ranks of their `tensor` of this name."""
+        if name is None:
+            raise UsageAssertionError("push_pull needs name=..., by which the ranks match tensors.")
+        return self._compressed(_push_pull(average, priority), name, [tensor], compression)[0]
+
+    def push_pull_async(
+        self,
+        tensor: T,
+        average: bool = True,
+        name: str | None = None,
+        version: int = 0,
+        priority: int = 0,
+    ) -> int:
+        """Start to average or sum. `synchronize(handle)` returns a new tensor."""
+        return self._handle(_push_pull(average, priority), name, [tensor], False)
+
+    def push_pull_inplace(
+        self,
+        tensor: T,
+        average: bool = True,
+        name: str | None = None,
+        version: int = 0,
+        priority: int = 0,
+    ) -> T:
+        """Average or sum `tensor` in place, and return it."""
+        return self._overwrite(_push_pull(average, priority), name, [tensor])[0]
+
+    def push_pull_async_inplace(
+        self,
+        tensor: T,
+        average: bool = True,
+        name: str | None = None,
+        version: int = 0,
+        priority: int = 0,
+    ) -> int:
+        """Start to average or sum in place, and return a handle. A higher `priority` goes first."""
+        return self._handle(_push_pull(average, priority), name, [tensor], True)
+
+    def allreduce(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Compressor[T] | None = None,
+        op: str | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everybody,
+    ) -> T:
+        """Return the ranks' tensors combined by `op`, by default their average."""
+        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        return self._compressed(call, name, [tensor], compression)[0]
+
+    def allreduce_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: str | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everybody,
+    ) -> T:
+        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        return self._overwrite(call, name, [tensor])[0]
+
+    def allreduce_async(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: str | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everybody,
+    ) -> int:
+        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        return self._handle(call, name, [tensor], False)
+
+    def allreduce_async_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: str | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everybody,
+    ) -> int:
+        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        return self._handle(call, name, [tensor], True)
+
+    def allgather(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = everybody
+    ) -> T:
+        """Return the ranks' tensors, joined along dimension 0. Its length may differ."""
+        return self.run(Call(Kind.ALLGATHER, process_set), name, [tensor])[0][0]
+
+    def allgather_async(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = everybody
+    ) -> int:
+        return self._handle(Call(Kind.ALLGATHER, process_set), name, [tensor], False)
+
+    def reducescatter(
+        self,
+        tensor: T,
+        name: str | None = None,
+        compression: Compressor[T] | None = None,
+        op: str = Average,
+        process_set: ProcessSet = everybody,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """Return this rank's rows of what `allreduce` would. Low ranks get the spare rows."""
+        call = _scatter(op, process_set, prescale_factor, postscale_factor)
+        return self._compressed(call, name, [tensor], compression)[0]
+
+    def reducescatter_async(
+        self,
+        tensor: T,
+        name: str | None = None,
+        op: str = Average,
+        process_set: ProcessSet = everybody,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        call = _scatter(op, process_set, prescale_factor, postscale_factor)
+        return self._handle(call, name, [tensor], False)
+
+    def grouped_allreduce(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Compressor[T] | None = None,
+        op: str | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everybody,
+    ) -> list[T]:
+        """As `allreduce`, for a list of tensors that leave together."""
+        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        return self._compressed(call, name, Several(tensors), compression)
+
+    def grouped_allreduce_(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: str | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everybody,
+    ) -> list[T]:
+        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        return self._overwrite(call, name, Several(tensors))
+
+    def grouped_allreduce_async(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: str | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everybody,
+    ) -> int:
+        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        return self._handle(call, name, Several(tensors), False)
+
+    def grouped_allreduce_async_(
+        self,
+        tensors: Iterable[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: str | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everybody,
+    ) -> int:
+        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        return self._handle(call, name, Several(tensors), True)
+
+    def grouped_allgather(
+        self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everybody
+    ) -> list[T]:
+        return self.run(Call(Kind.ALLGATHER, process_set), name, Several(tensors))[0]
+
+    def grouped_allgather_async(
+        self, tensors: Iterable[T], name: str | None = None, process_set: ProcessSet = everybody
+    ) -> int:
+        return self._handle(Call(Kind.ALLGATHER, process_set), name, Several(tensors), False)
+
+    def grouped_reducescatter(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        compression: Compressor[T] | None = None,
+        op: str = Average,
+        process_set: ProcessSet = everybody,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[T]:
+        call = _scatter(op, process_set, prescale_factor, postscale_factor)
+        return self._compressed(call, name, Several(tensors), compression)
+
+    def grouped_reducescatter_async(
+        self,
+        tensors: Iterable[T],
+        name: str | None = None,
+        op: str = Average,
+        process_set: ProcessSet = everybody,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        call = _scatter(op, process_set, prescale_factor, postscale_factor)
+        return self._handle(call, name, Several(tensors), False)
+
+    def broadcast(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = everybody,
+    ) -> T:
+        """Return the root's tensor. `root_rank` is its rank in the whole job."""
+        call = Call(Kind.BROADCAST, process_set, root_rank=root_rank)
+        return self.run(call, name, [tensor])[0][0]
+
+    def broadcast_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = everybody,
+    ) -> T:
+        call = Call(Kind.BROADCAST, process_set, root_rank=root_rank)
+        return self._overwrite(call, name, [tensor])[0]
+
+    def broadcast_async(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = everybody,
+    ) -> int:
+        call = Call(Kind.BROADCAST, process_set, root_rank=root_rank)
+        return self._handle(call, name, [tensor], False)
+
+    def broadcast_async_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = everybody,
+    ) -> int:
+        call = Call(Kind.BROADCAST, process_set, root_rank=root_rank)
+        return self._handle(call, name, [tensor], True)
+
+    def alltoall(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everybody,
+    ) -> Any:
+        """Send `splits[i]` rows to rank i, or equal shares. Return the rows that come.
+
+        With `splits`, also return how many came from each rank.
+        """
+        (result,), operation = self.run(_alltoall(splits, process_set), name, [tensor])
+        return result if splits is None else (result, self.lengths(operation.pendings[0].received))
+
+    def alltoall_async(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everybody,
+    ) -> int:
+        """`synchronize(handle)` returns the rows, and how many came from each rank."""
+        operation, _ = self.begin(_alltoall(splits, process_set), name, [tensor])
+        (pending,) = operation.pendings
+        return handle_for(operation, lambda results: (results[0], self.lengths(pending.received)))
+
+    def broadcast_parameters(
+        self,
+        params: Mapping[Any, Any] | Iterable[Any],
+        root_rank: int,
+        prefix: str = "Parameter.",
+        process_set: ProcessSet = everybody,
+    ) -> None:
+        """Overwrite tensors with the root's: a dict, or a list of tensors or of (name, tensor)."""
+        if isinstance(params, Mapping):
+            named = list(params.items())
+        elif isinstance(params, Iterable) and not hasattr(params, "shape"):
+            named = [
+                item if isinstance(item, tuple) and len(item) == 2 else (index, item)
+                for index, item in enumerate(params)
+            ]
+        else:
+            raise UsageError(f"params must be a dict or a list, not {type(params).__name__}.")
+        exchanges: dict[str, Exchange] = {}
+        for key, tensor in named:
+            name = f"{prefix}{key}"
+            if name in exchanges:
+                raise UsageError(f"params has two tensors named {key!r}.")
+            exchanges[name] = self.in_place(tensor, name)
+        start(Call(Kind.BROADCAST, process_set, root_rank=root_rank), exchanges).wait()

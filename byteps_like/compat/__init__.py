@@ -1,0 +1,1 @@
+"""Runs scripts that import `byteps` or `horovod`: python -m byteps_like.compat SCRIPT."""

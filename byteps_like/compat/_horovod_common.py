@@ -1,0 +1,49 @@
+"""The names of Horovod that belong to no framework."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import Error, UsageError, _basics, _process_sets
+from .._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+
+__all__ = [
+    "HorovodInternalError",
+    "ProcessSet",
+    "add_process_set",
+    "ccl_built",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_homogeneous",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "remove_process_set",
+    "rocm_built",
+]
+
+HorovodInternalError = Error
+
+
+def init(comm: Any = None, process_sets: Any = None) -> None:
+    if comm is not None and comm != []:
+        raise UsageError("init() takes no communicator and no list of ranks. Use a process set.")
+    _process_sets.init(process_sets=process_sets)
+
+
+def is_homogeneous() -> bool:
+    return len(set(map(len, _basics.node().ranks_by_host))) == 1
+
+
+def _not_used(*_: Any, **__: Any) -> bool:
+    return False
+
+
+# Scripts ask these to choose among Horovod's libraries, none of which is used here.
+mpi_built = mpi_enabled = mpi_threads_supported = gloo_built = gloo_enabled = _not_used
+nccl_built = ddl_built = ccl_built = cuda_built = rocm_built = _not_used

@@ -1,0 +1,1 @@
+"""The compatibility runner puts this folder on the path. Otherwise its names cannot be imported."""

@@ -1,0 +1,256 @@
+"""Follows the backward passes through the parameters of an optimizer or a module.
+
+Each gradient leaves as soon as it is due, and backward() returns when all are averaged. Until then,
+as in the passes that only accumulate, reading a `grad` springs a trap that averages them first.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .. import _operations
+from .._errors import UsageError
+from . import _backward, _traps
+from ._census import Stage
+from ._gradient import DENSE, Gradient, Policy
+from ._rounds import Rounds, rounds_of
+
+
+def name_parameters(named_parameters: Iterable[Any]) -> dict[torch.Tensor, str]:
+    named = list(named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in named):
+        raise UsageError(
+            "named_parameters must hold (name, parameter) pairs, as model.named_parameters() does."
+        )
+    repeated = [name for name, count in Counter(name for name, _ in named).items() if count > 1]
+    if repeated:
+        raise UsageError(f"named_parameters has these names more than once: {repeated}.")
+    return {parameter: name for name, parameter in named}
+
+
+class _Hooks:
+    """Those of one parameter, which keeps them alive. They serve its latest living averager."""
+
+    def __init__(self, parameter: torch.Tensor, gradient: Gradient, rounds: Rounds) -> None:
+        self.gradient, self.rounds = gradient, rounds
+        self.averagers: list[weakref.ref[Averager]] = []
+        self.additions = 0  # In this pass. A weight in two reentrant checkpoints gets two.
+        self.usual_additions = 1
+        weakref.finalize(parameter, _traps.forget, id(parameter))
+        # Frozen and lazy parameters get them too, since they may come to be trained.
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+            trained = parameter.requires_grad
+            parameter.requires_grad = True
+            self._handles = [
+                parameter.register_hook(
+                    torch.utils.hooks.unserializable_hook(lambda x: self._before(x))
+                ),
+                parameter.register_post_accumulate_grad_hook(self._after),
+            ]
+            parameter.requires_grad = trained
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    @property
+    def averager(self) -> Averager | None:
+        while self.averagers and self.rounds.open:
+            if (averager := self.averagers[-1]()) is not None:
+                return averager
+            self.averagers.pop()
+        return None
+
+    def _before(self, added: torch.Tensor | None) -> torch.Tensor | None:
+        if added is None or self.averager is None:
+            return None
+        with self.rounds.lock:
+            return self.gradient.before_adding(added)
+
+    def _after(self, parameter: Any) -> None:
+        averager = self.averager
+        if averager is None or self.gradient.tensor is None:
+            return
+        with self.rounds.lock:
+            self.gradient.after_adding()
+            self.additions += 1
+            _current_pass.note(averager, self)
+            ready = self.additions >= self.usual_additions and not self.gradient.sent
+            if ready and averager.is_due and self.gradient.form == DENSE:
+                self.rounds.send(self.gradient)
+            if len(parameter._post_accumulate_grad_hooks) > 1:  # The user's own may read it.
+                averager.set_traps()
+
+
+class _Pass:
+    """The backward pass that is running, with those inside it."""
+
+    def __init__(self) -> None:
+        self._numbers: set[int] = set()
+        self._reached: dict[Averager, list[_Hooks]] = {}
+
+    def note(self, averager: Averager, hooks: _Hooks) -> None:
+        if (number := _backward.current_pass()) not in self._numbers:
+            self._numbers.add(number)
+            _backward.at_end_of_pass(self._end)
+        self._reached.setdefault(averager, []).append(hooks)
+
+    def _end(self) -> None:
+        reached, self._reached, self._numbers = self._reached, {}, set()
+        due: dict[Rounds, list[Averager]] = {}
+        for averager, all_hooks in reached.items():
+            for hooks in set(all_hooks):
+                hooks.usual_additions, hooks.additions = hooks.additions, 0
+            if averager.end_pass() and averager.rounds is not None:
+                due.setdefault(averager.rounds, []).append(averager)
+        for rounds, averagers in sorted(
+            due.items(), key=lambda e: e[1][0].policy.process_set.ranks
+        ):
+            gradients = [gradient for averager in averagers for gradient in averager.gradients]
+            would_yield = all(averager.has_steps for averager in averagers)
+            settled = rounds.settle(Stage.END_OF_BACKWARD, gradients, would_yield=would_yield)
+            for averager in averagers:
+                averager.conclude(settled)
+
+
+_current_pass = _Pass()
+_by_parameter_id: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDictionary()
+
+
+class Averager:
+    def __init__(
+        self, names: dict[torch.Tensor, str], policy: Policy, has_steps: bool, waits: bool = True
+    ) -> None:
+        """With `has_steps`, every rank calls `settle` in each step. Else the passes must pair up.
+
+        Unless it `waits`, backward() returns with the gradients in flight.
+        """
+        self.policy, self.has_steps, self._waits = policy, has_steps, waits
+        self.paused = False
+        self.rounds: Rounds | None = None
+        self._names = names
+        self._hooks: dict[torch.Tensor, _Hooks] = {}
+        self._number = 0
+        self._passes, self._passes_per_step = 0, 1
+        self._trapped = False
+        self._crossed_at: int | None = None
+
+    @property
+    def gradients(self) -> list[Gradient]:
+        return [hooks.gradient for hooks in self._hooks.values()]
+
+    def set_passes_per_step(self, passes: int) -> None:
+        if not isinstance(passes, int) or passes < 1:
+            raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}.")
+        self._passes_per_step = passes
+
+    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Take on those that are new."""
+        ranks = self.policy.process_set
+        rounds = rounds_of(ranks) if ranks.size() > 1 and ranks.included() else None
+        if rounds is not self.rounds:
+            self.clear_traps()
+            self.rounds, self._hooks = rounds, {}
+            if rounds is not None:
+                rounds.owners += 1
+                self._number = rounds.owners
+        if rounds is None:
+            return
+        for index, parameter in enumerate(parameters):
+            if parameter not in self._hooks and (
+                parameter.is_floating_point() or parameter.is_complex()
+            ):
+                self._adopt(parameter, index, rounds)
+
+    def _adopt(self, parameter: torch.Tensor, index: int, rounds: Rounds) -> None:
+        if not parameter.is_leaf or hasattr(parameter, "to_local"):
+            raise UsageError("A sharded model averages its own gradients. Use a plain optimizer.")
+        hooks = _by_parameter_id.get(id(parameter))
+        if hooks is None or hooks.rounds is not rounds:
+            if hooks is not None:
+                hooks.remove()
+            # Two models may use the same names.
+            prefix = "Gradient." if self._number == 1 else f"Gradient{self._number}."
+            name = prefix + self._names.get(parameter, f"parameter#{index}")
+            hooks = _Hooks(parameter, rounds.enrol(parameter, name, self.policy), rounds)
+        self._hooks[parameter] = _by_parameter_id[id(parameter)] = hooks
+        hooks.averagers.append(weakref.ref(self))
+        hooks.gradient.policy = self.policy
+        hooks.gradient.priority = -index  # The next forward pass needs the first ones first.
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the pass that is running sends the gradients."""
+        return not self.paused and self._passes + 1 >= self._passes_per_step
+
+    def end_pass(self) -> bool:
+        """True if backward() is to wait for the gradients."""
+        if self.paused:
+            return False
+        due, self._crossed_at = self.is_due, None
+        self._passes = 0 if due else self._passes + 1
+        if not (due and self._waits):
+            self.set_traps()
+        return due and self._waits
+
+    def conclude(self, settled: bool) -> None:
+        if settled:
+            return self.clear_traps()
+        self._crossed_at = _operations.started()
+        for gradient in self.gradients:
+            if gradient.local:
+                gradient.guard()
+        return self.set_traps()
+
+    def set_traps(self) -> None:
+        if self._trapped or self.paused:
+            return
+        self._trapped, method = True, weakref.WeakMethod(self._on_reading)
+
+        def spring() -> None:
+            if (on_reading := method()) is not None:
+                on_reading()
+
+        for parameter in self._hooks:
+            if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+                _traps.on_reading_gradient(parameter, spring)
+
+    def clear_traps(self) -> None:
+        if self._trapped:
+            self._trapped = False
+            for parameter in self._hooks:
+                _traps.clear_gradient(parameter)
+
+    def _on_reading(self) -> None:
+        if self.rounds is None or not self.rounds.open:
+            self.clear_traps()
+        elif self._crossed_at != _operations.started():  # Else the others are still held up.
+            self.clear_traps()
+            self.conclude(self.rounds.settle(Stage.READING, self.gradients, 0, self.has_steps))
+
+    def settle(self, stage: Stage, leave_in_flight: bool = False) -> None:
+        self.clear_traps()
+        if self.rounds is not None:
+            self.rounds.settle(stage, self.gradients, self._number, False, leave_in_flight)
+
+    def discard(self) -> None:
+        """The gradients are about to be cleared."""
+        self.clear_traps()
+        self._passes = 0
+        if self.rounds is not None and self.rounds.open:
+            with self.rounds.lock:
+                for gradient in self.gradients:
+                    gradient.recall()
+                    gradient.local = False
+
+    def count_step(self) -> None:
+        self._passes = 0
+        if self.rounds is not None:
+            self.rounds.count_steps(1)
+            for gradient in self.gradients:
+                gradient.expire()

@@ -1,0 +1,84 @@
+"""The small exchange by which ranks learn where the others are, and which gradients are due."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .._operations import Call, Exchange, Kind, Op, start
+from .._process_sets import ProcessSet
+
+_NAME = "the gradients of backward() or step()"
+_SAMPLES = 64
+
+
+class Stage(enum.IntEnum):
+    """Why a rank wants the averages, in the order in which a step comes to them."""
+
+    READING = 0
+    END_OF_BACKWARD = 1
+    SYNCHRONIZE = 2
+    STEP = 3
+
+
+class Census(NamedTuple):
+    stage: int
+    steps: int
+    wrapped: int  # A digest of the parameters' names and shapes.
+    serials: int  # How many those are.
+    optimizer: int  # The one that is stepping.
+    due: int  # A digest of the gradients that it brings.
+    again: int  # Some of them have grown since they were sent.
+    edited: int
+    suspects: int  # A digest of the values that may be its own.
+    late: int  # It got gradients after it had come to its step.
+    rank_unless_late: int
+
+
+def take(own: Census, ranks: ProcessSet, would_yield: bool) -> tuple[Census, Census] | None:
+    """The least and the greatest of each field. None if the others cannot come."""
+    values = np.array([*own, *(-value for value in own)], np.int64)
+    operation = start(Call(Kind.ALLREDUCE, ranks, Op.MAX), {_NAME: Exchange(values)})
+    (pending,) = operation.pendings
+    try:
+        if would_yield and not pending.wait_unless_crossed() and pending.withdraw():
+            return None
+        operation.wait()
+    except KeyboardInterrupt:
+        pending.withdraw()
+        raise
+    greatest, least = values.reshape(2, -1).tolist()
+    return Census(*(-value for value in least)), Census(*greatest)
+
+
+def unite(forms: dict[int, int], serials: int, ranks: ProcessSet) -> dict[int, int]:
+    """The gradients that any rank brings, by serial number."""
+    table = np.zeros(serials, np.int8)
+    table[list(forms)] = list(forms.values())
+    start(Call(Kind.ALLREDUCE, ranks, Op.MAX), {f"the list of {_NAME}": Exchange(table)}).wait()
+    return {int(serial): int(table[serial]) for serial in table.nonzero()[0]}
+
+
+def digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+
+
+def digest_of_values(tensors: Iterable[torch.Tensor | None]) -> int:
+    """Of each tensor's sum, and of a sample that tells apart those whose sums cancel out."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        values = tensor.detach()
+        values = values._values() if values.is_sparse else values
+        values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+        exact = torch.promote_types(values.dtype, torch.float32)
+        sample = values[:: len(values) // _SAMPLES | 1]
+        by_device.setdefault(values.device, []).extend([values.sum(dtype=exact)[None], sample])
+    parts = (torch.cat(each).cpu().numpy().tobytes() for each in by_device.values())
+    return digest(b"".join(parts))

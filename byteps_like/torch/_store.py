@@ -1,0 +1,47 @@
+"""Opens torch.distributed's store on rank 0, for ranks whose launcher could not say where."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+from .. import _basics, _network
+from .._errors import ConfigError
+from .._objects import broadcast_object
+from .._settings import read_settings
+from .._torch_plugin import GUESSED_MASTER
+
+_servers: list[Any] = []  # Kept open, so that the port stays this job's.
+
+
+def check_place(rank: int, size: int) -> None:
+    if (rank, size) != (_basics.rank(), _basics.size()):
+        raise ConfigError(
+            f"init_process_group was given rank {rank} of {size}, but this is rank "
+            f"{_basics.rank()} of {_basics.size()}. Leave out rank and world_size, or call init() "
+            "before you read RANK and WORLD_SIZE."
+        )
+
+
+def meet_through_the_job(stock: Callable[[], Iterator[Any]], url: str) -> Iterator[Any]:
+    """Join the job, correct the variables, and leave the rest to PyTorch."""
+    _basics.enter()
+    given = dict(parse_qsl(urlparse(url).query))
+    check_place(
+        int(given.get("rank", _basics.rank())), int(given.get("world_size", _basics.size()))
+    )
+    master = None
+    if _basics.rank() == 0:
+        settings = read_settings(os.environ)
+        address = _network.own_address(settings, _network.scheduler_address(settings))
+        _servers.append(
+            dist.TCPStore(address, 0, None, True, wait_for_workers=False, multi_tenant=True)
+        )
+        master = address, str(_servers[-1].port)
+    os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = broadcast_object(master, 0, "the store")
+    del os.environ[GUESSED_MASTER]
+    return stock()

@@ -1,0 +1,13 @@
+// The part of byteps_like._core that submits operations and follows them.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "ps_core/node.h"
+
+namespace bps {
+
+void bind_operations(pybind11::module_& module,
+                     pybind11::class_<Node, std::shared_ptr<Node>>& node_type);
+
+}  // namespace bps

@@ -1,0 +1,72 @@
+// One call of one rank: what it asks for, and how far it has come.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "ps_core/data/group.h"
+#include "ps_core/data/signature.h"
+#include "ps_core/failure.h"
+
+namespace bps {
+
+struct Request {
+  std::string name;
+  Signature signature;  // With the input's own shape.
+  std::shared_ptr<const Group> group;
+  std::vector<int64_t> splits;  // Rows for each member of an all-to-all or a reduce-scatter.
+  // The caller keeps both valid until the operation is done. They overlap only where a byte of the
+  // result replaces its own input. If the result has another size, it gets memory of its own.
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  size_t output_bytes = 0;
+  int64_t priority = 0;  // Higher goes first.
+  double prescale = 1;
+  double postscale = 1;
+  // Unless this is 0, the input is still being written, and the output is wanted in such pieces.
+  size_t piece_bytes = 0;
+  uint32_t server = 0;  // These two are for a put or a get.
+  uint64_t key = 0;
+};
+
+struct Operation : Request {
+  // Throws if the request makes no sense.
+  Operation(Request request, const Topology& topology, int32_t own_rank);
+
+  std::vector<Block> own_blocks() const;
+  // Settles `output` and `received`, given at least the blocks that come to this rank.
+  void make_room(const std::vector<Block>& blocks);
+  size_t own_part() const;  // Where in the input a reduce-scatter's result for this rank starts.
+  // These copy, and apply the factor.
+  void read_input(size_t offset, size_t size, std::byte* target) const;
+  void write_output(size_t offset, size_t size, const std::byte* source) const;
+
+  const int32_t rank;
+  const size_t bytes;  // Of the input.
+  uint64_t sequence = 0;
+  double submitted_at = 0;
+  std::atomic<size_t> supplied;      // So much of the input is there.
+  std::atomic<bool> matched{false};  // Every rank has submitted it.
+  std::atomic<bool> unwanted{false};
+  std::atomic<bool> crossed{false};  // A rank that it needs waits for something else, or has left.
+  std::atomic<size_t> lanes_left{1};
+
+  // These are written before any result is.
+  std::vector<int64_t> received;  // Rows: from each member if it is ragged, or of a scatter.
+  std::shared_ptr<std::byte> own_output;
+  std::vector<std::atomic<size_t>> unfilled;  // The bytes that each piece of the output lacks.
+
+  // The ledger writes these under its lock. Anybody may read the first two once it is done.
+  std::optional<Failure> failure;
+  bool withdrawn = false;
+  std::atomic<bool> done{false};
+  double awaited_since = 0;
+  uint64_t ticket = 0;
+
+ private:
+  [[noreturn]] void refuse(const std::string& problem) const;
+  void check(const Topology& topology) const;
+  void check_splits() const;
+};
+
+}  // namespace bps

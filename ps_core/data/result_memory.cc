@@ -1,0 +1,83 @@
+#include "ps_core/data/result_memory.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+#include <mutex>
+#include <new>
+
+namespace bps {
+namespace {
+
+constexpr size_t kAlignment = 64;
+constexpr size_t kWorthKeeping = size_t{128} << 10;
+constexpr size_t kMostKept = 8;
+constexpr size_t kMostBytesKept = size_t{1} << 30;
+
+struct Free {
+  void operator()(std::byte* data) const { std::free(data); }
+};
+using Memory = std::unique_ptr<std::byte, Free>;
+
+Memory allocate(size_t bytes) {
+  Memory memory(static_cast<std::byte*>(std::aligned_alloc(kAlignment, bytes)));
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+
+// In steps of about an eighth, so that gathers of varying lengths find each other's blocks.
+size_t capacity_for(size_t bytes) {
+  size_t step = kAlignment;
+  while (step * 16 < bytes) step *= 2;
+  return std::max((bytes + step - 1) / step * step, kAlignment);
+}
+
+class Shelf {
+ public:
+  Memory take(size_t capacity) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::find_if(kept_.begin(), kept_.end(),
+                                    [&](const Kept& kept) { return kept.capacity == capacity; });
+    if (found == kept_.end()) return allocate(capacity);
+    Memory memory = std::move(found->memory);
+    kept_.erase(found);
+    bytes_ -= capacity;
+    return memory;
+  }
+
+  void put(Memory memory, size_t capacity) {
+    if (getpid() != owner_) return;  // A forked child may have inherited the lock, held.
+    const std::lock_guard lock(mutex_);
+    kept_.push_front({std::move(memory), capacity});
+    bytes_ += capacity;
+    while (kept_.size() > kMostKept || bytes_ > kMostBytesKept) {
+      bytes_ -= kept_.back().capacity;
+      kept_.pop_back();
+    }
+  }
+
+ private:
+  struct Kept {
+    Memory memory;
+    size_t capacity;
+  };
+
+  const pid_t owner_ = getpid();
+  std::mutex mutex_;
+  std::deque<Kept> kept_;  // The latest first.
+  size_t bytes_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<std::byte> take_result_memory(size_t bytes) {
+  const size_t capacity = capacity_for(bytes);
+  if (capacity < kWorthKeeping) return allocate(capacity);
+  static const auto shelf = std::make_shared<Shelf>();
+  return {shelf->take(capacity).release(),
+          [home = shelf, capacity](std::byte* data) { home->put(Memory(data), capacity); }};
+}
+
+}  // namespace bps

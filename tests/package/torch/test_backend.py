@@ -1,0 +1,90 @@
+"""torch.distributed on the backend "byteps", from a script that does not import this package."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import jobs
+import pytest
+from devices import DEVICES
+
+SCRIPT = Path(__file__).with_name("stock_script.py")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+def script(*checks, device="cpu"):
+    return [SCRIPT, device, *checks]
+
+
+def passed(processes, ranks):
+    output = "".join(process.succeed() for process in processes)
+    assert sorted(line for line in output.splitlines() if line.startswith("passed")) == [
+        f"passed on rank {rank} of {ranks}" for rank in range(ranks)
+    ], output
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_call_and_the_stock_wrappers_with_spare_servers(device):
+    """Hosts of different sizes, and a scheduler that assigns their numbers."""
+    command = [sys.executable, *script("calls", "errors", "ddp", "fsdp", device=device)]
+    with jobs.Job(2, 1) as job:
+        job.start("scheduler")
+        job.start("server")
+        passed([job.start("worker", command, BYTEPS_LOCAL_SIZE=size) for size in (1, 3)], 4)
+        job.succeed()
+
+
+def test_the_scheduler_may_be_on_another_host_than_rank_0(netlab):
+    with jobs.Job(2, 0, netlab(3)) as job:
+        job.start("scheduler")
+        command = [sys.executable, *script("plugin")]
+        passed([job.start("worker", command, 1 + i, DMLC_WORKER_ID=i) for i in range(2)], 2)
+
+
+def test_under_bps_run():
+    with jobs.Process([jobs.BPS, "run", "-np", 2, sys.executable, *script("plugin")]) as job:
+        passed([job], 2)
+
+
+def test_under_torchrun_on_one_host(netlab):
+    command = [*TORCHRUN, "--nproc-per-node", 2, *script("ddp", "plugin")]
+    with jobs.Process(command, prefix=netlab(1).prefix(0)) as job:
+        passed([job], 2)
+
+
+@pytest.mark.parametrize(("servers", "first"), [(0, "calls"), (0, "init_first"), (1, "init_first")])
+def test_under_torchrun_on_two_hosts(netlab, servers, first):
+    lab = netlab(3)
+    with jobs.Job(2, servers, lab) as job:
+        if servers:
+            job.start("scheduler")
+            job.start("server", host=2)
+        nodes = []
+        for node, ranks in enumerate((2, 1)):
+            command = [*TORCHRUN, "--nnodes", 2, "--node-rank", node, "--nproc-per-node", ranks]
+            command += ["--master-addr", lab.address(0), *script(first, "plugin")]
+            process = jobs.Process(command, job.variables if servers else {}, lab.prefix(node))
+            nodes.append(job.enter_context(process))
+        passed(nodes, 3)
+        job.succeed()
+    assert (lab.traffic(2)[1] > 100_000) == bool(servers)
+
+
+def test_ranks_that_are_given_a_file_and_no_variables(tmp_path):
+    with ExitStack() as stack:
+        command = [sys.executable, *script("plugin")]
+        places = [{"PLACE": f"file://{tmp_path}/store?rank={r}&world_size=2"} for r in range(2)]
+        passed([stack.enter_context(jobs.Process(command, place)) for place in places], 2)
+
+
+def test_a_lost_rank_is_an_error_in_ddp_and_no_crash():
+    with jobs.Job(2) as job:
+        survivor, _ = job.start_all([sys.executable, *script("death")]).workers
+        jobs.all_fail_with([survivor], "backward() raised", "rank 1")
+
+
+def test_importing_torch_loads_no_core():
+    code = "import sys, torch; assert 'byteps' in torch.distributed.Backend.backend_list; "
+    code += "assert 'byteps_like._core' not in sys.modules"
+    with jobs.Process([sys.executable, "-c", code]) as process:
+        process.succeed()
