@@ -7,29 +7,55 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _common
-from ._collectives import Collectives, Compressor
-from ._common import *  # noqa: F403
+from ._basics import (
+    cross_rank,
+    cross_size,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    shutdown,
+    size,
+)
+from ._collectives import Adasum, Average, Collectives, Compressor, Max, Min, Product, Sum
 from ._errors import UsageError
-from ._operations import Exchange
+from ._meetings import barrier, join
+from ._objects import allgather_object, broadcast_object
+from ._operations import Exchange, declare, poll, synchronize
+from ._process_sets import ProcessSet, add_process_set, global_process_set, init, remove_process_set
 from ._roles import core
 
 __all__ = [
+    "Adasum",
+    "Average",
     "Compression",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
     "allgather",
     "allgather_async",
+    "allgather_object",
     "allreduce",
     "allreduce_",
     "allreduce_async",
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
+    "barrier",
     "broadcast",
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
+    "broadcast_object",
     "broadcast_parameters",
     "byteps_push_pull",
+    "cross_rank",
+    "cross_size",
+    "declare",
+    "global_process_set",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -38,14 +64,24 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "init",
+    "is_initialized",
+    "join",
+    "local_rank",
+    "local_size",
+    "poll",
     "push_pull",
     "push_pull_async",
     "push_pull_async_inplace",
     "push_pull_inplace",
+    "rank",
     "reducescatter",
     "reducescatter_async",
+    "remove_process_set",
+    "shutdown",
+    "size",
+    "synchronize",
 ]
-__all__ += _common.__all__
 
 # DLPack's codes, by NumPy's kinds.
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}

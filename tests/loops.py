@@ -373,7 +373,7 @@ def a_weight_in_two_checkpoints(setting):
 
 @also_crossing
 def a_gradient_that_other_branches_still_read(setting):
-    model, optimizer = setting.start(lambda: nn.ParameterList(torch.randn(2, 200_000)))
+    model, optimizer = setting.start(lambda: nn.ParameterList([*torch.randn(2, 200_000)]))
 
     def both(batch):
         early = (model[0].view(2, -1) * 2).sin()
@@ -418,7 +418,7 @@ def hooks_that_edit_and_step(setting):
 
 @also_crossing
 def sparse_embeddings(setting):
-    for options in ({}, {"sparse_as_dense": True})[: 2 - setting.crossing]:
+    for options in ({}, {} if setting.crossing else {"sparse_as_dense": True}):
         table = setting.model(lambda: nn.Embedding(50, 3, sparse=True))
         optimizer = setting.wrap(torch.optim.SGD(table.parameters(), 0.1), **options)
         for step, batch in enumerate(setting.whole_batches(3)):

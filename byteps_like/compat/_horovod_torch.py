@@ -24,7 +24,7 @@ def _scaling_gradients(function: Callable[..., Any], power: int) -> Callable[...
         given = signature.bind(*arguments, **options).arguments
         factor = given.get("process_set", global_process_set).size() ** power
         scaled = [
-            _Scaled.apply(tensor, factor) if tensor.requires_grad else tensor
+            _scale(tensor, factor) if tensor.requires_grad else tensor
             for tensor in (result if isinstance(result, list) else [result])
         ]
         return scaled if isinstance(result, list) else scaled[0]
@@ -44,6 +44,7 @@ class _Scaled(torch.autograd.Function):
         return gradient * ctx.factor, None
 
 
+_scale: Any = _Scaled.apply
 _POWERS = {
     "allgather": -1,
     "grouped_allgather": -1,

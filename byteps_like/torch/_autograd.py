@@ -40,7 +40,7 @@ class _Tensors(Collectives[torch.Tensor]):
         results = operation.wait()
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             adjoint = _Adjoint(call, f"{name}.grad", [p.received for p in operation.pendings])
-            results = list(_Exchanged.apply(adjoint, results, *tensors))
+            results = list(_tie(adjoint, results, *tensors))
         return results, operation
 
 
@@ -112,3 +112,6 @@ class _Exchanged(torch.autograd.Function):
             pairs = zip(carried, ctx.saved_tensors, strict=True)
             carried = [gradient * adjoint.slope(tensor) for gradient, tensor in pairs]
         return None, None, *map(torch.reshape, carried, ctx.shapes)
+
+
+_tie: Any = _Exchanged.apply

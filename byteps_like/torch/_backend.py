@@ -21,6 +21,7 @@ from ._store import check_place
 from ._work import Work
 
 Tensor = torch.Tensor
+_ProcessGroup: Any = dist.ProcessGroup  # Its stubs describe the callers' side, with many overloads.
 
 _OPS = {"SUM": Op.SUM, "AVG": Op.AVERAGE, "MIN": Op.MIN, "MAX": Op.MAX, "PRODUCT": Op.PRODUCT}
 _LOGICAL_OPS = {
@@ -74,11 +75,11 @@ def _the_one(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-class Group(dist.ProcessGroup):
+class Group(_ProcessGroup):  # type: ignore[misc]
     """Calls are matched by their order, and messages by their ranks, tag and order."""
 
     def __init__(self, rank: int, ranks: list[int], name: str) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[arg-type, call-arg]
+        super().__init__(rank, len(ranks))
         self._ranks, self._set = ranks, in_this_order(ranks)
         self._name, self._description = name, ""
         self._lock = threading.Lock()
@@ -100,8 +101,8 @@ class Group(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    group_name = property(getGroupName)  # type: ignore[assignment]
-    group_desc = property(getGroupDesc)  # type: ignore[assignment]
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -178,7 +179,7 @@ class Group(dist.ProcessGroup):
         self._member(rank)
         return [value if member == rank else otherwise for member in range(self.size())]
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if not _the_one(tensors).is_sparse:
             return self.allreduce_coalesced(tensors, opts)
@@ -192,7 +193,7 @@ class Group(dist.ProcessGroup):
         reduction = _reduction(opts, tensors[0].dtype)
         return Work(self._start(Kind.ALLREDUCE, _tensors.in_place, operands, **reduction), tensors)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         root = self._member(getattr(opts, "rootRank", opts or 0))
         operands = [(_the_one(tensors),)]
@@ -200,11 +201,11 @@ class Group(dist.ProcessGroup):
             self._start(Kind.BROADCAST, _tensors.in_place, operands, root_rank=root), tensors
         )
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         nothing = torch.empty(0, dtype=torch.int32, device="cpu")
         return Work(self._start(Kind.ALLREDUCE, _tensors.in_place, [(nothing,)]), [])
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._into_list(Kind.ALLGATHER, _the_one(inputs), _the_one(outputs))
 
     def all_gather_single_coalesced(
@@ -236,18 +237,18 @@ class Group(dist.ProcessGroup):
         details = {"splits": splits, **_reduction(opts, source.dtype)}
         return self._into(Kind.REDUCESCATTER, [(source, output)], lambda t: [t.numel()], **details)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         self._check_count(_the_one(inputs))
         return self._reduce_parts(_the_one(outputs), *_joined(inputs[0]), opts)
 
-    def reduce(self, tensors: Any, opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: Any, opts: Any) -> Work:
         tensor = _the_one(tensors)
         output = tensor if opts.rootRank == self.rank() else tensor.new_empty(0)
         return self._reduce_parts(
             output, tensor, self._only(opts.rootRank, tensor.numel(), 0), opts
         )
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         self._check_count(inputs)
         source, splits = _joined(inputs)
         return self._into_list(Kind.ALLTOALL, source, outputs, splits=splits)
@@ -273,13 +274,13 @@ class Group(dist.ProcessGroup):
             )
         return [split * tensor.shape[1:].numel() for split in splits]
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
         source = _the_one(inputs)
         targets = _the_one(outputs) if opts.rootRank == self.rank() else [None] * self.size()
         splits = self._only(opts.rootRank, source.numel(), 0)
         return self._into_list(Kind.ALLTOALL, source, targets, splits=splits)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
         target = _the_one(outputs)
         parts = (
             _the_one(inputs)
@@ -320,7 +321,7 @@ class Group(dist.ProcessGroup):
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single
 
 
 def _check_alike(tensors: Sequence[Tensor]) -> None:

@@ -21,7 +21,7 @@ from . import _traps
 from ._averager import Averager, name_parameters
 from ._census import Stage
 from ._gradient import Policy
-from ._optimizer import Distributed, check_plain, convert
+from ._optimizer import Distributed, check_plain, convert, quiet
 from .compression import Compression, Compressor
 
 # The parameters whose updates are still to come, in the order in which they are likely to.
@@ -64,7 +64,8 @@ def _before_forward(module: torch.nn.Module, _inputs: Any) -> None:
 class _Crossing(Distributed):
     _steps_left: int
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    @quiet
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._opt_called = True
         with torch.enable_grad():
             loss = None if closure is None else self._evaluate(closure)
@@ -86,7 +87,7 @@ class _Crossing(Distributed):
         gradients = [g for g in self._averager.gradients if g.sent or g.tensor is not None]
         waits = {id(gradient.parameter): gradient.hand_over() for gradient in gradients}
         # It shares the state, but has the options of this moment and none of the hooks.
-        stepper = object.__new__(type(self).__bases__[1])
+        stepper: Any = object.__new__(type(self).__bases__[1])
         vars(stepper).update(
             vars(self), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}
         )

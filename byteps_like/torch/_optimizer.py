@@ -8,7 +8,7 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +21,15 @@ from ._averager import Averager, name_parameters
 from ._census import Stage
 from ._gradient import Policy
 from .compression import Compression, Compressor
+
+F = TypeVar("F")
+
+
+def quiet(step: F) -> F:
+    """Without these marks PyTorch would run the step hooks twice, and a learning-rate scheduler
+    that was made before the wrapping would warn that step() has been replaced."""
+    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+    return step
 
 
 class Distributed(torch.optim.Optimizer):
@@ -53,8 +62,10 @@ class Distributed(torch.optim.Optimizer):
         self._watch()
         self._averager.settle(stage, leave_in_flight)
 
+    @quiet
     def step(self, closure: Callable[[], Any] | None = None, *more: Any, **options: Any) -> Any:
         self._opt_called = True
+        result: Any
         if closure is not None:
             result = super().step(functools.partial(self._evaluate, closure), *more, **options)
         else:
@@ -63,10 +74,6 @@ class Distributed(torch.optim.Optimizer):
             result = super().step(*((None, *more) if more else ()), **options)
         self._averager.count_step()
         return result
-
-    # Without these marks PyTorch would run the step hooks twice, and a learning-rate scheduler
-    # that was made before the wrapping would warn that step() has been replaced.
-    step.hooked = step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """An optimizer may steer by the loss, as L-BFGS does, and all ranks must steer alike."""

@@ -63,7 +63,7 @@ def _start_supplier() -> None:
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tensor.reshape(-1).view(torch.uint8).split(PIECE_BYTES)
+    return tuple(tensor.reshape(-1).view(torch.uint8).split(PIECE_BYTES))
 
 
 class Staged:

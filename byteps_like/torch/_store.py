@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from .. import _basics, _network
 from .._errors import ConfigError
@@ -38,9 +38,7 @@ def meet_through_the_job(stock: Callable[[], Iterator[Any]], url: str) -> Iterat
     if _basics.rank() == 0:
         settings = read_settings(os.environ)
         address = _network.own_address(settings, _network.scheduler_address(settings))
-        _servers.append(
-            dist.TCPStore(address, 0, None, True, wait_for_workers=False, multi_tenant=True)
-        )
+        _servers.append(TCPStore(address, 0, None, True, wait_for_workers=False, multi_tenant=True))
         master = address, str(_servers[-1].port)
     os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = broadcast_object(master, 0, "the store")
     del os.environ[GUESSED_MASTER]

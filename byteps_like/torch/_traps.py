@@ -47,7 +47,7 @@ def _subclass(plain: type, members: dict[str, Any]) -> type:
         return copied
 
     members |= {"__slots__": (), "_plain_class": plain, "__deepcopy__": copy_as_plain}
-    return type(plain)(plain.__name__, (plain,), members)  # type: ignore[no-any-return, misc]
+    return type(plain)(plain.__name__, (plain,), members)
 
 
 @functools.cache

@@ -4,25 +4,59 @@ Ranks match tensors by `name`, in any order and from any thread. Leave a tensor 
 handle has been synchronized.
 """
 
-from .. import _common
-from .._common import *  # noqa: F403
+from .._basics import (
+    cross_rank,
+    cross_size,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    shutdown,
+    size,
+)
+from .._collectives import Adasum, Average, Max, Min, Product, Sum
+from .._meetings import barrier, join
+from .._objects import allgather_object, broadcast_object
+from .._operations import declare, poll, synchronize
+from .._process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    init,
+    remove_process_set,
+)
 from ._autograd import tensors as _tensors
 from ._sparse import sparse_allreduce_async
 
 __all__ = [
+    "Adasum",
+    "Average",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
     "allgather",
     "allgather_async",
+    "allgather_object",
     "allreduce",
     "allreduce_",
     "allreduce_async",
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
+    "barrier",
     "broadcast",
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
+    "broadcast_object",
     "byteps_push_pull",
+    "cross_rank",
+    "cross_size",
+    "declare",
+    "global_process_set",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -31,15 +65,25 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "init",
+    "is_initialized",
+    "join",
+    "local_rank",
+    "local_size",
+    "poll",
     "push_pull",
     "push_pull_async",
     "push_pull_async_inplace",
     "push_pull_inplace",
+    "rank",
     "reducescatter",
     "reducescatter_async",
+    "remove_process_set",
+    "shutdown",
+    "size",
     "sparse_allreduce_async",
+    "synchronize",
 ]
-__all__ += _common.__all__
 
 allgather = _tensors.allgather
 allgather_async = _tensors.allgather_async

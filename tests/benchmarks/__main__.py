@@ -15,11 +15,15 @@ import adaptation
 import rdma
 import resources
 import speed
+import training
 
 SECTIONS = {
     section.__name__: section
     for section in (
         speed.targets,
+        training.pytorch,
+        training.cross_barrier,
+        training.wrapper,
         speed.push_and_pull,
         speed.limit,
         speed.sizes,

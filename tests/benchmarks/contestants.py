@@ -19,13 +19,16 @@ PATIENCE = 1800
 
 @dataclass(frozen=True)
 class Work:
-    """`cases` are lists of tensor lengths in floats, or with `training` an MLP's widths."""
+    """What a case is depends on the task, which is a function of rank.py.
+
+    For "sums" it is a list of tensor lengths in floats.
+    """
 
     hosts: int
     cases: tuple
     rounds: tuple  # Timed, for each case.
     ranks_per_host: int = 1
-    training: bool = False
+    task: str = "sums"
     warm_up: int = 2
 
 
@@ -48,7 +51,7 @@ def _prepared(work, library, python=sys.executable, **options):
     with tempfile.TemporaryDirectory() as directory:
         file = Path(directory, "work")
         cases = [(c, r + work.warm_up) for c, r in zip(work.cases, work.rounds, strict=True)]
-        file.write_text(json.dumps({"cases": cases, "training": work.training, **options}))
+        file.write_text(json.dumps({"cases": cases, "task": work.task, **options}))
 
         def read(setting=""):
             ranks = [json.loads(path.read_text()) for path in Path(directory).glob("*.json")]
@@ -69,9 +72,9 @@ def _best(runs):
     return [min(case, key=lambda timing: timing.median) for case in zip(*runs, strict=True)]
 
 
-def ours(lab, work, spares=0):
+def ours(lab, work, spares=0, library="ours"):
     """With the default settings. The servers' whole CPU time counts, start-up included."""
-    with _prepared(work, "ours") as (command, read), Job(work.hosts, spares, lab) as job:
+    with _prepared(work, library) as (command, read), Job(work.hosts, spares, lab) as job:
         job.start_all(command, work.ranks_per_host)
         for worker in job.workers:
             worker.succeed(PATIENCE)
@@ -113,7 +116,7 @@ def _gloo_once(lab, work, algorithm, **options):
 
 def gloo(lab, work):
     """The best of: CUBIC or BBR; one call or eight at once; DDP's buckets of 25 MB or of 4."""
-    finer = {"bucket_mb": 4} if work.training else {"pieces": 8}
+    finer = {"bucket_mb": 4} if work.task == "steps" else {"pieces": 8}
     settings = [("cubic", {}), ("cubic", finer), ("bbr", {})]
     return _best([_gloo_once(lab, work, algorithm, **options) for algorithm, options in settings])
 

@@ -37,6 +37,26 @@ class Ours:
     def wrap(self, model, optimizer):
         return model, self.bps.DistributedOptimizer(optimizer, model.named_parameters())
 
+    def collective(self, name, tensor, _output):
+        if name == "broadcast":
+            return self.bps.broadcast_(tensor, 0)
+        options = {"op": self.bps.Sum} if name == "reducescatter" else {}
+        return getattr(self.bps, name)(tensor, **options)
+
+
+class Crossing(Ours):
+    def wrap(self, model, optimizer):
+        return model, self.bps.CrossBarrier(model, optimizer)
+
+
+class Unwrapped(Ours):
+    """For the time that the computing takes by itself. All ranks get the same batch."""
+
+    shares_batches = True
+
+    def wrap(self, model, optimizer):
+        return model, optimizer
+
 
 class Peer:
     """A peer gets a list of tensors already fused into one, and pays nothing for that."""
@@ -49,10 +69,12 @@ class Peer:
 
 
 class Gloo(Peer):
+    backend = "gloo"
+
     def __init__(self, work):
         super().__init__(work)
         self.bucket_mb = work.get("bucket_mb", 25)
-        torch.distributed.init_process_group("gloo")
+        torch.distributed.init_process_group(self.backend)
         self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self.barrier = torch.distributed.barrier
 
@@ -65,6 +87,29 @@ class Gloo(Peer):
             model, bucket_cap_mb=self.bucket_mb, gradient_as_bucket_view=True
         )
         return wrapped, optimizer
+
+    def collective(self, name, tensor, output):
+        dist = torch.distributed
+        if name == "broadcast":
+            for work in [
+                dist.broadcast(part, 0, async_op=True) for part in tensor.chunk(self.pieces)
+            ]:
+                work.wait()
+            return tensor
+        if name == "reducescatter" and self.pieces > 1:  # Half the bytes of its own.
+            received = torch.empty_like(tensor)
+            dist.all_to_all_single(received, tensor)
+            return torch.sum(received.view(self.size, -1), 0, out=output)
+        if name == "allgather" and self.pieces > 1:  # Straight to each rank, rather than in a ring.
+            dist.all_to_all_single(output, tensor.repeat(self.size))
+            return output
+        calls = {"allgather": dist.all_gather_single, "reducescatter": dist.reduce_scatter_single}
+        calls.get(name, dist.all_to_all_single)(output, tensor)
+        return output
+
+
+class Backend(Gloo):
+    backend = "byteps"
 
 
 class Horovod(Peer):
@@ -106,7 +151,7 @@ def timed(library, action):
     return elapsed, time.process_time() - cpu
 
 
-def time_sums(library, lengths, rounds):
+def sums(library, lengths, rounds):
     """The values are small whole numbers, so the sum is exact in any order."""
     total, size = sum(lengths), library.size
     pattern = torch.arange(251.0).repeat(min(total, 1 << 20) // 251 + 1)
@@ -121,21 +166,67 @@ def time_sums(library, lengths, rounds):
             assert torch.equal(block, expected[: len(block)]), "wrong sum"
 
 
-def time_steps(library, widths, rounds):
-    torch.manual_seed(0)
-    layers = [torch.nn.Linear(widths[i], widths[i + 1]) for i in range(len(widths) - 1)]
-    plain = torch.nn.Sequential(*(part for layer in layers for part in (layer, torch.nn.Tanh())))
-    model, optimizer = library.wrap(plain, torch.optim.SGD(plain.parameters(), lr=0.1))
-    torch.manual_seed(1 + library.rank)
-    batch = torch.randn(8, widths[0])
+def collectives(library, case, rounds):
+    """The larger of the input and the output has that many floats."""
+    name, length = case
+    rank, size, part = library.rank, library.size, length // library.size
+    ranks = torch.arange(float(size))
+    wanted = {
+        "allgather": ranks.repeat_interleave(part),
+        "alltoall": ranks.repeat_interleave(part),
+        "broadcast": torch.zeros(length),
+        "reducescatter": ranks.sum().repeat(part),
+    }[name]
+    tensor, results = torch.empty(part if name == "allgather" else length), []
+    output = torch.empty_like(wanted)
+    for number in range(rounds):
+        tensor.fill_(rank + number)
+        yield timed(library, lambda: results.append(library.collective(name, tensor, output)))
+        added = number * (size if name == "reducescatter" else 1)
+        assert torch.equal(results.pop(), wanted + added), f"wrong {name}"
 
-    def step():
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
+
+def _mlp(widths, batch):
+    layers = [torch.nn.Linear(widths[i], widths[i + 1]) for i in range(len(widths) - 1)]
+    model = torch.nn.Sequential(*(part for layer in layers for part in (layer, torch.nn.Tanh())))
+    return (
+        model,
+        torch.optim.SGD(model.parameters(), lr=0.1),
+        lambda: torch.randn(batch, widths[0]),
+        lambda model, inputs: model(inputs).square().mean(),
+    )
+
+
+def _transformer(layers, tokens):
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=layers))
+    return (
+        model,
+        torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True),
+        lambda: torch.randint(model.config.vocab_size, (1, tokens)),
+        lambda model, words: model(words, labels=words).loss,
+    )
+
+
+def steps(library, case, rounds):
+    """With "in_a_row", a round is that many steps, and its time is that of one."""
+    in_a_row = case.pop("in_a_row", 1)
+    torch.manual_seed(0)
+    plain, optimizer, make_batch, loss = (_mlp if "widths" in case else _transformer)(**case)
+    model, optimizer = library.wrap(plain, optimizer)
+    torch.manual_seed(1 + library.rank * (not hasattr(library, "shares_batches")))
+    batch = make_batch()
+
+    def train():
+        for _ in range(in_a_row):
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+        optimizer.state_dict()  # Waits for updates that are still to come.
 
     for _ in range(rounds):
-        yield timed(library, step)
+        yield [seconds / in_a_row for seconds in timed(library, train)]
     own = torch.stack([parameter.detach().double().norm() for parameter in plain.parameters()])
     everybody = own.clone()
     library.sum([everybody])
@@ -144,11 +235,13 @@ def time_steps(library, widths, rounds):
 
 def main(name, work, directory):
     torch.set_num_threads(1)
-    library = {"ours": Ours, "gloo": Gloo, "horovod": Horovod, "openmpi": OpenMpi}[name](work)
-    measure = time_steps if work["training"] else time_sums
+    libraries = {"ours": Ours, "crossing": Crossing, "unwrapped": Unwrapped, "backend": Backend}
+    libraries.update({"gloo": Gloo, "horovod": Horovod, "openmpi": OpenMpi})
+    library = libraries[name](work)
+    measure = {"sums": sums, "collectives": collectives, "steps": steps}[work["task"]]
     results = [list(measure(library, case, rounds)) for case, rounds in work["cases"]]
     Path(directory, f"{library.rank}.json").write_text(json.dumps(results))
-    if name == "gloo":
+    if isinstance(library, Gloo):
         torch.distributed.destroy_process_group()
 
 

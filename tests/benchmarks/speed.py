@@ -12,7 +12,7 @@ from netlab import Cluster
 from report import Table, plot, rate_text, size_text, time_text
 
 MIB = 1 << 20
-MLP = (1024, 2048, 2048, 1024, 256)  # 35 MB
+MLP = {"widths": (1024, 2048, 2048, 1024, 256), "batch": 8}  # 35 MB
 
 
 def one_tensor(hosts, size, rounds, ranks_per_host=1):
@@ -25,23 +25,28 @@ def link_bytes_per_byte(n, k):
     return 2 * n * (n - 1) / (n * n + k * n - 2 * k)
 
 
-def targets(options):
-    table = Table(
-        "Work", "byteps_like, ms", "Peer and its best setting", "Peer, ms", "Gain", "Target"
-    )
+class Comparisons(Table):
+    def __init__(self):
+        super().__init__(
+            "Work", "byteps_like, ms", "Peer and its best setting", "Peer, ms", "Gain", "Target"
+        )
 
-    def compare(label, ours, peer_name, peer, target):
+    def compare(self, label, ours, peer_name, peer, target):
         (ours,), (peer,) = ours, peer
         gain = peer.median / ours.median
-        table.add(
+        self.add(
             label,
             time_text(ours),
             f"{peer_name}: {peer.setting}",
             time_text(peer),
             f"{gain:.2f}",
-            table.judge(target, gain >= target),
+            self.judge(target, gain >= target),
         )
 
+
+def targets(options):
+    table = Comparisons()
+    compare = table.compare
     with Cluster(8, 1000) as lab:
         work = one_tensor(4, 64 * MIB, 7)
         gloo = contestants.gloo(lab, work)
@@ -51,13 +56,20 @@ def targets(options):
         compare(label, ours, "Horovod", contestants.horovod(lab, work, options.horovod), 1.42)
     for label, hosts, mbit, spares, work, target in (
         ("16 MiB, 250 Mbit/s, n=k=8", 16, 250, 8, one_tensor(8, 16 * MIB, 7), 1.65),
-        ("Step of a 35 MB MLP, 500 Mbit/s, n=k=4", 8, 500, 4, Work(4, (MLP,), (9,), 1, True), 1.35),
+        (
+            "Step of a 35 MB MLP, 500 Mbit/s, n=k=4",
+            8,
+            500,
+            4,
+            Work(4, (MLP,), (9,), 1, "steps"),
+            1.35,
+        ),
         ("64 MiB, 2 hosts, no limit", 2, None, 0, one_tensor(2, 64 * MIB, 40), 2),
         ("4 bytes, n=4, no limit", 4, None, 0, one_tensor(4, 4, 1000), 2),
     ):
         with Cluster(hosts, mbit) as lab:
             ours, peer = contestants.ours(lab, work, spares), contestants.gloo(lab, work)
-            compare(label, ours, "DDP on Gloo" if work.training else "Gloo", peer, target)
+            compare(label, ours, "DDP on Gloo" if work.task == "steps" else "Gloo", peer, target)
     with Cluster(1) as lab:
         label, work = "64 MiB, 2 ranks on one host", one_tensor(1, 64 * MIB, 40, ranks_per_host=2)
         compare(label, contestants.ours(lab, work), "Gloo", contestants.gloo(lab, work), 3)

@@ -85,3 +85,17 @@ def test_benchmark(model, parameters, options):
     wanted += ["Running benchmark...", "Iter #0: X img/sec per CPU", "Iter #1: X img/sec per CPU"]
     wanted += ["Img/sec per CPU: X +-X", "Total img/sec on 2 CPU(s): X +-X"]
     assert [line for line in output.splitlines() if line in wanted] == wanted
+
+
+def test_distilgpt2_learns_a_text_and_resumes(tmp_path):
+    text = tmp_path / "a text.txt"
+    text.write_text("The scheduler greets the spare café server.\r\n" * 30, encoding="utf-16")
+    command = [BPS, "run", "-np", 2, sys.executable, EXAMPLES / "finetune_gpt2.py", text]
+    command += ["--length", 16, "--batch-size", 3, "--lr", 3e-4, "--output", tmp_path / "tuned"]
+    losses = {}
+    for options in (["--steps", 4], ["--steps", 5, "--resume"]):
+        with Process([*command, *options]) as launcher:
+            found = re.findall(r"Step (\d) of \d: loss (\S+)", launcher.succeed())
+        assert len(found) == options[1] - len(losses)
+        losses.update((int(step), float(loss)) for step, loss in found)
+    assert losses[5] < losses[1] / 2

@@ -23,6 +23,20 @@ def test_how_many_ranks_a_worker_starts(monkeypatch, variables, count):
         assert sorted(launcher.succeed().split()) == [f"{rank}/{count}" for rank in range(count)]
 
 
+def test_ranks_get_the_variables_of_torch_distributed():
+    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT"
+    command = [BPSLAUNCH, "echo " + " ".join(f"${name}" for name in names.split())]
+    job = WORKER | {"DMLC_NUM_WORKER": 3, "DMLC_WORKER_ID": 1, "BYTEPS_LOCAL_SIZE": 2}
+    job |= {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": 9000}
+    for own, master in (
+        ({}, "127.0.0.1 9001"),
+        ({"MASTER_ADDR": "localhost", "MASTER_PORT": 7}, "localhost 7"),
+    ):
+        with Process(command, job | own) as launcher:
+            lines = sorted(launcher.succeed().splitlines())
+        assert lines == [f"2 6 0 2 {master}", f"3 6 1 2 {master}"]
+
+
 def test_gpus_are_counted_from_their_devices_unless_a_variable_lists_them(tmp_path):
     for name in ("nvidia0", "nvidia3", "nvidiactl", "nvidia-uvm"):
         (tmp_path / name).touch()

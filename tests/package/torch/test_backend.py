@@ -47,7 +47,7 @@ def test_under_bps_run():
 
 
 def test_under_torchrun_on_one_host(netlab):
-    command = [*TORCHRUN, "--nproc-per-node", 2, *script("ddp", "plugin")]
+    command = [*TORCHRUN, "--nproc-per-node", 2, "--master-port", 29500, *script("ddp", "plugin")]
     with jobs.Process(command, prefix=netlab(1).prefix(0)) as job:
         passed([job], 2)
 

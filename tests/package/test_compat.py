@@ -1,0 +1,108 @@
+"""Scripts written for BytePS and Horovod, unchanged."""
+
+import importlib.util
+import sys
+import textwrap
+
+import pytest
+from jobs import BPS, Process
+
+COMPAT = [sys.executable, "-m", "byteps_like.compat"]
+
+BYTEPS = """
+import multiprocessing, sys
+import torch
+import byteps.torch as bps
+import byteps.torch.cross_barrier as crossing
+from byteps.torch.ops import push_pull_inplace
+from byteps.torch.parallel import DistributedDataParallel
+from neighbour import WORD
+
+def in_child():
+    assert bps.Compression.fp16
+
+if __name__ == "__main__":
+    assert sys.argv[1:] == ["-m", "two words"] and WORD == "here"
+    bps.init()
+    model = DistributedDataParallel(torch.nn.Linear(1, 1), device_ids=[bps.local_rank()])
+    model(torch.full((1,), 2.0 * bps.rank())).backward()
+    assert model.module.weight.grad == 1
+    assert push_pull_inplace(torch.ones(1), average=False, name="x") == crossing.size() == 2
+    assert bps.parallel.DistributedDataParallel is DistributedDataParallel
+    child = multiprocessing.get_context("spawn").Process(target=in_child)
+    child.start()
+    child.join(120)
+    sys.exit(child.exitcode)
+"""
+
+HOROVOD = """
+import pytest, torch
+import horovod.torch as hvd
+from horovod.common.exceptions import HorovodInternalError
+from horovod.torch.mpi_ops import Sum
+
+def test_a_suite_of_the_users_own():
+    even = hvd.ProcessSet([0])
+    hvd.init(process_sets=[even])
+    assert even.process_set_id == 1 and hvd.is_homogeneous() and not hvd.nccl_built()
+    with pytest.raises(HorovodInternalError):
+        hvd.allreduce(torch.ones(1 + hvd.rank()), op=Sum)
+    # Horovod scales these gradients in its own way.
+    for call, wanted in (
+        (hvd.allgather, 1),
+        (lambda x: hvd.grouped_allgather([x])[0], 1),
+        (lambda x: hvd.broadcast(x, 0), hvd.rank() == 0),
+        (hvd.reducescatter, 1),
+        (lambda x: hvd.reducescatter(x, op=Sum), 2),
+    ):
+        leaf = torch.ones(2, requires_grad=True)
+        call(leaf).add_(1).sum().backward()
+        assert leaf.grad.tolist() == [wanted] * 2
+    model = torch.nn.Linear(1, 1)
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), lr=hvd.rank()), model.named_parameters(), num_groups=2
+    )
+    hvd.broadcast_optimizer_state(optimizer, 1, model)
+    assert optimizer.param_groups[0]["lr"] == 1
+"""
+
+
+def test_a_byteps_script_with_arguments_neighbours_and_children(tmp_path):
+    (tmp_path / "train.py").write_text(BYTEPS)
+    (tmp_path / "neighbour.py").write_text("WORD = 'here'")
+    with Process([BPS, "run", "-np", 2, *COMPAT, tmp_path / "train.py", "-m", "two words"]) as job:
+        job.succeed()
+
+
+def test_a_horovod_test_suite(tmp_path):
+    (tmp_path / "test_own.py").write_text(HOROVOD)
+    command = [*COMPAT, "-m", "pytest", "-q", "-p", "no:cacheprovider", tmp_path / "test_own.py"]
+    with Process([BPS, "run", "-np", 2, *command]) as job:
+        assert job.succeed().count("1 passed") == 2
+
+
+def test_the_interpreters_options_and_the_scripts_status_carry_over(tmp_path):
+    script = tmp_path / "script.py"
+    code = """
+        import sys, byteps
+        try:
+            import horovod.spark
+        except ModuleNotFoundError:
+            sys.exit(40 + sys.flags.optimize)
+    """
+    script.write_text(textwrap.dedent(code))
+    for options in (["-O", "-m", COMPAT[2]], ["-Om", COMPAT[2]], ["-O", f"-m{COMPAT[2]}"]):
+        with Process([sys.executable, *options, script]) as process:
+            assert process.wait() == 41, process.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"), [([], "usage:"), (["-m"], "usage:"), (["missing.py"], "missing.py")]
+)
+def test_a_bad_command(arguments, text):
+    with Process([*COMPAT, *arguments]) as process:
+        assert process.wait() == 2 and text in process.output
+
+
+def test_neither_name_is_installed():
+    assert not importlib.util.find_spec("byteps") and not importlib.util.find_spec("horovod")
