@@ -186,8 +186,20 @@ def collectives(library, case, rounds):
         assert torch.equal(results.pop(), wanted + added), f"wrong {name}"
 
 
-def _mlp(widths, batch):
+def _pause(seconds):
+    """A forward hook that leaves the cores alone for as long as an accelerator would work."""
+
+    def hook(_layer, _inputs, output):
+        time.sleep(seconds / 3)
+        output.register_hook(lambda _: time.sleep(seconds * 2 / 3))
+
+    return hook
+
+
+def _mlp(widths, batch, pauses=0):
     layers = [torch.nn.Linear(widths[i], widths[i + 1]) for i in range(len(widths) - 1)]
+    for layer in layers if pauses else ():
+        layer.register_forward_hook(_pause(pauses / len(layers)))
     model = torch.nn.Sequential(*(part for layer in layers for part in (layer, torch.nn.Tanh())))
     return (
         model,

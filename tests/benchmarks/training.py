@@ -41,28 +41,25 @@ def pytorch(options):
 
 
 def cross_barrier(options):
-    """The batch is chosen so that the computing takes about as long as the exchange."""
-    widths = (1024,) * 9
+    """The computing is made to take about as long as the exchange."""
+    headings = "Computing", "Alone, ms", "Exchange alone, ms", "DistributedOptimizer, ms"
+    table = Table(*headings, "CrossBarrier, ms", "Gain")
     with Cluster(8, 500) as lab:
 
-        def step(library, batch):
-            case = {"widths": widths, "batch": batch, "in_a_row": 6}
+        def step(library, **computing):
+            case = {"widths": (1024,) * 9, "in_a_row": 8, **computing}
             return contestants.ours(lab, Work(4, (case,), (3,), 1, "steps", 1), 4, library)[0]
 
         (exchange,) = contestants.ours(lab, Work(4, ([8 * 1025 * 1024],), (5,)), 4)
-        batch = round(256 * exchange.median / step("unwrapped", 256).median)
-        compute, waiting, crossing = (
-            step(name, batch) for name in ("unwrapped", "ours", "crossing")
-        )
-    table = Table(
-        "Computing alone, ms",
-        "Exchange alone, ms",
-        "DistributedOptimizer, ms",
-        "CrossBarrier, ms",
-        "Gain",
-    )
-    timings = map(time_text, (compute, exchange, waiting, crossing))
-    table.add(*timings, f"{waiting.median / crossing.median:.2f}")
+        batch = round(256 * exchange.median / step("unwrapped", batch=256).median)
+        pauses = exchange.median - step("unwrapped", batch=1).median
+        for label, computing in (
+            ("Pauses, as beside an accelerator", {"batch": 1, "pauses": pauses}),
+            ("On the two cores that all hosts share", {"batch": batch}),
+        ):
+            alone, waiting, crossing = (step(n, **computing) for n in ("unwrapped", "ours", "crossing"))
+            timings = map(time_text, (alone, exchange, waiting, crossing))
+            table.add(label, *timings, f"{waiting.median / crossing.median:.2f}")
     return table
 
 
