@@ -62,7 +62,7 @@ void Ledger::fill(Operation& operation, size_t offset, size_t size) {
   while (size != 0 && !operation.unfilled.empty()) {
     const size_t piece = offset / operation.piece_bytes;
     const size_t filled = std::min(size, (piece + 1) * operation.piece_bytes - offset);
-    if ((operation.unfilled[piece] -= filled) == 0) {
+    if (operation.unfilled[piece].fetch_sub(filled) == filled) {
       const std::lock_guard lock(mutex_);
       give_notice(operation, static_cast<int64_t>(piece));
     }

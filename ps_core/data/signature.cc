@@ -10,7 +10,7 @@ namespace {
 
 std::string operation_of(const Signature& signature) {
   constexpr std::array kOps{"a sum", "an average", "a minimum", "a maximum", "a product", "a copy"};
-  const std::string op = kOps.at(static_cast<size_t>(signature.op));
+  std::string op = kOps.at(static_cast<size_t>(signature.op));
   switch (signature.kind) {
     case Kind::kReduceScatter:
       return "a reducescatter of " + op +

@@ -90,7 +90,7 @@ __attribute__((always_inline)) inline Total fold(Total total, Total value) {
 template <typename Format, Fold kFold, size_t kVectors>
 __attribute__((always_inline)) inline void sum_block(const Sum& sum, size_t offset, size_t bytes) {
   using Stored = typename Format::Stored;
-  typename Format::Total totals[kVectors];  // NOLINT(modernize-avoid-c-arrays)
+  typename Format::Total totals[kVectors]{};  // NOLINT(modernize-avoid-c-arrays)
   size_t input = 0;
   do {
     // The processor's own prefetcher stops at the end of each page.

@@ -57,7 +57,9 @@ def cross_barrier(options):
             ("Pauses, as beside an accelerator", {"batch": 1, "pauses": pauses}),
             ("On the two cores that all hosts share", {"batch": batch}),
         ):
-            alone, waiting, crossing = (step(n, **computing) for n in ("unwrapped", "ours", "crossing"))
+            alone, waiting, crossing = (
+                step(n, **computing) for n in ("unwrapped", "ours", "crossing")
+            )
             timings = map(time_text, (alone, exchange, waiting, crossing))
             table.add(label, *timings, f"{waiting.median / crossing.median:.2f}")
     return table
