@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ def abandon(node: core.Node, error: BaseException) -> None:
 class _Membership:
     node: core.Node
     scheduler: core.Scheduler | None
+    idle: bool = False  # The script exchanges through another library, and may never use this.
 
     def wait_ended(self) -> None:
         try:
@@ -81,6 +83,8 @@ def enter(meeting: _torchrun.Meeting | None = None) -> None:
         if _place is None and os.environ.get(RANK_OF_PARENT):
             # A spawned DataLoader worker imports the script again, with its call to init().
             _place = _Place(*map(int, os.environ[RANK_OF_PARENT].split()))
+        if _membership is not None:
+            _membership.idle = False
         if _place is not None:
             return
         settings, scheduler = _torchrun.organise(os.environ, meeting, _jobs_joined)
@@ -101,6 +105,15 @@ def enter(meeting: _torchrun.Meeting | None = None) -> None:
         if settings.launcher_pipe:  # A launcher can only guess these for a job of several hosts.
             os.environ.update(RANK=str(_place.rank), WORLD_SIZE=str(_place.size))
         _leave_with_multiprocessing()
+
+
+@contextmanager
+def visiting() -> Iterator[None]:
+    """Be a rank for the length of a block, and stay one in case the script wants to be."""
+    was_running = is_initialized()
+    enter()
+    yield
+    _current().idle = not was_running
 
 
 def _check_can_join(settings: Settings) -> None:
@@ -240,11 +253,23 @@ def cross_size() -> int:
     return len(_ranks_across_hosts())
 
 
+def _failure_of_multiprocessing_child() -> BaseException | None:
+    """torch.multiprocessing turns an exception into sys.exit(1), with that as the context."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        return (error.__context__ or error) if error.code else None
+    for frame, _ in traceback.walk_stack(None):  # Newer Pythons have handled it by now.
+        if frame.f_code.co_name == "_bootstrap" and (status := frame.f_locals.get("exitcode")):
+            return SystemExit(status)
+    return error
+
+
 @atexit.register
-def _leave() -> None:
+def _leave(uncaught: BaseException | None = None) -> None:
     if _membership is None:
         return
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if uncaught is None and not hasattr(sys, "ps1"):
+        uncaught = getattr(sys, "last_value", None)
     if uncaught is not None:
         _membership.abandon(uncaught)
         _forget()
@@ -252,6 +277,9 @@ def _leave() -> None:
     for stream in (sys.stdout, sys.stderr):  # The wait for the other ranks may be long.
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
+    # Others may wait for this rank in that other library, where only its exit can end the wait.
+    if _membership.idle and core.leave_as_the_status_says(_membership.node):
+        return
     try:
         shutdown()
     except (Error, KeyboardInterrupt) as error:
@@ -262,7 +290,9 @@ def _leave() -> None:
 def _leave_with_multiprocessing() -> None:
     """A rank that multiprocessing has forked exits without running atexit's handlers."""
     if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, _leave, exitpriority=0)
+        multiprocessing.util.Finalize(
+            None, lambda: _leave(_failure_of_multiprocessing_child()), exitpriority=0
+        )
 
 
 def _after_fork() -> None:

@@ -37,6 +37,13 @@ class Compressor(Protocol[T]):
     def decompress(self, tensor: T, ctx: Any, /) -> T: ...
 
 
+def check_compressor(compression: object) -> None:
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise UsageError(
+            f"compression must be a compressor, such as Compression.fp16, not {compression!r}."
+        )
+
+
 def op_named(op: str | None, average: bool | None = None) -> Op:
     if op is None:
         return Op.SUM if average is not None and not average else Op.AVERAGE
@@ -132,6 +139,7 @@ class Collectives(abc.ABC, Generic[T]):
     ) -> list[T]:
         if compression is None:
             return self.run(call, name, tensors)[0]
+        check_compressor(compression)
         packed = [compression.compress(self.accept(one, name or "tensor")) for one in tensors]
         results, _ = self.run(call, name, type(tensors)(map(_only, packed)))
         pairs = zip(results, packed, strict=True)

@@ -78,6 +78,9 @@ class Pending:
     def supply(self, bytes: int, /) -> None:
         """So much of an input that comes in pieces is there now."""
 
+    def be_patient(self) -> None:
+        """It counts as stalled only once somebody waits for it."""
+
     def follow(self, ticket: int, /) -> None: ...
     def take_memory(self) -> ResultMemory | None:
         """The result, unless it fitted the output that was given."""
@@ -153,6 +156,9 @@ class Scheduler:
     def wait_ended(self) -> None: ...
 
 def report_early_failure(scheduler: ControlAddress, message: str, patience: float, /) -> None: ...
+def leave_as_the_status_says(node: Node, /) -> bool:
+    """After Python has ended: finish if the status is 0, else end the job. False: it cannot."""
+
 def set_log_level(level: Level, /) -> None: ...
 def turn_success_into_failure() -> None:
     """Make the process exit with status 1 if it would exit with 0."""

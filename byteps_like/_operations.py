@@ -36,7 +36,9 @@ class Staging(Protocol):
 
     piece_bytes: int
 
-    def begin(self, pending: core.Pending) -> None: ...
+    def begin(self, pending: core.Pending, is_root: bool | None) -> None:
+        """`is_root` is None unless it is a broadcast."""
+
     def on_notice(self, pending: core.Pending, piece: int) -> None: ...
 
 
@@ -60,12 +62,12 @@ class Operation:
         self._results: list[Any] | None = None
         self._unended: int | None = None  # None until somebody wants notices.
         self._callbacks: list[Callable[[], None]] = []
-        stagings = [exchange.staging for exchange in exchanges]
-        if any(stagings):
-            self._follow()
-            for pending, staging in zip(pendings, stagings, strict=True):
-                if staging is not None:
-                    staging.begin(pending)
+
+    def stage(self, is_root: bool | None) -> None:
+        self._follow()
+        for pending, exchange in zip(self.pendings, self._exchanges, strict=True):
+            if exchange.staging is not None:
+                exchange.staging.begin(pending, is_root)
 
     def poll(self) -> bool:
         return all(pending.poll() for pending in self.pendings)
@@ -174,7 +176,10 @@ def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
         operands,
     )
     _started += 1
-    return Operation(pendings, list(exchanges.values()))
+    operation = Operation(pendings, list(exchanges.values()))
+    if any(piece_bytes for *_, piece_bytes in operands):
+        operation.stage(call.root_rank == _basics.rank() if call.kind == Kind.BROADCAST else None)
+    return operation
 
 
 def started() -> int:

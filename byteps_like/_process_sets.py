@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 from . import _basics
 from ._errors import UsageError
@@ -37,6 +38,9 @@ class ProcessSet:
 
     def included(self) -> bool:
         return self._ranks is None or _basics.rank() in self._ranks
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "global_process_set" if self._ranks is None else (in_this_order, (self._ranks,))
 
     def __repr__(self) -> str:
         return "global_process_set" if self._ranks is None else f"ProcessSet({self._ranks})"

@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -175,12 +176,12 @@ def more_passes_than_announced(setting):
                 optimizer.zero_grad()
 
 
-@loop
+@also_crossing
 def discarded_gradients(setting):
     for passes in (1, 2):
-        model, optimizer = setting.start(backward_passes_per_step=passes)
+        model, optimizer = setting.start(lambda: Net().body, backward_passes_per_step=passes)
         for index, batch in enumerate(setting.batches(8)):
-            model(batch).backward()
+            model(batch).square().mean().backward()
             if index % 2:
                 optimizer.step()
             (model, optimizer)[index // 2 % 2].zero_grad(set_to_none=index < 4)
@@ -219,6 +220,48 @@ def a_rank_with_an_empty_batch(setting):
             setting.meet()  # Rank 1 is here while the others are in backward().
         if step != 1:
             clip(model)
+        optimizer.step()
+
+
+@also_crossing
+def an_empty_batch_with_two_optimizers_and_edits_that_leave_no_trace(setting):
+    model = setting.model()
+    optimizers = [setting.wrap(sgd(part.parameters())) for part in (model.body, model.extra)]
+    for step, batch in enumerate(setting.whole_batches(2)):
+        model.zero_grad()
+        setting.backward_on([0, 2], model, batch)
+        for parameter in model.parameters() if step else ():
+            if parameter.grad is not None:
+                parameter.grad.data.clamp_(-0.01, 0.01)
+        if not step:
+            clip(model)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@also_crossing
+def only_the_head_is_trained_but_all_are_clipped(setting):
+    model = setting.model()
+    optimizer = setting.wrap(sgd(model.body[2].parameters()), model.named_parameters())
+    for batch in setting.batches(3):
+        model.zero_grad()
+        model(batch).backward()
+        clip(model)
+        optimizer.step()
+
+
+@also_crossing
+def parameters_are_replaced_and_the_state_is_reset(setting):
+    model, optimizer = setting.start(lambda: Net().body)
+    optimizer.register_step_pre_hook(lambda *_: clip(model))
+    for batch in setting.batches(3):
+        old, new = model[0].bias, nn.Parameter(model[0].bias.detach() / 2)
+        model[0].bias = optimizer.param_groups[0]["params"][1] = new
+        optimizer.state.clear()
+        old = weakref.ref(old)
+        optimizer.zero_grad()
+        assert old() is None
+        model(batch).square().mean().backward()
         optimizer.step()
 
 
@@ -404,7 +447,7 @@ def a_pass_that_fails_halfway(setting):
 def hooks_that_edit_and_step(setting):
     model = setting.model(lambda: Net().body)
     for parameter in model.parameters():
-        optimizer = setting.wrap(sgd([parameter]))
+        optimizer = sgd([parameter])
 
         def hook(parameter, optimizer=optimizer):
             parameter.grad.clamp_(-0.01, 0.01)
@@ -412,6 +455,7 @@ def hooks_that_edit_and_step(setting):
             optimizer.zero_grad()
 
         parameter.register_post_accumulate_grad_hook(hook)
+        setting.wrap(optimizer)
     for batch in setting.batches(2):
         model(batch).square().mean().backward()
 
@@ -434,6 +478,7 @@ def sparse_embeddings(setting):
 @loop
 def sums_and_a_predivide_factor(setting):
     model, optimizer = setting.start(op=bps.Sum, gradient_predivide_factor=4)
+    model.extra.weight.register_hook(lambda gradient: gradient.tril())
     weight = 1 if setting.distributed else RANKS
     for index, batch in enumerate(setting.batches(4)):
         (model(batch) * weight).backward()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -51,8 +52,15 @@ class _Aliases(MetaPathFinder, Loader):
         real = importlib.import_module(_MODULES[module.__name__])
         names = getattr(real, "__all__", ())
         vars(module).update({name: getattr(real, name) for name in names}, __all__=list(names))
+        vars(module)["__getattr__"] = functools.partial(_refuse, module.__name__)
         if _MODULES[module.__name__] in (_TORCH, _HOROVOD_TORCH):
             vars(module).update(_submodules_of(module.__name__))
+
+
+def _refuse(module: str, name: str) -> None:
+    raise AttributeError(
+        f"{module}.{name} is not in this version of byteps_like, which stands in for that package."
+    )
 
 
 def _submodules_of(package: str) -> dict[str, ModuleType]:

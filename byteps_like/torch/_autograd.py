@@ -19,7 +19,8 @@ from . import _tensors
 
 class _Tensors(Collectives[torch.Tensor]):
     def accept(self, tensor: Any, name: str) -> torch.Tensor:
-        return _tensors.check(tensor, name)
+        _tensors.check(tensor, name)
+        return tensor  # type: ignore[no-any-return]
 
     def lengths(self, rows: list[int]) -> torch.Tensor:
         return torch.tensor(rows, dtype=torch.int32 if max(rows) < 2**31 else None, device="cpu")

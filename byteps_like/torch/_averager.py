@@ -6,6 +6,8 @@ as in the passes that only accumulate, reading a `grad` springs a trap that aver
 
 from __future__ import annotations
 
+import sys
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -15,10 +17,10 @@ import torch
 
 from .. import _operations
 from .._errors import UsageError
-from . import _backward, _traps
+from . import _backward, _census, _traps
 from ._census import Stage
 from ._gradient import DENSE, Gradient, Policy
-from ._rounds import Rounds, rounds_of
+from ._rounds import Rounds, Visit, rounds_of
 
 
 def name_parameters(named_parameters: Iterable[Any]) -> dict[torch.Tensor, str]:
@@ -53,6 +55,10 @@ class _Hooks:
                 parameter.register_post_accumulate_grad_hook(self._after),
             ]
             parameter.requires_grad = trained
+            # The user's own hooks must find the trap set.
+            others: Any = parameter._post_accumulate_grad_hooks
+            for key in list(others)[:-1]:
+                others[key] = others.pop(key)
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -60,16 +66,16 @@ class _Hooks:
 
     @property
     def averager(self) -> Averager | None:
-        while self.averagers and self.rounds.open:
-            if (averager := self.averagers[-1]()) is not None:
-                return averager
-            self.averagers.pop()
-        return None
+        living = [averager for held in self.averagers if (averager := held()) is not None]
+        if not living or not self.rounds.open:
+            return None
+        return next((averager for averager in living if averager.paused), living[-1])
 
     def _before(self, added: torch.Tensor | None) -> torch.Tensor | None:
         if added is None or self.averager is None:
             return None
         with self.rounds.lock:
+            self.rounds.take_back(self.gradient)
             return self.gradient.before_adding(added)
 
     def _after(self, parameter: Any) -> None:
@@ -85,6 +91,8 @@ class _Hooks:
                 self.rounds.send(self.gradient)
             if len(parameter._post_accumulate_grad_hooks) > 1:  # The user's own may read it.
                 averager.set_traps()
+            if len(earlier := parameter._backward_hooks) > 1:  # They change what is added.
+                earlier[self._handles[0].id] = earlier.pop(self._handles[0].id)
 
 
 class _Pass:
@@ -113,7 +121,7 @@ class _Pass:
         ):
             gradients = [gradient for averager in averagers for gradient in averager.gradients]
             would_yield = all(averager.has_steps for averager in averagers)
-            settled = rounds.settle(Stage.END_OF_BACKWARD, gradients, would_yield=would_yield)
+            settled = rounds.settle(Visit(Stage.END_OF_BACKWARD, gradients, 0, would_yield))
             for averager in averagers:
                 averager.conclude(settled)
 
@@ -137,8 +145,11 @@ class Averager:
         self._hooks: dict[torch.Tensor, _Hooks] = {}
         self._number = 0
         self._passes, self._passes_per_step = 0, 1
-        self._trapped = False
+        self._trapped: list[torch.Tensor] = []
         self._crossed_at: int | None = None
+        self._bystanders: Averager | None = None
+        self._is_bystander = False
+        self._warned = False
 
     @property
     def gradients(self) -> list[Gradient]:
@@ -150,36 +161,56 @@ class Averager:
         self._passes_per_step = passes
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Take on those that are new."""
+        """Take on those that are new, and let go of those that are missing."""
         ranks = self.policy.process_set
         rounds = rounds_of(ranks) if ranks.size() > 1 and ranks.included() else None
         if rounds is not self.rounds:
             self.clear_traps()
             self.rounds, self._hooks = rounds, {}
             if rounds is not None:
-                rounds.owners += 1
+                rounds.owners += not self._is_bystander
                 self._number = rounds.owners
         if rounds is None:
             return
-        for index, parameter in enumerate(parameters):
+        listed = dict.fromkeys(parameters)
+        for index, parameter in enumerate(listed):
             if parameter not in self._hooks and (
                 parameter.is_floating_point() or parameter.is_complex()
             ):
                 self._adopt(parameter, index, rounds)
+        for parameter in [known for known in self._hooks if known not in listed]:
+            _traps.clear_gradient(parameter)
+            hooks = self._hooks.pop(parameter)
+            hooks.averagers = [held for held in hooks.averagers if held() is not self]
+        if self._names and self._bystanders is None and not self._is_bystander:
+            self._watch_bystanders()
+
+    def _watch_bystanders(self) -> None:
+        """The model's other parameters count too if they are read, as when all are clipped."""
+        self._bystanders = Averager(dict(self._names), self.policy, self.has_steps)
+        self._bystanders._is_bystander = True
+        self._bystanders.set_passes_per_step(sys.maxsize)
+        self._bystanders.watch([p for p in self._names if p.is_leaf and not hasattr(p, "to_local")])
 
     def _adopt(self, parameter: torch.Tensor, index: int, rounds: Rounds) -> None:
         if not parameter.is_leaf or hasattr(parameter, "to_local"):
             raise UsageError("A sharded model averages its own gradients. Use a plain optimizer.")
         hooks = _by_parameter_id.get(id(parameter))
+        name = self._names.pop(parameter, f"parameter#{index}")
         if hooks is None or hooks.rounds is not rounds:
+            if hooks is not None and self._is_bystander:
+                return
             if hooks is not None:
                 hooks.remove()
             # Two models may use the same names.
             prefix = "Gradient." if self._number == 1 else f"Gradient{self._number}."
-            name = prefix + self._names.get(parameter, f"parameter#{index}")
-            hooks = _Hooks(parameter, rounds.enrol(parameter, name, self.policy), rounds)
+            hooks = _Hooks(parameter, rounds.enrol(parameter, prefix + name, self.policy), rounds)
         self._hooks[parameter] = _by_parameter_id[id(parameter)] = hooks
-        hooks.averagers.append(weakref.ref(self))
+        living = [held for held in hooks.averagers if held() is not None]
+        if self._is_bystander:
+            hooks.averagers = [weakref.ref(self), *living]
+            return
+        hooks.averagers = [*living, weakref.ref(self)]
         hooks.gradient.policy = self.policy
         hooks.gradient.priority = -index  # The next forward pass needs the first ones first.
 
@@ -194,9 +225,12 @@ class Averager:
             return False
         due, self._crossed_at = self.is_due, None
         self._passes = 0 if due else self._passes + 1
-        if not (due and self._waits):
-            self.set_traps()
-        return due and self._waits
+        # Gradients that are views of a buffer can be read without springing a trap.
+        tensors = (gradient.tensor for gradient in self.gradients)
+        if due and (self._waits or any(t is not None and t._base is not None for t in tensors)):
+            return True
+        self.set_traps()
+        return False
 
     def conclude(self, settled: bool) -> None:
         if settled:
@@ -210,42 +244,74 @@ class Averager:
     def set_traps(self) -> None:
         if self._trapped or self.paused:
             return
-        self._trapped, method = True, weakref.WeakMethod(self._on_reading)
+        method = weakref.WeakMethod(self._on_reading)
 
-        def spring() -> None:
+        def spring(parameter: torch.Tensor, dropping: bool) -> None:
             if (on_reading := method()) is not None:
-                on_reading()
+                on_reading(parameter, dropping)
 
-        for parameter in self._hooks:
-            if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+        for parameter, hooks in self._hooks.items():
+            is_trained = parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
+            if is_trained and hooks.averager is self:
                 _traps.on_reading_gradient(parameter, spring)
+                self._trapped.append(parameter)
 
     def clear_traps(self) -> None:
-        if self._trapped:
-            self._trapped = False
-            for parameter in self._hooks:
-                _traps.clear_gradient(parameter)
+        trapped, self._trapped = self._trapped, []
+        for parameter in trapped:
+            _traps.clear_gradient(parameter)
 
-    def _on_reading(self) -> None:
-        if self.rounds is None or not self.rounds.open:
+    def _on_reading(self, parameter: torch.Tensor, dropping: bool) -> None:
+        if dropping:
+            self._drop([self._hooks[parameter].gradient])
+        elif self.rounds is None or not self.rounds.open:
             self.clear_traps()
         elif self._crossed_at != _operations.started():  # Else the others are still held up.
             self.clear_traps()
-            self.conclude(self.rounds.settle(Stage.READING, self.gradients, 0, self.has_steps))
+            visit = Visit(Stage.READING, self.gradients, 0, self.has_steps)
+            self.conclude(self.rounds.settle(visit))
 
-    def settle(self, stage: Stage, leave_in_flight: bool = False) -> None:
+    def settle(
+        self, stage: Stage, leave_in_flight: bool = False, learning_rates: Iterable[Any] = ()
+    ) -> None:
         self.clear_traps()
-        if self.rounds is not None:
-            self.rounds.settle(stage, self.gradients, self._number, False, leave_in_flight)
+        if self.rounds is None:
+            return
+        visit = Visit(stage, self.gradients, self._number, False, leave_in_flight)
+        # One parameter in each step, so that ranks which drift apart are noticed at little cost.
+        sampled = None
+        if stage == Stage.STEP and visit.gradients:
+            sampled = visit.gradients[self.rounds.count_steps() % len(visit.gradients)]
+            if not torch.nn.parameter.is_lazy(sampled.parameter):
+                rates = torch.tensor(list(map(float, learning_rates)), device="cpu")
+                visit.magnitudes = _census.magnitude(sampled.parameter), _census.magnitude(rates)
+        self.rounds.settle(visit)
+        if sampled is not None and any(visit.apart) and not self._warned:
+            self._warned = True
+            what = (
+                f'values of "{sampled.name.partition(".")[2]}"'
+                if visit.apart[0]
+                else "learning rates"
+            )
+            warnings.warn(
+                f"The ranks' {what} differ, so they do not train one model. Broadcast the "
+                "parameters at the start and after join(), and give a scheduler the same metric "
+                "on every rank.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
     def discard(self) -> None:
         """The gradients are about to be cleared."""
         self.clear_traps()
         self._passes = 0
+        self._drop(self.gradients)
+
+    def _drop(self, gradients: list[Gradient]) -> None:
         if self.rounds is not None and self.rounds.open:
             with self.rounds.lock:
-                for gradient in self.gradients:
-                    gradient.recall()
+                for gradient in gradients:
+                    self.rounds.take_back(gradient, dropping=True)
                     gradient.local = False
 
     def count_step(self) -> None:

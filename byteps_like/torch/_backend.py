@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -56,6 +58,7 @@ def _reduction(options: Any, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _numbers(tensor: Tensor) -> Tensor:
+    tensor = _tensors.check(tensor, "tensor")
     if tensor.dtype == torch.bool:
         return tensor.view(torch.uint8)
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
@@ -84,6 +87,8 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         self._name, self._description = name, ""
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
+        self._unfinished: dict[Work, bool] = {}  # True for messages.
+        self._sweep_at = 1
 
     # PyTorch asks a group's C++ backend for these, and this one has none.
     def getBackendName(self) -> str:
@@ -107,6 +112,21 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return SimpleNamespace(
+            name=self.getBackendName, supports_splitting=False, supports_coalescing=False
+        )
+
+    def _work(self, *arguments: Any, is_message: bool = False) -> Work:
+        """Those that nobody waits for are finished here, some calls later."""
+        if len(self._unfinished) >= self._sweep_at:
+            for work in list(self._unfinished):
+                work.is_completed()
+            self._sweep_at = 2 * len(self._unfinished) + 1
+        work = Work(lambda done: self._unfinished.pop(done, None), *arguments)
+        self._unfinished[work] = is_message
+        return work
 
     def _next(self, begin: Callable[[str], Any], series: str = "call") -> Any:
         """A call that is refused does not count."""
@@ -137,16 +157,28 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         self, kind: Kind, pairs: Sequence[tuple[Tensor, Tensor]], lengths: Any, **details: Any
     ) -> Work:
         """For inputs with their outputs, which `lengths(output)` says how the ranks fill."""
-        for source, target in pairs:
-            _check_alike([source, _tensors.check(target, "output")])
+        for pair in pairs:
+            _check_alike(pair)
         operands = [(_flat(_numbers(source)), _numbers(target)) for source, target in pairs]
+        operands = [(self._apart(kind, source, target), target) for source, target in operands]
         operation = self._start(kind, _tensors.reshaped, operands, **details)
 
         def finish(_: list[Any]) -> None:
             for pending, (_source, target) in zip(operation.pendings, operands, strict=True):
                 _check_lengths(pending.received, lengths(target))
 
-        return Work(operation, [target for _, target in pairs], finish)
+        return self._work(operation, [target for _, target in pairs], finish)
+
+    def _apart(self, kind: Kind, source: Tensor, target: Tensor) -> Tensor:
+        """The input, or a copy if the output would overwrite parts that are still to be sent."""
+        part, whole = sorted((source, target), key=Tensor.numel)
+        offset = part.data_ptr() - whole.data_ptr()
+        is_own_part = (
+            part.nbytes * self.size() == whole.nbytes and offset == self.rank() * part.nbytes
+        )
+        if not -part.nbytes < offset < whole.nbytes or (is_own_part and kind != Kind.ALLTOALL):
+            return source
+        return source.clone()
 
     def _into_list(
         self, kind: Kind, source: Tensor, outputs: Sequence[Tensor | None], **details: Any
@@ -162,9 +194,9 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             _check_lengths(operation.pendings[0].received, lengths)
             for output, part in zip(outputs, results[0].split(lengths), strict=True):
                 if output is not None:
-                    _tensors.overwrite(output, part.view(output.shape))
+                    _tensors.overwrite(_tensors.check(output, "output"), part.view(output.shape))
 
-        return Work(operation, wanted, finish)
+        return self._work(operation, wanted, finish)
 
     def _check_count(self, items: Sequence[Any]) -> None:
         if len(items) != self.size():
@@ -179,31 +211,42 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         self._member(rank)
         return [value if member == rank else otherwise for member in range(self.size())]
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
+        opts = op if opts is None else opts
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if not _the_one(tensors).is_sparse:
             return self.allreduce_coalesced(tensors, opts)
         op = _reduction(opts, tensors[0].dtype)["op"]
         operation, add_up = self._next(lambda name: _sparse.begin(tensors[0], name, op, self._set))
-        return Work(operation, tensors, lambda results: tensors[0].copy_(add_up(results)))
+        return self._work(operation, tensors, lambda results: tensors[0].copy_(add_up(results)))
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         _check_alike(tensors)
         operands = [(_numbers(tensor),) for tensor in tensors]
         reduction = _reduction(opts, tensors[0].dtype)
-        return Work(self._start(Kind.ALLREDUCE, _tensors.in_place, operands, **reduction), tensors)
+        return self._work(
+            self._start(Kind.ALLREDUCE, _tensors.in_place, operands, **reduction), tensors
+        )
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None, root: int = 0) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        root = self._member(getattr(opts, "rootRank", opts or 0))
+        root = self._member(getattr(opts, "rootRank", opts or root))
         operands = [(_the_one(tensors),)]
-        return Work(
+        return self._work(
             self._start(Kind.BROADCAST, _tensors.in_place, operands, root_rank=root), tensors
         )
 
     def barrier(self, opts: Any = None) -> Work:
+        """It also ends the group's earlier collectives."""
+        earlier = [work for work, is_message in list(self._unfinished.items()) if not is_message]
+
+        def finish(_: list[Any]) -> None:
+            for work in earlier:
+                with suppress(MismatchError):  # That is for its own wait() to raise.
+                    work.wait()
+
         nothing = torch.empty(0, dtype=torch.int32, device="cpu")
-        return Work(self._start(Kind.ALLREDUCE, _tensors.in_place, [(nothing,)]), [])
+        return self._work(self._start(Kind.ALLREDUCE, _tensors.in_place, [(nothing,)]), [], finish)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._into_list(Kind.ALLGATHER, _the_one(inputs), _the_one(outputs))
@@ -294,7 +337,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             raise UsageError(f"Rank {sender} cannot send to itself.")
         root = self._member(sender)
         call = Call(Kind.BROADCAST, ProcessSet([root, self._member(receiver)]), root_rank=root)
-        target = _the_one(tensors)
+        target = _tensors.check(_the_one(tensors), "tensor")
         flat = _flat(target)
 
         def finish(_: list[Any]) -> None:
@@ -305,7 +348,9 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             return start(call, {name: _tensors.in_place(flat, name)})
 
         series = f"message from {sender} to {receiver} with tag {tag}, number"
-        return Work(self._next(begin, series), tensors, finish)
+        operation = self._next(begin, series)
+        operation.pendings[0].be_patient()  # It may be posted long before it is needed.
+        return self._work(operation, tensors, finish, is_message=True)
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
         return self._message(tensors, self.rank(), dstRank, tag)

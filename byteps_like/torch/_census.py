@@ -34,10 +34,14 @@ class Census(NamedTuple):
     optimizer: int  # The one that is stepping.
     due: int  # A digest of the gradients that it brings.
     again: int  # Some of them have grown since they were sent.
-    edited: int
+    attempt: int  # How often it has dropped gradients that it had sent.
+    spoilt: int  # Some of those had been averaged.
+    edit: int
     suspects: int  # A digest of the values that may be its own.
-    late: int  # It got gradients after it had come to its step.
+    late: int
     rank_unless_late: int
+    weights: int  # These two are magnitudes, by their bits.
+    learning_rates: int
 
 
 def take(own: Census, ranks: ProcessSet, would_yield: bool) -> tuple[Census, Census] | None:
@@ -75,10 +79,25 @@ def digest_of_values(tensors: Iterable[torch.Tensor | None]) -> int:
         if tensor is None:
             continue
         values = tensor.detach()
-        values = values._values() if values.is_sparse else values
+        if values.is_sparse:
+            values = values.coalesce()
+            values = torch.cat([values.indices().reshape(-1).double(), values.values().reshape(-1)])
         values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
         exact = torch.promote_types(values.dtype, torch.float32)
         sample = values[:: len(values) // _SAMPLES | 1]
         by_device.setdefault(values.device, []).extend([values.sum(dtype=exact)[None], sample])
     parts = (torch.cat(each).cpu().numpy().tobytes() for each in by_device.values())
     return digest(b"".join(parts))
+
+
+def magnitude(tensor: torch.Tensor) -> int:
+    """Of a sample. Numbers of one sign are ordered as their bits are."""
+    values = tensor.detach().reshape(-1)
+    sample = values[:: len(values) // _SAMPLES**2 | 1]
+    return int(np.float64(sample.abs().double().sum().item()).view(np.int64)) & (2**63 - 1)
+
+
+def far_apart(least: int, most: int) -> bool:
+    """By more than different processors' rounding would make two magnitudes."""
+    low, high = np.array([least, most], np.int64).view(np.float64).tolist()
+    return bool(low < high * 0.999)

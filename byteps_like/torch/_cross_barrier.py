@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from .. import _basics
 from .._errors import UsageError
@@ -57,6 +58,8 @@ def _update(
 
 def _before_forward(module: torch.nn.Module, _inputs: Any) -> None:
     """For layers whose code is not Python's, and so would not spring the traps."""
+    if torch.compiler.is_compiling():
+        return
     for parameter in module.parameters(recurse=False):
         _traps.spring_values(parameter)
 
@@ -70,11 +73,13 @@ class _Crossing(Distributed):
         with torch.enable_grad():
             loss = None if closure is None else self._evaluate(closure)
         _finish_updates()
+        # A hook that runs before the step may want to see or change the gradients.
+        defers = not (self._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
         if closure is None and not self._skipping:
-            self._settle(Stage.STEP, leave_in_flight=True)
-        if self._averager.rounds is not None:
+            self._settle(Stage.STEP, leave_in_flight=defers)
+        if defers and self._averager.rounds is not None:
             self._defer_updates()
-        super(Distributed, self).step()  # With several ranks, this only runs the user's hooks.
+        super(Distributed, self).step()  # If they are deferred, this only runs the hooks.
         self._averager.count_step()
         self.zero_grad()
         self._steps_left -= 1
@@ -105,17 +110,19 @@ class _Crossing(Distributed):
         _finish_updates()
         super().synchronize()
 
-    def state_dict(self) -> dict[str, Any]:
+    @property
+    def state(self) -> Any:
         _finish_updates()
-        return super().state_dict()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        _finish_updates()
+        vars(self)["state"] = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         _finish_updates()
         super().load_state_dict(state_dict)
-
-    def __getstate__(self) -> dict[str, Any]:
-        _finish_updates()
-        return super().__getstate__()
 
 
 def CrossBarrier(
@@ -148,7 +155,8 @@ def CrossBarrier(
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise UsageError("CrossBarrier cannot see when a TorchScript module uses its weights.")
     for module in model.modules():
-        if next(module.parameters(recurse=False), None) is not None:
+        is_pytorchs = type(module).__module__.startswith("torch.")
+        if not is_pytorchs and next(module.parameters(recurse=False), None) is not None:
             weakref.finalize(
                 averager, module.register_forward_pre_hook(_before_forward, prepend=True).remove
             )

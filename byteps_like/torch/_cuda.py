@@ -12,7 +12,7 @@ class CudaCopier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._down = torch.cuda.Stream(device, priority=-1)
-        self.up = torch.cuda.Stream(device, priority=-1)
+        self._up = torch.cuda.Stream(device, priority=-1)
 
     def host_tensor(self, like: torch.Tensor) -> torch.Tensor:
         """PyTorch keeps pinned memory for reuse, once the copies from and to it have ended."""
@@ -26,11 +26,14 @@ class CudaCopier:
         return self._copy(self._down, host, device, after)
 
     def upload(self, device: torch.Tensor, host: torch.Tensor, after: Any) -> Any:
-        device.record_stream(self.up)
-        return self._copy(self.up, device, host, after)
+        device.record_stream(self._up)
+        return self._copy(self._up, device, host, after)
 
-    def order_after(self, event: Any) -> None:
-        torch.cuda.current_stream(self._device).wait_event(event)
+    def order_after(self, event: Any, used: torch.Tensor | None = None) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(event)
+        if used is not None:
+            used.record_stream(stream)
 
     def _copy(self, stream: Any, target: torch.Tensor, source: torch.Tensor, after: Any) -> Any:
         with torch.cuda.device(self._device), torch.cuda.stream(stream):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
+from .._collectives import check_compressor
 from .._errors import UsageError
 from .._operations import Call, Kind, Op, Operation, start
 from .._process_sets import ProcessSet
@@ -19,6 +20,7 @@ from . import _backward, _sparse, _tensors, _traps
 from .compression import Compressor
 
 SPARSE, DENSE = 1, 2  # If ranks differ, the larger counts.
+KEPT, DROPPED, CHANGED = range(3)  # What the user has done with an average.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Policy:
     sums: bool = False  # Each contribution then counts as often as there are ranks.
     predivide: float = 1.0
     sparse_as_dense: bool = False
+
+    def __post_init__(self) -> None:
+        check_compressor(self.compression)
 
 
 class _State:
@@ -62,9 +67,12 @@ class Gradient:
         self.local = False  # It holds contributions that have not been sent.
         self.sent = False  # In the round that is open. Each gradient goes once in a round.
         self.current = False  # The ranks have agreed on it since the last step.
+        self.late = False  # It came when this rank was past the place where others may edit it.
+        self.attempt = 0  # That in which it was sent.
+        self._sent_as = _State(None)
         self._flight: Flight | None = None
         self._agreed = _State(None)
-        self._edited_before = False
+        self._edit_before = KEPT
         self._guarded: _State | None = None
         self._added: torch.Tensor | None = None
 
@@ -86,24 +94,32 @@ class Gradient:
         return SPARSE if is_sparse and not self.sent else DENSE
 
     @property
-    def edited(self) -> bool:
-        """Whether the user has changed or dropped what the ranks agreed on in this step."""
+    def edit(self) -> int:
+        """Of what the ranks agreed on in this step."""
         if self.local or self.sent:
-            return self._edited_before
-        return self.current and not self._agreed.describes(self.tensor)
+            return self._edit_before
+        if not self.current or self._parameter() is None:
+            return KEPT
+        if self._agreed.describes(tensor := self.tensor):
+            return KEPT
+        return CHANGED if tensor is not None and tensor.any() else DROPPED
 
     @property
     def suspect(self) -> bool:
         """Whether the user may have given it values of this rank's own."""
-        if self.local or self.sent or self.tensor is None:
-            return self.edited and not (self.local or self.sent)
-        return not self.current or self.edited
+        if self.local or self.sent:
+            return False
+        return not self._agreed.describes(self.tensor) if self.current else self.tensor is not None
+
+    @property
+    def replaced(self) -> bool:
+        """Whether the tensor that was sent is no longer the parameter's."""
+        return self.sent and not self._sent_as.is_of(self.tensor)
 
     def before_adding(self, added: torch.Tensor) -> torch.Tensor | None:
         """Returns what autograd should add instead, if anything."""
-        self.recall()
         self._check_guard()
-        self._edited_before = self.edited
+        self._edit_before = self.edit
         is_first = self.tensor is None
         self._added = added if self.policy.sums and not is_first else None
         if is_first and added.layout == torch.strided and _backward.shares_memory(added):
@@ -127,8 +143,6 @@ class Gradient:
     def review(self) -> None:
         """Catch up with what the user has done since the last backward pass."""
         tensor = self.tensor
-        if self._flight is not None and self._guarded and not self._guarded.is_of(tensor):
-            self.recall()
         if tensor is None:
             self.local = False
         elif self.policy.sums and not (self.local or self.sent or self.current):
@@ -156,23 +170,25 @@ class Gradient:
             "zero_grad() to drop them."
         )
 
-    def send(self, form: int = DENSE, root_rank: int | None = None) -> None:
+    def send(self, form: int, root_rank: int | None, attempt: int) -> None:
         """Start to average it, or to replace it with the root's."""
         parameter = self.parameter
         _traps.spring_values(parameter)
         self._check_guard()
         tensor = self.tensor
+        name = f"{self.name}, attempt {attempt + 1}" if attempt else self.name
         if form == SPARSE:
-            self._flight = self._send_sparse(tensor, root_rank)
+            self._flight = self._send_sparse(tensor, name, root_rank)
         else:
             if tensor is None or tensor.layout != torch.strided:
                 tensor = torch.zeros_like(parameter) if tensor is None else tensor.to_dense()
                 parameter.grad = tensor
-            self._flight = self._send_dense(tensor, root_rank)
-        self.local, self.sent = False, True
+            self._flight = self._send_dense(tensor, name, root_rank)
+        self.local, self.sent, self.attempt = False, True, attempt
+        self._sent_as = _State(tensor)
         self.guard()
 
-    def _send_dense(self, tensor: torch.Tensor, root_rank: int | None) -> Flight:
+    def _send_dense(self, tensor: torch.Tensor, name: str, root_rank: int | None) -> Flight:
         policy, values = self.policy, tensor.data
         values = torch.view_as_real(values) if values.is_complex() else values
         packed, context = policy.compression.compress(values)
@@ -181,7 +197,7 @@ class Gradient:
             call = call._replace(kind=Kind.BROADCAST, root_rank=root_rank)
         elif policy.predivide != 1:
             call = call._replace(prescale=1 / policy.predivide, postscale=policy.predivide)
-        operation = start(call, {self.name: _tensors.in_place(packed, self.name)})
+        operation = start(call, {name: _tensors.in_place(packed, name)})
 
         def land() -> torch.Tensor:
             result = policy.compression.decompress(operation.wait()[0], context)
@@ -191,7 +207,7 @@ class Gradient:
 
         return Flight(operation, land)
 
-    def _send_sparse(self, tensor: torch.Tensor | None, root_rank: int | None) -> Flight:
+    def _send_sparse(self, tensor: torch.Tensor | None, name: str, root_rank: int | None) -> Flight:
         ranks = self.policy.process_set
         if tensor is None or root_rank not in (None, ranks.ranks[ranks.rank()]):
             rows = self.parameter.detach()[:0]
@@ -200,7 +216,7 @@ class Gradient:
                 indices, rows, self.parameter.shape, check_invariants=False
             )
         op = Op.AVERAGE if root_rank is None else Op.SUM
-        operation, add_up = _sparse.begin(tensor, self.name, op, ranks)
+        operation, add_up = _sparse.begin(tensor, name, op, ranks)
         return Flight(operation, lambda: add_up(operation.wait()))
 
     def receive(self) -> None:
@@ -211,7 +227,7 @@ class Gradient:
             self.agree()
 
     def _land(self, flight: Flight) -> None:
-        still_wanted = self._guarded is not None and self._guarded.is_of(self.tensor)
+        still_wanted = self._sent_as.is_of(self.tensor)
         result = flight.land()
         self._check_guard(zeroing_is_safe=False)
         if still_wanted and result is not self.tensor:
@@ -235,10 +251,10 @@ class Gradient:
         return flight.land if flight is not None else lambda: tensor
 
     def agree(self) -> None:
-        self.current, self._edited_before = True, False
+        self.current, self._edit_before = True, KEPT
         self._agreed = _State(self.tensor)
 
     def expire(self) -> None:
         """A step has used it."""
-        self.current = self._edited_before = False
+        self.current, self.late, self._edit_before = False, False, KEPT
         self._agreed = _State(self.tensor)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._basics import is_initialized
 from .._collectives import Average, op_named
 from .._errors import UsageError
 from .._operations import Call, Kind, Op
@@ -38,6 +39,9 @@ class Distributed(torch.optim.Optimizer):
     _averager: Averager
     _skipping = False
 
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise UsageError(f"Make a plain {type(self).__name__}, and wrap that.")
+
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Send the gradients after this many backward passes have added to them."""
         self._averager.set_passes_per_step(passes)
@@ -60,7 +64,8 @@ class Distributed(torch.optim.Optimizer):
 
     def _settle(self, stage: Stage, leave_in_flight: bool = False) -> None:
         self._watch()
-        self._averager.settle(stage, leave_in_flight)
+        rates = [group.get("lr") or 0 for group in self.param_groups]
+        self._averager.settle(stage, leave_in_flight, rates)
 
     @quiet
     def step(self, closure: Callable[[], Any] | None = None, *more: Any, **options: Any) -> Any:
@@ -102,6 +107,8 @@ class Distributed(torch.optim.Optimizer):
         return bool(vars(self).get(name, getattr(super(), name, False)))
 
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
+        if is_initialized():
+            self._watch()
         self._averager.discard()
         super().zero_grad(*arguments, **options)
 

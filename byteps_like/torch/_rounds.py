@@ -5,6 +5,9 @@ all optimizers: with one each, ranks that used different models would wait for e
 that is at a later stage than another stays for the next round, so ranks may differ in their number
 of backward passes. One that has been crossed, by a rank that waits in some other operation, takes
 its gradients back and tries again when they are needed.
+
+Gradients that are dropped in flight, as after a failed pass, must not be averaged with the next
+pass of a faster rank. So each such drop starts an attempt, whose number goes into the names.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import torch
 
@@ -21,7 +25,23 @@ from .._errors import Error, MismatchError
 from .._process_sets import Circle, ProcessSet, circle_of
 from . import _census
 from ._census import Census, Stage
-from ._gradient import DENSE, Gradient, Policy
+from ._gradient import CHANGED, DENSE, KEPT, Gradient, Policy
+
+
+@dataclass
+class Visit:
+    """One rank's reason to join rounds, and what it has learnt in them so far."""
+
+    stage: Stage
+    gradients: Sequence[Gradient]
+    optimizer: int = 0
+    would_yield: bool = False
+    leave_in_flight: bool = False
+    magnitudes: tuple[int, int] = (0, 0)  # Of some weights, and of the learning rates.
+    apart: list[bool] = field(default_factory=list)  # Whether the ranks differ in each.
+    compares: bool = True
+    compares_all: bool = False
+    root_rank: int | None = None  # Whose gradients the next round spreads, in place of averages.
 
 
 class Rounds:
@@ -35,10 +55,14 @@ class Rounds:
         self._gradients: weakref.WeakValueDictionary[int, Gradient] = weakref.WeakValueDictionary()
         self._serials = 0
         self._wrapped = 0
+        self._names: set[str] = set()
         self._last_name = ""
+        self._attempt, self._spoilt = 0, False
         self._steps = self._joins = 0
 
     def enrol(self, parameter: torch.Tensor, name: str, policy: Policy) -> Gradient:
+        name = f"{name}#{self._serials}" if name in self._names else name
+        self._names.add(name)
         gradient = self._gradients[self._serials] = Gradient(parameter, self._serials, name, policy)
         self._serials += 1
         shape = None if torch.nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
@@ -53,114 +77,130 @@ class Rounds:
         self._steps += more
         return self._steps
 
-    def settle(
-        self,
-        stage: Stage,
-        gradients: Sequence[Gradient],
-        optimizer: int = 0,
-        would_yield: bool = False,
-        leave_in_flight: bool = False,
-    ) -> bool:
-        """Average those of `gradients` that need it. False if this rank has yielded instead."""
+    def send(self, gradient: Gradient, form: int = DENSE, root_rank: int | None = None) -> None:
+        gradient.send(form, root_rank, self._attempt)
+        self.sent.add(gradient)
+
+    def take_back(self, gradient: Gradient, dropping: bool = False) -> None:
+        """Its tensor is about to be changed."""
+        dropped = gradient.replaced or (dropping and gradient.sent)
+        gradient.recall()
+        if dropped:
+            self._spoilt |= gradient.sent
+            self._attempt = max(self._attempt, gradient.attempt + 1)
+
+    def settle(self, visit: Visit) -> bool:
+        """Average those of its gradients that need it. False if this rank has yielded instead."""
         with self.lock:
             try:
-                settled = self._settle(stage, gradients, optimizer, would_yield, leave_in_flight)
+                for gradient in {*visit.gradients, *self.sent}:
+                    if gradient.replaced:
+                        self.take_back(gradient)
+                    gradient.review()
+                while (is_last := self._round(visit)) is False:
+                    pass
             except Error:
-                self._recall(quietly=True)
+                self._abort()
                 raise
-            if not settled:
-                self._recall(quietly=False)
-            return settled
+            if is_last is None:
+                for gradient in self.sent:
+                    gradient.recall()
+            return bool(is_last)
 
-    def _recall(self, quietly: bool) -> None:
-        for gradient in list(self.sent):
-            with suppress(*[Error] * quietly):
+    def _abort(self) -> None:
+        for gradient in self.sent:
+            with suppress(Error):
                 gradient.recall()
-            if quietly:
-                gradient.sent = False
-        self.sent = {gradient for gradient in self.sent if gradient.sent}
+            gradient.sent = False
+        self._close_round()
 
-    def _settle(
-        self,
-        stage: Stage,
-        gradients: Sequence[Gradient],
-        optimizer: int,
-        would_yield: bool,
-        leave_in_flight: bool,
-    ) -> bool:
-        for gradient in {*gradients, *self.sent}:
-            gradient.review()
-        late, compare, root_rank = False, stage >= Stage.SYNCHRONIZE, None
-        while True:
-            due = self._send_due(gradients, root_rank)
-            suspects = [gradient for gradient in gradients if compare and gradient.suspect]
-            own = self._own_census(stage, gradients, optimizer, due, suspects, late)
-            if (counted := _census.take(own, self._ranks, would_yield)) is None:
-                return False
-            least, most = counted
-            self._check(least, most)
-            if least.due != most.due:
-                due = _census.unite(due, self._serials, self._ranks)
-            behind = least.stage < Stage.SYNCHRONIZE <= most.stage
-            if due and behind and least.edited != most.edited:
-                raise _edited_alone(own)
-            together = least.stage == most.stage and least.optimizer == most.optimizer
-            differ = compare and together and least.suspects != most.suspects
-            is_last = least.stage == stage and not (most.again or differ)
-            kept = set(gradients) if is_last and leave_in_flight else set()
-            self._exchange(due, root_rank, kept)
-            late |= bool(due) and least.stage < stage
-            root_rank = None
-            if differ:
-                compare = False
-                for gradient in gradients:
-                    gradient.local |= gradient.suspect
-                # A rank that got the averages only now has missed what the others did to them.
-                if most.late and not least.late:
-                    root_rank = least.rank_unless_late
-            elif is_last:
-                for gradient in suspects:
-                    if together and not gradient.sent:
-                        gradient.agree()
-                return True
+    def _close_round(self) -> None:
+        self.sent.clear()
+        self._attempt, self._spoilt = 0, False
 
-    def _send_due(self, gradients: Sequence[Gradient], root_rank: int | None) -> dict[int, int]:
+    def _round(self, visit: Visit) -> bool | None:
+        """Whether this rank may leave after it. None if it has yielded."""
+        due = self._send_due(visit)
+        suspects = self._suspects(visit)
+        own = self._own_census(visit, due, suspects)
+        if (counted := _census.take(own, self._ranks, visit.would_yield)) is None:
+            return None
+        least, most = counted
+        self._check(least, most)
+        if least.due != most.due:
+            due = _census.unite(due, self._serials, self._ranks)
+        behind = least.stage < Stage.SYNCHRONIZE <= most.stage
+        if due and behind and least.edit != most.edit:
+            raise _edited_alone()
+        together = least.stage == most.stage >= Stage.SYNCHRONIZE
+        together &= least.optimizer == most.optimizer
+        compared = together and visit.compares
+        # A late rank has missed whatever the others did to the averages, noticed or not.
+        look_again = compared and bool(most.late) and not visit.compares_all
+        differ = compared and not look_again and least.suspects != most.suspects
+        is_last = least.stage == visit.stage and not (most.again or differ or look_again)
+        kept = set(visit.gradients) if is_last and visit.leave_in_flight else set()
+        self._attempt = most.attempt
+        for gradient in self._exchange(due, visit.root_rank, kept):
+            gradient.late |= behind and visit.stage >= Stage.SYNCHRONIZE
+        visit.compares_all |= look_again
+        visit.root_rank = None
+        if differ:
+            for gradient in suspects:
+                gradient.local |= gradient.serial not in due
+            visit.compares = False
+            visit.root_rank = least.rank_unless_late if most.late and not least.late else None
+        if is_last and together:
+            for gradient in suspects:
+                if not gradient.sent:
+                    gradient.agree()
+            for gradient in visit.gradients:
+                gradient.late = False
+            pairs = (least.weights, most.weights), (least.learning_rates, most.learning_rates)
+            visit.apart = [_census.far_apart(*pair) for pair in pairs]
+        return is_last
+
+    def _send_due(self, visit: Visit) -> dict[int, int]:
         """Sparse ones wait for the census, since another rank's may be dense."""
         due = {}
-        for gradient in gradients:
+        for gradient in visit.gradients:
             if gradient.local and not gradient.sent:
                 due[gradient.serial] = form = gradient.form
                 if form == DENSE:
-                    self.send(gradient, form, root_rank)
+                    self.send(gradient, form, visit.root_rank)
         return due | {gradient.serial: DENSE for gradient in self.sent if gradient.sent}
 
-    def send(self, gradient: Gradient, form: int = DENSE, root_rank: int | None = None) -> None:
-        gradient.send(form, root_rank)
-        self.sent.add(gradient)
+    @staticmethod
+    def _suspects(visit: Visit) -> list[Gradient]:
+        if not visit.compares or visit.stage < Stage.SYNCHRONIZE:
+            return []
+        if visit.compares_all:
+            return [g for g in visit.gradients if g.tensor is not None and not (g.sent or g.local)]
+        return [gradient for gradient in visit.gradients if gradient.suspect]
 
-    def _own_census(
-        self,
-        stage: Stage,
-        gradients: Sequence[Gradient],
-        optimizer: int,
-        due: dict[int, int],
-        suspects: list[Gradient],
-        late: bool,
-    ) -> Census:
+    def _own_census(self, visit: Visit, due: dict[int, int], suspects: list[Gradient]) -> Census:
         listed = repr([gradient.serial for gradient in suspects if gradient.tensor is not None])
         values = _census.digest_of_values(gradient.tensor for gradient in suspects)
+        late, edit = any(gradient.late for gradient in visit.gradients), KEPT
+        for gradient in self._gradients.values():
+            if (edit := max(edit, gradient.edit)) == CHANGED:
+                break
         return Census(
-            stage=stage,
+            stage=visit.stage,
             steps=self.count_steps(),
             wrapped=self._wrapped,
             serials=self._serials,
-            optimizer=optimizer,
+            optimizer=visit.optimizer,
             due=_census.digest(repr(sorted(due.items())).encode()),
-            again=any(gradient.local and gradient.sent for gradient in gradients),
-            edited=any(gradient.edited for gradient in self._gradients.values()),
+            again=any(gradient.local and gradient.sent for gradient in visit.gradients),
+            attempt=self._attempt,
+            spoilt=self._spoilt,
+            edit=edit,
             suspects=values ^ _census.digest(listed.encode()),
             late=late,
             rank_unless_late=_basics.size() if late else _basics.rank(),
+            weights=visit.magnitudes[0],
+            learning_rates=visit.magnitudes[1],
         )
 
     def _check(self, least: Census, most: Census) -> None:
@@ -176,8 +216,16 @@ class Rounds:
                 f"The ranks have taken {least.steps} to {most.steps} steps, so their weights "
                 f"differ. Rank {_basics.rank()} has taken {self._steps}."
             )
+        if least.spoilt != most.spoilt:
+            raise MismatchError(
+                "Some ranks dropped gradients that the others had already averaged with theirs, as "
+                "after a backward pass that failed. Drop the gradients on every rank, and redo "
+                "this step."
+            )
 
-    def _exchange(self, due: dict[int, int], root_rank: int | None, kept: set[Gradient]) -> None:
+    def _exchange(
+        self, due: dict[int, int], root_rank: int | None, kept: set[Gradient]
+    ) -> list[Gradient]:
         gradients = []
         for serial, form in sorted(due.items()):
             if (gradient := self._gradients.get(serial)) is None:
@@ -185,20 +233,23 @@ class Rounds:
                     f"Other ranks still train parameters that rank {_basics.rank()} has deleted."
                 )
             gradients.append(gradient)
+            if gradient.attempt != self._attempt:
+                gradient.recall()
             if not gradient.sent:  # A parameter that this rank has not used counts as zero.
                 self.send(gradient, form, root_rank)
         for gradient in gradients:
             if gradient not in kept:
                 gradient.receive()
-        self.sent.clear()
+        self._close_round()
+        return gradients
 
 
-def _edited_alone(own: Census) -> MismatchError:
+def _edited_alone() -> MismatchError:
     return MismatchError(
-        "Some ranks changed or dropped their averaged gradients and others did not, and then some "
-        f"ran one more backward pass. Rank {_basics.rank()} {'did' if own.edited else 'did not'}. "
-        "If the ranks' numbers of passes differ, call the optimizer's synchronize() before you "
-        "clip. For a pass that is one rank's own affair, use torch.autograd.grad()."
+        "The ranks treated their averaged gradients differently (kept, changed or dropped them), "
+        "and then some ran one more backward pass. If the ranks' numbers of passes differ, call "
+        "the optimizer's synchronize() before you clip. For a pass that is one rank's own affair, "
+        "use torch.autograd.grad(), or let the others wait in barrier()."
     )
 
 

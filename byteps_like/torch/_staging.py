@@ -35,8 +35,8 @@ class Copier(Protocol):
     def upload(self, device: torch.Tensor, host: torch.Tensor, after: Event) -> Event:
         """Uploads end in their order."""
 
-    def order_after(self, event: Event) -> None:
-        """Work that the calling thread enqueues from now on starts after the event."""
+    def order_after(self, event: Event, used: torch.Tensor | None = None) -> None:
+        """Work that the calling thread enqueues from now on, on that tensor, follows the event."""
 
 
 _downloads: queue.Queue[tuple[Event, core.Node, core.Pending, int]] = queue.Queue()
@@ -71,7 +71,7 @@ class Staged:
 
     def __init__(self, copier: Copier, source: torch.Tensor, target: torch.Tensor | None) -> None:
         self.piece_bytes = PIECE_BYTES
-        self._copier, self._source = copier, source
+        self._copier, self._source, self._target = copier, source, target
         self.input = copier.host_tensor(source)
         self.output: torch.Tensor | None = None
         self._unsent: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Pieces of the result.
@@ -84,7 +84,12 @@ class Staged:
         self._ready = self._last = copier.mark()
         self._lock = threading.Lock()
 
-    def begin(self, pending: core.Pending) -> None:
+    def begin(self, pending: core.Pending, is_root: bool | None) -> None:
+        if is_root is False:  # Its values are of no use.
+            pending.supply(self.input.nbytes)
+            return
+        if is_root and self.output is self.input:
+            self._unsent.clear()
         _start_supplier()
         node, end = _basics.node(), 0
         for host, device in zip(_pieces(self.input), _pieces(self._source), strict=True):
@@ -102,7 +107,7 @@ class Staged:
 
     def finish(self, pending: core.Pending) -> None:
         self._upload_the_rest(pending)
-        self._copier.order_after(self._last)
+        self._copier.order_after(self._last, self._target)
 
     def _upload_the_rest(self, pending: core.Pending) -> None:
         if self.output is not None and pending.result_bytes == self.output.nbytes:

@@ -29,7 +29,12 @@ def check_place(rank: int, size: int) -> None:
 
 def meet_through_the_job(stock: Callable[[], Iterator[Any]], url: str) -> Iterator[Any]:
     """Join the job, correct the variables, and leave the rest to PyTorch."""
-    _basics.enter()
+    with _basics.visiting():
+        _correct_variables(url)
+    return stock()
+
+
+def _correct_variables(url: str) -> None:
     given = dict(parse_qsl(urlparse(url).query))
     check_place(
         int(given.get("rank", _basics.rank())), int(given.get("world_size", _basics.size()))
@@ -42,4 +47,3 @@ def meet_through_the_job(stock: Callable[[], Iterator[Any]], url: str) -> Iterat
         master = address, str(_servers[-1].port)
     os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = broadcast_object(master, 0, "the store")
     del os.environ[GUESSED_MASTER]
-    return stock()

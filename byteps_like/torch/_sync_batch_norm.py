@@ -26,8 +26,7 @@ class SyncBatchNorm(_BatchNorm):
         **placement: Any,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, **placement)
-        # Only the ranks, so that the module can be copied and pickled.
-        self._ranks = None if process_set is global_process_set else process_set.ranks
+        self.process_set = process_set
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
@@ -37,14 +36,14 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        ranks = global_process_set if self._ranks is None else ProcessSet(self._ranks)
+        ranks = self.process_set
         if not self.training or ranks.size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
         exact = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = _statistics(exact, ranks)
         if self.track_running_stats:
-            self._track(mean, variance * count / (count - 1).clamp(min=1))
+            self._track(mean, variance * count / (count - 1).clamp(min=1), count > 0)
         scale = (variance + self.eps).rsqrt()
         if self.weight is not None:
             scale = scale * self.weight
@@ -55,13 +54,13 @@ class SyncBatchNorm(_BatchNorm):
         return torch.addcmul(shift, exact, scale).to(input.dtype)
 
     @torch.no_grad()
-    def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
+    def _track(self, mean: torch.Tensor, variance: torch.Tensor, seen: torch.Tensor) -> None:
         batches: Any = self.num_batches_tracked
         batches.add_(1)
         weight = 1 / int(batches) if self.momentum is None else self.momentum
         for running, value in ((self.running_mean, mean), (self.running_var, variance)):
             if running is not None:
-                running.lerp_(value.to(running.dtype), weight)
+                running.lerp_(torch.where(seen, value.to(running.dtype), running), weight)
 
 
 def _statistics(batch: torch.Tensor, ranks: ProcessSet) -> tuple[torch.Tensor, ...]:

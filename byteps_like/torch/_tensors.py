@@ -21,6 +21,7 @@ _WORTH_ADOPTING = 128 << 10
 
 
 def check(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """Returns the tensor that has its memory."""
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f'"{name}" must be a tensor, not {type(tensor).__name__}.')
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
@@ -29,9 +30,14 @@ def check(tensor: torch.Tensor, name: str) -> torch.Tensor:
         )
     if torch.nn.parameter.is_lazy(tensor):
         raise UsageError(f'"{name}" has no data yet. Run a forward pass of its lazy module first.')
-    if hasattr(tensor, "to_local"):
-        raise UsageError(f'"{name}" is a {type(tensor).__name__}. Exchange its to_local().')
-    return tensor
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return tensor
+    if hasattr(tensor, "trigger_wait"):  # The result of one of PyTorch's functional collectives.
+        return check(tensor.trigger_wait(), name)
+    raise UsageError(
+        f'"{name}" is a {type(tensor).__name__}, which has no plain memory. '
+        "Of a DTensor, exchange its to_local()."
+    )
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

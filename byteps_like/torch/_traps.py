@@ -23,7 +23,7 @@ _LEAVES_VALUES_ALONE = {
 }
 
 # By the parameter's id. Whoever sets a trap keeps the parameter alive, or clears it.
-_actions: dict[int, Callable[[], None]] = {}
+_actions: dict[int, Callable[..., None]] = {}
 
 
 def own_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
@@ -32,12 +32,12 @@ def own_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     return gradient
 
 
-def _spring(parameter: torch.Tensor) -> None:
+def _spring(parameter: torch.Tensor, *arguments: Any) -> None:
     action = _actions.get(id(parameter))
     if action is None:
         clear(parameter)
     else:
-        action()
+        action(*arguments)
 
 
 def _subclass(plain: type, members: dict[str, Any]) -> type:
@@ -53,8 +53,8 @@ def _subclass(plain: type, members: dict[str, Any]) -> type:
 @functools.cache
 def _with_trapped_gradient(plain: type) -> type:
     def read(self: torch.Tensor) -> torch.Tensor | None:
-        if sys._getframe(1).f_code.co_name != "zero_grad":  # That reads it only to drop it.
-            _spring(self)
+        if torch._guards.TracingContext.try_get() is None:  # The compiler only looks at its shape.
+            _spring(self, self, sys._getframe(1).f_code.co_name == "zero_grad")
         return own_gradient(self)
 
     members = {"grad": property(read, _GRAD.__set__, _GRAD.__delete__)}
@@ -73,7 +73,10 @@ def _with_trapped_values(plain: type) -> type:
         with torch._C.DisableTorchFunctionSubclass():
             return function(*arguments, **options or {})
 
-    return _subclass(plain, {"__torch_function__": classmethod(use), "_traps_values": True})
+    return _subclass(
+        plain,
+        {"__torch_function__": classmethod(torch.compiler.disable(use)), "_traps_values": True},
+    )
 
 
 def spring_values(parameter: torch.Tensor) -> None:
@@ -81,12 +84,17 @@ def spring_values(parameter: torch.Tensor) -> None:
         _spring(parameter)
 
 
-def _set(parameter: torch.Tensor, lend: Callable[[type], type], action: Callable[[], None]) -> None:
+def _set(
+    parameter: torch.Tensor, lend: Callable[[type], type], action: Callable[..., None]
+) -> None:
     _actions[id(parameter)] = action
     parameter.__class__ = lend(getattr(type(parameter), "_plain_class", type(parameter)))
 
 
-def on_reading_gradient(parameter: torch.Tensor, action: Callable[[], None]) -> None:
+def on_reading_gradient(
+    parameter: torch.Tensor, action: Callable[[torch.Tensor, bool], None]
+) -> None:
+    """The action gets the parameter, and whether the gradient is read only to be dropped."""
     spring_values(parameter)
     _set(parameter, _with_trapped_gradient, action)
 

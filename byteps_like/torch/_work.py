@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +25,13 @@ class Work(dist.Work):
 
     def __init__(
         self,
+        on_finished: Callable[[Work], Any],
         operation: Operation,
         outputs: Sequence[torch.Tensor],
         finish: Callable[[list[Any]], None] = lambda _: None,
     ) -> None:
         super().__init__()
+        self._on_finished = on_finished
         self._operation, self._outputs = operation, list(outputs)
         self._finish: Callable[[list[Any]], None] | None = finish
         self._gpus = list({tensor.device for tensor in outputs if tensor.is_cuda})
@@ -43,7 +44,11 @@ class Work(dist.Work):
         if seconds and not all(pending.wait_for(seconds) for pending in self._operation.pendings):
             raise StallError(f"The operation has not ended after {seconds:g} s. It goes on.")
         with self._lock:
-            results = self._operation.wait()
+            try:
+                results = self._operation.wait()
+            finally:
+                if self._operation.poll():
+                    self._on_finished(self)
             if self._finish is not None:
                 with torch.no_grad():
                     self._finish(results)
@@ -56,8 +61,7 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         if not self._operation.poll():
             return False
-        with contextlib.suppress(RuntimeError):  # That is for wait() to raise.
-            self.wait()
+        self.exception()
         return True
 
     def is_success(self) -> bool:
@@ -65,7 +69,8 @@ class Work(dist.Work):
 
     def exception(self) -> Any:
         try:
-            self._operation.poll() and self.wait()
+            if self._operation.poll():
+                self.wait()
         except RuntimeError as error:
             return error
         return None

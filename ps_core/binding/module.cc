@@ -59,6 +59,30 @@ void turn_success_into_failure() {
 #endif
 }
 
+// Python's exit handlers do not learn the status either. False where C's do not.
+bool leave_as_the_status_says([[maybe_unused]] const std::shared_ptr<Node>& node) {
+#ifdef __GLIBC__
+  const auto leave = [](int status, void* held) {
+    const std::unique_ptr<std::shared_ptr<Node>> owner(static_cast<std::shared_ptr<Node>*>(held));
+    Node& leaving = **owner;
+    if (status == 0) {
+      leaving.finish();
+    } else {
+      leaving.abandon("exited with status " + std::to_string(status) + ".");
+    }
+    try {
+      while (!leaving.outcome().wait_ended(milliseconds(1000))) {
+      }
+    } catch (const Failure&) {
+      if (status == 0) _exit(1);  // The launcher has been told why.
+    }
+  };
+  return on_exit(leave, new std::shared_ptr<Node>(node)) == 0;
+#else
+  return false;
+#endif
+}
+
 void bind_settings(py::module_& module) {
   py::enum_<Level>(module, "Level")
       .value("INFO", Level::kInfo)
@@ -136,6 +160,7 @@ PYBIND11_MODULE(_core, module) {
       .def("wait_ended", &wait_ended<Scheduler>);
   module.def("report_early_failure", report_early_failure,
              py::call_guard<py::gil_scoped_release>());
+  module.def("leave_as_the_status_says", leave_as_the_status_says);
   module.def("set_log_level", set_log_level);
   module.def("turn_success_into_failure", turn_success_into_failure);
 }

@@ -42,6 +42,7 @@ class Pending {
 
   bool poll() { return node_->wait_done(*operation_, milliseconds(0)); }
   void supply(size_t bytes) { node_->supply(operation_, bytes); }
+  void be_patient() { operation_->patient = true; }
   void follow(uint64_t ticket) { node_->ledger().follow(*operation_, ticket); }
 
   void wait() {
@@ -171,6 +172,7 @@ void bind_types(py::module_& module) {
       .def("wait_unless_crossed", &Pending::wait_unless_crossed)
       .def("withdraw", &Pending::withdraw)
       .def("supply", &Pending::supply)
+      .def("be_patient", &Pending::be_patient)
       .def("follow", &Pending::follow)
       .def("take_memory", &Pending::take_memory)
       .def_property_readonly("result_bytes", &Pending::result_bytes)

@@ -1,5 +1,7 @@
 #include "ps_core/binding/tensor_view.h"
 
+#include <algorithm>
+
 #include "ps_core/failure.h"
 
 namespace py = pybind11;
@@ -56,9 +58,11 @@ void TensorView::read_capsule() {
   require(tensor->device_type == kCpu || tensor->device_type == kPinnedCpu, "in CPU memory");
   require(tensor->type_lanes == 1 && tensor->type_bits % 8 == 0, "of a type with whole bytes");
   require(is_contiguous(*tensor), "contiguous");
+  shape.assign(tensor->shape, tensor->shape + tensor->dimensions);
+  require(tensor->data != nullptr || std::count(shape.begin(), shape.end(), 0) != 0,
+          "one that has memory");
   data = tensor->data + tensor->byte_offset;
   type = {tensor->type_code, tensor->type_bits};
-  shape.assign(tensor->shape, tensor->shape + tensor->dimensions);
 }
 
 void TensorView::read_buffer(uint8_t type_code, bool writable) {

@@ -22,7 +22,8 @@ std::optional<Stall> StallWatch::check() {
   if (oldest == nullptr) return std::nullopt;
   if (std::exchange(stalled_sequence_, oldest->sequence) != oldest->sequence) next_warning_ = 0;
   const double time = now();
-  const double waited = time - oldest->submitted_at;
+  const double waited =
+      time - (oldest->patient ? oldest->awaited_since.load() : oldest->submitted_at);
   const bool fatal = limits_.stall > 0 && waited > limits_.stall;
   const bool overdue = limits_.stall_warning > 0 && waited > limits_.stall_warning;
   if (fatal ? time < next_alarm_ : !overdue || time < next_warning_) return std::nullopt;

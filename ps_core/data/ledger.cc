@@ -158,7 +158,9 @@ Testimony Ledger::testify(uint64_t group, const std::string& name) {
 std::shared_ptr<Operation> Ledger::oldest_unmatched() {
   const std::lock_guard lock(mutex_);
   for (const auto& [sequence, operation] : pending_) {
-    if (!operation->matched) return operation;
+    if (!operation->matched && (!operation->patient || operation->awaited_since != 0)) {
+      return operation;
+    }
   }
   return nullptr;
 }

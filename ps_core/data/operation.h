@@ -48,6 +48,7 @@ struct Operation : Request {
   std::atomic<size_t> supplied;      // So much of the input is there.
   std::atomic<bool> matched{false};  // Every rank has submitted it.
   std::atomic<bool> unwanted{false};
+  std::atomic<bool> patient{false};  // It cannot stall before somebody waits for it.
   std::atomic<bool> crossed{false};  // A rank that it needs waits for something else, or has left.
   std::atomic<size_t> lanes_left{1};
 
@@ -60,7 +61,7 @@ struct Operation : Request {
   std::optional<Failure> failure;
   bool withdrawn = false;
   std::atomic<bool> done{false};
-  double awaited_since = 0;
+  std::atomic<double> awaited_since{0};
   uint64_t ticket = 0;
 
  private:

@@ -1,5 +1,6 @@
 """Gathers, scatters, the other reductions, process sets and join(), against plain NumPy."""
 
+import copy
 import random
 import resource
 import time
@@ -224,6 +225,7 @@ def bad_calls():
     assert bps.grouped_allreduce([]) == []
     first, second = bps.add_process_set([0]), bps.add_process_set([1, 0])
     assert (first.process_set_id, second.process_set_id, second.ranks) == (1, 2, [0, 1])
+    assert copy.deepcopy([second, bps.global_process_set])[1] is bps.global_process_set
     assert [bps.remove_process_set(first) for _ in range(2)] == [True, False]
     assert (bps.cross_rank(), bps.cross_size()) == (own, 2)
 

@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 DEVICE, *CHECKS = sys.argv[1:]
@@ -84,6 +86,39 @@ def calls():
     calls_in(dist.group.WORLD)
     groups = [dist.new_group(list(range(start, size, 2))) for start in (0, 1)]
     calls_in(groups[dist.get_rank() % 2])
+
+
+def loose_ends():
+    from torch.distributed._functional_collectives import all_reduce
+
+    rank, size = dist.get_rank(), dist.get_world_size()
+    ones = torch.ones(2_000_000, device=DEVICE)
+    dist.all_reduce(pending := all_reduce(ones, "sum", dist.group.WORLD))
+    equal(pending + 0, ones * size**2)
+
+    strided, parts = ones.repeat(2)[::2], [ones * 0 for _ in range(size)]
+    dist.all_reduce(strided, async_op=True)
+    dist.all_gather(parts, ones, async_op=True)
+    dist.all_reduce(dropped := ones.clone(), async_op=True)
+    dropped = StorageWeakRef(dropped.untyped_storage())
+    dist.barrier()
+    equal([strided, parts[-1]], [ones * size, ones])
+    assert DEVICE == "cuda" or dropped.expired()
+
+    whole = torch.cat([ones * other for other in range(size)])
+    dist.group.WORLD._reduce_scatter_base(whole[: len(ones)], whole).wait()
+    equal(whole[: len(ones)], ones * rank * size)
+    assert not dist.group.WORLD._get_backend(torch.device(DEVICE)).supports_splitting
+
+
+def an_early_irecv():
+    word = torch.ones(1) * dist.get_rank()
+    work = dist.irecv(word, 1) if dist.get_rank() == 0 else None
+    for _ in range(30):
+        time.sleep(0.1)
+        dist.barrier()
+    (work or dist.isend(word, 0)).wait()
+    assert word == 1
 
 
 def errors():
@@ -195,7 +230,8 @@ if DEVICE == "cuda":
     torch.cuda.set_device(0)
 if CHECKS[0] == "init_first":
     init_first()
-dist.init_process_group("byteps", os.environ.get("PLACE"))
+gpu = torch.device("cuda", 0) if DEVICE == "cuda" else None
+dist.init_process_group("byteps", os.environ.get("PLACE"), device_id=gpu)
 for check in CHECKS:
     globals()[check]()
 print(f"passed on rank {dist.get_rank()} of {dist.get_world_size()}\n", end="")

@@ -26,7 +26,10 @@ def passed(processes, ranks):
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_call_and_the_stock_wrappers_with_spare_servers(device):
     """Hosts of different sizes, and a scheduler that assigns their numbers."""
-    command = [sys.executable, *script("calls", "errors", "ddp", "fsdp", device=device)]
+    command = [
+        sys.executable,
+        *script("calls", "loose_ends", "errors", "ddp", "fsdp", device=device),
+    ]
     with jobs.Job(2, 1) as job:
         job.start("scheduler")
         job.start("server")
@@ -42,7 +45,8 @@ def test_the_scheduler_may_be_on_another_host_than_rank_0(netlab):
 
 
 def test_under_bps_run():
-    with jobs.Process([jobs.BPS, "run", "-np", 2, sys.executable, *script("plugin")]) as job:
+    command = [jobs.BPS, "run", "-np", 2, sys.executable, *script("plugin", "an_early_irecv")]
+    with jobs.Process(command, {"BYTEPS_STALL_TIMEOUT": 2.5}) as job:
         passed([job], 2)
 
 
@@ -81,6 +85,40 @@ def test_a_lost_rank_is_an_error_in_ddp_and_no_crash():
     with jobs.Job(2) as job:
         survivor, _ = job.start_all([sys.executable, *script("death")]).workers
         jobs.all_fail_with([survivor], "backward() raised", "rank 1")
+
+
+SPAWNER = """
+import time, torch
+
+def rank(number, store):
+    torch.distributed.init_process_group("byteps", store, rank=number, world_size=2)
+    if number:
+        raise ValueError("the real fault")
+    time.sleep(600)
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(rank, (f"file://{__file__}.store",), 2)
+"""
+
+
+def test_an_exception_under_spawn_ends_the_job(tmp_path):
+    (tmp_path / "spawner.py").write_text(SPAWNER)
+    with jobs.Process([sys.executable, tmp_path / "spawner.py"]) as process:
+        jobs.all_fail_with([process], "the real fault")
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_script_for_gloo_ends_its_job_by_its_status(status):
+    code = "import sys, time, torch.distributed as dist; dist.init_process_group('gloo')\n"
+    code += f"if {status} and dist.get_rank(): sys.exit({status})\n"
+    code += f"time.sleep({status} * 200); dist.destroy_process_group()"
+    with jobs.Job(2, GLOO_SOCKET_IFNAME="lo") as job:
+        job.start_all([sys.executable, "-c", code])
+        if status:
+            jobs.all_fail_with([job.scheduler], "rank 1", "status 3")
+            jobs.all_fail_with(job.workers)
+        else:
+            job.succeed()
 
 
 def test_importing_torch_loads_no_core():

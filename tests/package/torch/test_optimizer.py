@@ -1,3 +1,4 @@
+import functools
 import pickle
 
 import jobs
@@ -60,6 +61,7 @@ def interface():
         ([sgd(model.parameters())], {"backward_passes_per_step": 0}, "1 or more"),
         ([sgd(model.parameters())], {"op": bps.Adasum}, "Adasum is not supported"),
         ([sgd(model.parameters())], {"op": bps.Max}, "Average or Sum"),
+        ([sgd(model.parameters())], {"compression": "fp16"}, "must be a compressor"),
         ([sgd(model.parameters())], {"gradient_predivide_factor": 0}, "positive"),
     ):
         with pytest.raises(ValueError, match=text):
@@ -110,15 +112,50 @@ def buffers_of_the_module_wrapper():
 
 
 def compiled():
-    model = nn.Linear(2, 1, False)
-    nn.init.zeros_(model.weight)
-    fast = torch.compile(model, backend="aot_eager")
-    optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    optimizer = bps.DistributedOptimizer(optimizer, backward_passes_per_step=2)
-    for _ in range(3):
-        fast(torch.full((2,), 2.0 * bps.rank())).backward()
+    """The traps change the parameters' class, which may cost one more compilation."""
+    for crossing in (False, True):
+        torch.compiler.reset()
+        model, graphs = nn.Linear(2, 1, False), []
+        nn.init.zeros_(model.weight)
+        fast = torch.compile(model, backend=lambda graph, _, seen=graphs: seen.append(1) or graph)
+        wrap = functools.partial(bps.CrossBarrier, model) if crossing else bps.DistributedOptimizer
+        optimizer = wrap(torch.optim.SGD(model.parameters(), lr=1), backward_passes_per_step=2)
+        for _ in range(4):
+            optimizer.zero_grad()
+            for _ in range(3):
+                fast(torch.full((2,), 2.0 * bps.rank())).backward()
+            optimizer.step()
+        assert fast(torch.ones(2)) == -24 and 1 <= len(graphs) <= 3
+
+
+def ranks_that_drift_apart():
+    for start, rate, text in ((1, 1 + bps.rank(), "learning rates"), (bps.rank(), 1, '"weight"')):
+        model = nn.Linear(2, 1, False)
+        nn.init.constant_(model.weight, start)
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        with pytest.warns(RuntimeWarning, match=f"{text} differ"):
+            bps.DistributedOptimizer(optimizer, model.named_parameters()).step()
+
+
+def a_pass_that_fails_on_one_rank():
+    first, last = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    optimizer = bps.DistributedOptimizer(torch.optim.SGD([first, last], lr=1))
+
+    def backward(fails):
+        optimizer.zero_grad()
+        hidden = first * (1 + 2 * bps.rank())
+        if fails:  # Once the other rank has averaged with what this pass has produced.
+            hidden.register_hook(lambda _: jobs.wait_until(lambda: last.grad == 2) or 1 / 0)
+        (hidden * last).backward()
+
+    if bps.rank() == 0:
+        with pytest.raises(ZeroDivisionError):
+            backward(fails=True)
+    with pytest.raises(byteps_like.MismatchError, match="redo this step"):
+        backward(fails=False)
+    backward(fails=False)
     optimizer.step()
-    assert model.weight.tolist() == [[-3, -3]]
+    assert (first.item(), last.item()) == (-1, -1)
 
 
 def loops_with_no_right_answer():
@@ -169,6 +206,7 @@ def all_of_these(*names):
 def test_gradients_leave_during_the_backward_pass_and_misuse_is_refused():
     checks = [overlap, compressed, interface, gradients_that_are_views_of_one_tensor, compiled]
     checks += [a_step_that_does_not_wait, buffers_of_the_module_wrapper]
+    checks += [ranks_that_drift_apart, a_pass_that_fails_on_one_rank]
     checks += [loops_with_no_right_answer, different_models]
     jobs.run(all_of_these, *(check.__name__ for check in checks))
 

@@ -52,7 +52,7 @@ class SlowDevice:
 
         return Event(self._up.submit(copy))
 
-    def order_after(self, event):
+    def order_after(self, event, _used):
         event.synchronize()
 
 
