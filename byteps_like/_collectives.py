@@ -14,6 +14,7 @@ from ._operations import (
     Kind,
     Op,
     Operation,
+    declare,
     handle_for,
     start,
     start_named,
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 Average, Sum, Min, Max, Product, Adasum = "Average", "Sum", "Min", "Max", "Product", "Adasum"
 _OPS = {Average: Op.AVERAGE, Sum: Op.SUM, Min: Op.MIN, Max: Op.MAX, Product: Op.PRODUCT}
+_ALLREDUCE = Kind.ALLREDUCE
 _RESHAPING = (Kind.ALLGATHER, Kind.ALLTOALL, Kind.REDUCESCATTER)
 _only = operator.itemgetter(0)
 
@@ -63,7 +65,7 @@ def _sum(
 
 
 def _push_pull(average: bool, priority: int) -> Call:
-    return Call(Kind.ALLREDUCE, everybody, Op.AVERAGE if average else Op.SUM, 0, priority)
+    return Call(_ALLREDUCE, everybody, _OPS[Average if average else Sum], 0, priority)
 
 
 def _scatter(op: str, ranks: ProcessSet, prescale: float, postscale: float) -> Call:
@@ -112,8 +114,13 @@ class Collectives(abc.ABC, Generic[T]):
     def begin(
         self, call: Call, name: str | None, tensors: Sequence[T], in_place: bool = False
     ) -> tuple[Operation, str]:
-        stage = self.reshaped if call.kind in _RESHAPING else self.out_of_place
-        stage = self.in_place if in_place else stage
+        if in_place:
+            stage = self.in_place
+        else:
+            stage = self.reshaped if call.kind in _RESHAPING else self.out_of_place
+        if name is not None and type(tensors) is not Several:
+            declare(name)
+            return start(call, {name: stage(tensors[0], name)}), name
 
         def prepare(name: str) -> dict[str, Exchange]:
             if not isinstance(tensors, Several):

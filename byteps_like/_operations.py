@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from . import _basics, _notices
@@ -52,16 +52,21 @@ class Exchange(NamedTuple):
     staging: Staging | None = None
 
 
+def _result_of(exchange: Exchange, done: core.Pending) -> Any:
+    return exchange.result(done)
+
+
 class Operation:
     """One call's exchanges. Its methods may be called again, and from any thread."""
+
+    _results: list[Any] | None = None
+    _unended: int | None = None  # None until somebody wants notices.
+    _callbacks: Sequence[Callable[[], None]] = ()
 
     def __init__(self, pendings: list[core.Pending], exchanges: list[Exchange]) -> None:
         self.pendings = pendings
         self._exchanges = exchanges
         self._lock = threading.Lock()
-        self._results: list[Any] | None = None
-        self._unended: int | None = None  # None until somebody wants notices.
-        self._callbacks: list[Callable[[], None]] = []
 
     def stage(self, is_root: bool | None) -> None:
         self._follow()
@@ -84,8 +89,7 @@ class Operation:
             raise failure
         with self._lock:
             if self._results is None:
-                pairs = zip(self._exchanges, self.pendings, strict=True)
-                self._results = [exchange.result(pending) for exchange, pending in pairs]
+                self._results = list(map(_result_of, self._exchanges, self.pendings))
             return self._results
 
     def withdraw(self) -> bool:
@@ -98,7 +102,7 @@ class Operation:
         self._follow()
         with self._lock:
             if self._unended:
-                self._callbacks.append(callback)
+                self._callbacks = [*self._callbacks, callback]
                 return
         callback()
 
@@ -140,13 +144,6 @@ def whole_number(value: Any, meaning: str, bits: int) -> int:
     return number
 
 
-def _factor(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise UsageError(f"A scale factor must be a number, not {value!r}.") from None
-
-
 def declare(name: str) -> None:
     """Check a tensor's name. Ranks match tensors by name alone, so none needs declaring."""
     if not isinstance(name, str) or not name:
@@ -160,26 +157,35 @@ def declare(name: str) -> None:
 def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
     """Submit all, or none if one is refused."""
     global _started
-    operands = []
+    kind, process_set, op, root_rank, priority, prescale, postscale, splits = call
+    operands, is_staged = [], False
     for name, (source, output, _, type_code, staging) in exchanges.items():
-        declare(name)
         operands.append((name, source, output, type_code, staging.piece_bytes if staging else 0))
-    pendings = _basics.node().submit(
-        circle_of(call.process_set).group,
-        call.kind,
-        call.op,
-        whole_number(call.root_rank, "root_rank", 32),
-        whole_number(call.priority, "priority", 64),
-        _factor(call.prescale),
-        _factor(call.postscale),
-        call.splits,
-        operands,
-    )
+        is_staged |= staging is not None
+    node, group = _basics.node(), circle_of(process_set).group
+    try:
+        pendings = node.submit(
+            group, kind, op, root_rank, priority, prescale, postscale, splits, operands
+        )
+    except TypeError:
+        _explain(call, exchanges)
+        raise
     _started += 1
     operation = Operation(pendings, list(exchanges.values()))
-    if any(piece_bytes for *_, piece_bytes in operands):
-        operation.stage(call.root_rank == _basics.rank() if call.kind == Kind.BROADCAST else None)
+    if is_staged:
+        operation.stage(root_rank == _basics.rank() if kind == Kind.BROADCAST else None)
     return operation
+
+
+def _explain(call: Call, names: Iterable[str]) -> None:
+    """Finds the argument that the core could not take. Checking first would slow every call."""
+    for name in names:
+        declare(name)
+    whole_number(call.root_rank, "root_rank", 32)
+    whole_number(call.priority, "priority", 64)
+    for factor in (call.prescale, call.postscale):
+        if not hasattr(factor, "__float__"):
+            raise UsageError(f"A scale factor must be a number, not {factor!r}.")
 
 
 def started() -> int:

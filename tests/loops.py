@@ -266,6 +266,18 @@ def parameters_are_replaced_and_the_state_is_reset(setting):
 
 
 @also_crossing
+def gradients_in_one_buffer(setting):
+    model, optimizer = setting.start(lambda: nn.Linear(8, 2))
+    flat = torch.zeros(18, dtype=torch.float64, device=setting.device)
+    model.weight.grad, model.bias.grad = flat[:16].view(2, 8), flat[16:]
+    for batch in setting.batches(3):
+        flat.zero_()
+        model(batch).square().mean().backward()
+        flat /= flat.norm()
+        optimizer.step()
+
+
+@also_crossing
 def one_rank_runs_a_pass_of_its_own(setting):
     model, optimizer = setting.start()
     for index, batch in enumerate(setting.batches(2)):

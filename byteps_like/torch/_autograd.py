@@ -13,7 +13,7 @@ import torch
 
 from .._basics import rank
 from .._collectives import Collectives, Several
-from .._operations import Call, Exchange, Kind, Op, Operation
+from .._operations import Call, Kind, Op, Operation
 from . import _tensors
 
 
@@ -25,14 +25,9 @@ class _Tensors(Collectives[torch.Tensor]):
     def lengths(self, rows: list[int]) -> torch.Tensor:
         return torch.tensor(rows, dtype=torch.int32 if max(rows) < 2**31 else None, device="cpu")
 
-    def in_place(self, tensor: torch.Tensor, name: str) -> Exchange:
-        return _tensors.in_place(tensor, name)
-
-    def out_of_place(self, tensor: torch.Tensor, name: str) -> Exchange:
-        return _tensors.out_of_place(tensor, name)
-
-    def reshaped(self, tensor: torch.Tensor, name: str) -> Exchange:
-        return _tensors.reshaped(tensor, name)
+    in_place = staticmethod(_tensors.in_place)
+    out_of_place = staticmethod(_tensors.out_of_place)
+    reshaped = staticmethod(_tensors.reshaped)
 
     def run(
         self, call: Call, name: str | None, tensors: Sequence[torch.Tensor]

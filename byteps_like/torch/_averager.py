@@ -17,9 +17,10 @@ import torch
 
 from .. import _operations
 from .._errors import UsageError
-from . import _backward, _census, _traps
+from . import _census, _traps
 from ._census import Stage
-from ._gradient import DENSE, Gradient, Policy
+from ._gradient import Gradient, Policy
+from ._hooks import Hooks
 from ._rounds import Rounds, Visit, rounds_of
 
 
@@ -35,99 +36,13 @@ def name_parameters(named_parameters: Iterable[Any]) -> dict[torch.Tensor, str]:
     return {parameter: name for name, parameter in named}
 
 
-class _Hooks:
-    """Those of one parameter, which keeps them alive. They serve its latest living averager."""
-
-    def __init__(self, parameter: torch.Tensor, gradient: Gradient, rounds: Rounds) -> None:
-        self.gradient, self.rounds = gradient, rounds
-        self.averagers: list[weakref.ref[Averager]] = []
-        self.additions = 0  # In this pass. A weight in two reentrant checkpoints gets two.
-        self.usual_additions = 1
-        weakref.finalize(parameter, _traps.forget, id(parameter))
-        # Frozen and lazy parameters get them too, since they may come to be trained.
-        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
-            trained = parameter.requires_grad
-            parameter.requires_grad = True
-            self._handles = [
-                parameter.register_hook(
-                    torch.utils.hooks.unserializable_hook(lambda x: self._before(x))
-                ),
-                parameter.register_post_accumulate_grad_hook(self._after),
-            ]
-            parameter.requires_grad = trained
-            # The user's own hooks must find the trap set.
-            others: Any = parameter._post_accumulate_grad_hooks
-            for key in list(others)[:-1]:
-                others[key] = others.pop(key)
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    @property
-    def averager(self) -> Averager | None:
-        living = [averager for held in self.averagers if (averager := held()) is not None]
-        if not living or not self.rounds.open:
-            return None
-        return next((averager for averager in living if averager.paused), living[-1])
-
-    def _before(self, added: torch.Tensor | None) -> torch.Tensor | None:
-        if added is None or self.averager is None:
-            return None
-        with self.rounds.lock:
-            self.rounds.take_back(self.gradient)
-            return self.gradient.before_adding(added)
-
-    def _after(self, parameter: Any) -> None:
-        averager = self.averager
-        if averager is None or self.gradient.tensor is None:
-            return
-        with self.rounds.lock:
-            self.gradient.after_adding()
-            self.additions += 1
-            _current_pass.note(averager, self)
-            ready = self.additions >= self.usual_additions and not self.gradient.sent
-            if ready and averager.is_due and self.gradient.form == DENSE:
-                self.rounds.send(self.gradient)
-            if len(parameter._post_accumulate_grad_hooks) > 1:  # The user's own may read it.
-                averager.set_traps()
-            if len(earlier := parameter._backward_hooks) > 1:  # They change what is added.
-                earlier[self._handles[0].id] = earlier.pop(self._handles[0].id)
+def has_view_for_gradient(parameter: torch.Tensor) -> bool:
+    """That can be read through its buffer, without springing a trap."""
+    gradient = _traps.own_gradient(parameter)
+    return gradient is not None and gradient._base is not None
 
 
-class _Pass:
-    """The backward pass that is running, with those inside it."""
-
-    def __init__(self) -> None:
-        self._numbers: set[int] = set()
-        self._reached: dict[Averager, list[_Hooks]] = {}
-
-    def note(self, averager: Averager, hooks: _Hooks) -> None:
-        if (number := _backward.current_pass()) not in self._numbers:
-            self._numbers.add(number)
-            _backward.at_end_of_pass(self._end)
-        self._reached.setdefault(averager, []).append(hooks)
-
-    def _end(self) -> None:
-        reached, self._reached, self._numbers = self._reached, {}, set()
-        due: dict[Rounds, list[Averager]] = {}
-        for averager, all_hooks in reached.items():
-            for hooks in set(all_hooks):
-                hooks.usual_additions, hooks.additions = hooks.additions, 0
-            if averager.end_pass() and averager.rounds is not None:
-                due.setdefault(averager.rounds, []).append(averager)
-        for rounds, averagers in sorted(
-            due.items(), key=lambda e: e[1][0].policy.process_set.ranks
-        ):
-            gradients = [gradient for averager in averagers for gradient in averager.gradients]
-            would_yield = all(averager.has_steps for averager in averagers)
-            settled = rounds.settle(Visit(Stage.END_OF_BACKWARD, gradients, 0, would_yield))
-            for averager in averagers:
-                averager.conclude(settled)
-
-
-_current_pass = _Pass()
-_by_parameter_id: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDictionary()
+_by_parameter_id: weakref.WeakValueDictionary[int, Hooks] = weakref.WeakValueDictionary()
 
 
 class Averager:
@@ -142,7 +57,7 @@ class Averager:
         self.paused = False
         self.rounds: Rounds | None = None
         self._names = names
-        self._hooks: dict[torch.Tensor, _Hooks] = {}
+        self._hooks: dict[torch.Tensor, Hooks] = {}
         self._number = 0
         self._passes, self._passes_per_step = 0, 1
         self._trapped: list[torch.Tensor] = []
@@ -204,7 +119,7 @@ class Averager:
                 hooks.remove()
             # Two models may use the same names.
             prefix = "Gradient." if self._number == 1 else f"Gradient{self._number}."
-            hooks = _Hooks(parameter, rounds.enrol(parameter, prefix + name, self.policy), rounds)
+            hooks = Hooks(parameter, rounds.enrol(parameter, prefix + name, self.policy), rounds)
         self._hooks[parameter] = _by_parameter_id[id(parameter)] = hooks
         living = [held for held in hooks.averagers if held() is not None]
         if self._is_bystander:
@@ -225,9 +140,7 @@ class Averager:
             return False
         due, self._crossed_at = self.is_due, None
         self._passes = 0 if due else self._passes + 1
-        # Gradients that are views of a buffer can be read without springing a trap.
-        tensors = (gradient.tensor for gradient in self.gradients)
-        if due and (self._waits or any(t is not None and t._base is not None for t in tensors)):
+        if due and (self._waits or any(map(has_view_for_gradient, self._hooks))):
             return True
         self.set_traps()
         return False

@@ -19,7 +19,7 @@ from .. import _basics
 from .._errors import UsageError
 from .._process_sets import global_process_set
 from . import _traps
-from ._averager import Averager, name_parameters
+from ._averager import Averager, has_view_for_gradient, name_parameters
 from ._census import Stage
 from ._gradient import Policy
 from ._optimizer import Distributed, check_plain, convert, quiet
@@ -74,14 +74,17 @@ class _Crossing(Distributed):
             loss = None if closure is None else self._evaluate(closure)
         _finish_updates()
         # A hook that runs before the step may want to see or change the gradients.
-        defers = not (self._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+        has_hooks = self._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+        parameters = (parameter for group in self.param_groups for parameter in group["params"])
+        has_views = any(map(has_view_for_gradient, parameters))
+        defers = not (has_hooks or has_views)
         if closure is None and not self._skipping:
             self._settle(Stage.STEP, leave_in_flight=defers)
         if defers and self._averager.rounds is not None:
             self._defer_updates()
         super(Distributed, self).step()  # If they are deferred, this only runs the hooks.
         self._averager.count_step()
-        self.zero_grad()
+        self.zero_grad(set_to_none=not has_views)
         self._steps_left -= 1
         if self._steps_left <= 0:
             _finish_updates()

@@ -28,6 +28,8 @@ def check(tensor: torch.Tensor, name: str) -> torch.Tensor:
         raise UsageError(
             f'"{name}" must be a dense tensor with data: not sparse, nested, quantized or meta.'
         )
+    if type(tensor) is torch.Tensor:
+        return tensor
     if torch.nn.parameter.is_lazy(tensor):
         raise UsageError(f'"{name}" has no data yet. Run a forward pass of its lazy module first.')
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
@@ -50,6 +52,10 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
+def _copier_of(tensor: torch.Tensor) -> Callable[[torch.device], Copier] | None:
+    return COPIERS.get("cpu" if tensor.is_cpu else tensor.device.type)  # The latter is slow.
+
+
 def _capsule(tensor: torch.Tensor, name: str) -> object:
     try:
         return to_dlpack(tensor)
@@ -64,7 +70,7 @@ def _exchange(
     result: Callable[[core.Pending], torch.Tensor],
 ) -> Exchange:
     """Both are plain, and may be the same. With no target, the core finds the memory."""
-    make_copier = COPIERS.get(source.device.type)
+    make_copier = _copier_of(source)
     if make_copier is None or source.numel() == 0:
         output = None if target is None or target is source else _capsule(target, name)
         return Exchange(_capsule(source, name), output, result)
