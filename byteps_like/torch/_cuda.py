@@ -29,6 +29,10 @@ class CudaCopier:
         device.record_stream(self._up)
         return self._copy(self._up, device, host, after)
 
+    def wait(self, event: Any) -> None:
+        with torch.cuda.device(self._device):  # Or a new thread would open a context on GPU 0.
+            event.synchronize()
+
     def order_after(self, event: Any, used: torch.Tensor | None = None) -> None:
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(event)

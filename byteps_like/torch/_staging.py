@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import queue
 import threading
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -20,12 +20,11 @@ from .._roles import core
 PIECE_BYTES = 4 << 20
 
 
-class Event(Protocol):
-    def synchronize(self) -> None: ...
+Event = Any  # A point in the work of one stream.
 
 
 class Copier(Protocol):
-    """One device. No call waits for it."""
+    """One device. Only `wait` waits for it."""
 
     def host_tensor(self, like: torch.Tensor) -> torch.Tensor: ...
     def mark(self) -> Event:
@@ -35,18 +34,19 @@ class Copier(Protocol):
     def upload(self, device: torch.Tensor, host: torch.Tensor, after: Event) -> Event:
         """Uploads end in their order."""
 
+    def wait(self, event: Event) -> None: ...
     def order_after(self, event: Event, used: torch.Tensor | None = None) -> None:
         """Work that the calling thread enqueues from now on, on that tensor, follows the event."""
 
 
-_downloads: queue.Queue[tuple[Event, core.Node, core.Pending, int]] = queue.Queue()
+_downloads: queue.Queue[tuple[Copier, Event, core.Node, core.Pending, int]] = queue.Queue()
 
 
 def _supply_for_ever() -> None:
     while True:
-        event, node, pending, end = _downloads.get()
+        copier, event, node, pending, end = _downloads.get()
         try:
-            event.synchronize()
+            copier.wait(event)
             pending.supply(end)
         except Exception as error:  # The device has failed, and every rank would wait for it.
             _basics.abandon(node, error)
@@ -94,7 +94,8 @@ class Staged:
         node, end = _basics.node(), 0
         for host, device in zip(_pieces(self.input), _pieces(self._source), strict=True):
             end += len(host)
-            _downloads.put((self._copier.download(host, device, self._ready), node, pending, end))
+            event = self._copier.download(host, device, self._ready)
+            _downloads.put((self._copier, event, node, pending, end))
 
     def on_notice(self, pending: core.Pending, piece: int) -> None:
         if piece != _notices.ENDED:

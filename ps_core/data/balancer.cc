@@ -14,9 +14,12 @@ constexpr double kEpochSeconds = 0.1;
 constexpr int kSlowEpochs = 5;  // Fewer could be TCP's slow start, or another process's burst.
 // Fractions of the hosts' capacity.
 constexpr double kHealthy = 0.88;
+constexpr double kAcquitting = 0.95;
 constexpr double kSlowEvenForAStart = 0.6;
 constexpr double kUseless = 0.15;  // A spare this slow gains too little for its delay.
 constexpr double kHeadroom = 0.95;
+// Ranks that compute keep their I/O threads from the cores for about this long at most.
+constexpr double kBusySeconds = 3;
 // Measuring and second chances cost speed, so they are rare.
 constexpr double kPatienceSeconds = 30;
 constexpr double kPatiencePerSlowSecond = 100;
@@ -89,6 +92,7 @@ void Balancer::learn_capacity(double time) {
 
 void Balancer::judge(double time) {
   measuring_ |= host_capacity_ == 0;
+  acquit(time);
   if (!measuring_ && load_on_hosts(epoch_) >= kHealthy * host_capacity_ &&
       !worse_than_alone(epoch_)) {
     for (Limit& limit : limits_) {
@@ -101,10 +105,26 @@ void Balancer::judge(double time) {
   slow_seconds_ += epoch_.seconds;
   if (measuring_ || suspect_.epochs < kSlowEpochs) return;
   // The hosts' own links may have become slower since they were measured.
-  measuring_ = time - slow_seconds_ - measured_at_ > kPatienceSeconds;
-  if (measuring_) return;
+  if (time - slow_seconds_ - measured_at_ > kPatienceSeconds) {
+    measuring_ = slow_seconds_ > kBusySeconds;
+    return;
+  }
   blame(time);
   clear(suspect_);
+}
+
+double Balancer::load_on_spare(const Sample& sample, size_t site) const {
+  return sample.by_site[site].bytes * topology_.hosts() / sample.seconds /
+         topology_.sites()[site].link_share;
+}
+
+// Chunks that were planned before a verdict may show that it was wrong.
+void Balancer::acquit(double time) {
+  for (size_t site = topology_.hosts(); site < limits_.size(); ++site) {
+    if (time < limits_[site].until && load_on_spare(epoch_, site) >= kAcquitting * host_capacity_) {
+      limits_[site] = {};
+    }
+  }
 }
 
 void Balancer::blame(double time) {
@@ -115,7 +135,7 @@ void Balancer::blame(double time) {
     const Traffic& traffic = suspect_.by_site[site];
     if (traffic.transit() <= late) continue;
     const Site& spare = topology_.sites()[site];
-    const double capacity = traffic.bytes * topology_.hosts() / suspect_.seconds / spare.link_share;
+    const double capacity = load_on_spare(suspect_, site);
     Limit& limit = limits_[site];
     const bool is_new = time >= limit.until;
     if (is_new) ++limit.verdicts;

@@ -48,9 +48,11 @@ class Balancer {
   };
 
   double load_on_hosts(const Sample& sample) const;
+  double load_on_spare(const Sample& sample, size_t site) const;
   bool worse_than_alone(const Sample& sample) const;
   void learn_capacity(double time);
   void judge(double time);
+  void acquit(double time);
   void blame(double time);
   void clear(Sample& sample) const { sample = Sample(limits_.size()); }
   uint8_t speed(size_t site, double time) const;

@@ -127,11 +127,12 @@ class Links {
         balancer_(topology_, false) {}
 
   // Runs operations of 100 MB, and returns the last one's time against the hosts' time alone.
-  double run(int operations) {
+  double run(int operations, bool planned_earlier = false) {
     const double n = topology_.hosts();
     double seconds = 0;
     for (int i = 0; i < operations; ++i) {
-      const auto shares = shares_of_sum(topology_, Group(topology_).hosts(), balancer_.speeds(time_));
+      if (!planned_earlier) planned_ = speeds();
+      const auto shares = shares_of_sum(topology_, Group(topology_).hosts(), planned_);
       std::vector<double> busy(shares.size(), (1 + (n - 2) * shares[0]) / host_speed);
       for (size_t spare = 0; spare < spares.size(); ++spare) {
         busy[topology_.hosts() + spare] = n * shares[topology_.hosts() + spare] / spares[spare];
@@ -150,12 +151,15 @@ class Links {
     return seconds * host_speed / (2 * (n - 1) / n);
   }
 
+  std::vector<uint8_t> speeds() const { return balancer_.speeds(time_); }
+
   std::vector<double> spares;
   double host_speed = 1;
 
  private:
   Topology topology_;
   Balancer balancer_;
+  std::vector<uint8_t> planned_;
   double time_ = 1;
 };
 
@@ -190,6 +194,19 @@ TEST(Balancer, SoonRecoversFromAHiccup) {
   links.run(1);
   links.host_speed = 1;
   EXPECT_NEAR(links.run(8), 2.0 / 3, 1e-6);
+}
+
+TEST(Balancer, BackwardPassesThatTakeTheCoresCostTheSparesNothing) {
+  Links links(4, {1, 1, 1, 1});
+  links.run(3);
+  for (int step = 0; step < 40; ++step) {
+    ASSERT_TRUE(links.speeds().empty()) << step;
+    links.host_speed = 0.7;
+    links.run(1);
+    for (const uint8_t speed : links.speeds()) ASSERT_GT(speed, 0) << step;
+    links.host_speed = 1;
+    links.run(1, true);
+  }
 }
 
 TEST(Balancer, DoesNotBlameSparesForSlowerHosts) {

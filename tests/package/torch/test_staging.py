@@ -16,11 +16,6 @@ from byteps_like.torch import _staging, _tensors
 PIECE = 64 << 10
 
 
-class Event:
-    def __init__(self, future):
-        self.synchronize = future.result
-
-
 class SlowDevice:
     """Its memory is the CPU's, and its streams are threads. Host memory starts as rubbish."""
 
@@ -32,28 +27,30 @@ class SlowDevice:
         return torch.full_like(like, 99)
 
     def mark(self):
-        return Event(self.computing.submit(int))
+        return self.computing.submit(int)
 
     def download(self, host, device, after):
         def copy():
-            after.synchronize()
+            after.result()
             self.before_download()
             host.copy_(device)
 
-        return Event(self._down.submit(copy))
+        return self._down.submit(copy)
 
     def upload(self, device, host, after):
         def copy():
-            after.synchronize()
+            after.result()
             time.sleep(0.001)
             with torch.inference_mode():
                 device.copy_(host)
             self.uploads += 1
 
-        return Event(self._up.submit(copy))
+        return self._up.submit(copy)
 
-    def order_after(self, event, _used):
-        event.synchronize()
+    def wait(self, event, _used=None):
+        event.result()
+
+    order_after = wait
 
 
 def plug_in():
