@@ -61,7 +61,7 @@ void TensorView::read_capsule() {
   shape.assign(tensor->shape, tensor->shape + tensor->dimensions);
   require(tensor->data != nullptr || std::count(shape.begin(), shape.end(), 0) != 0,
           "one that has memory");
-  data = tensor->data + tensor->byte_offset;
+  if (tensor->data != nullptr) data = tensor->data + tensor->byte_offset;
   type = {tensor->type_code, tensor->type_bits};
 }
 

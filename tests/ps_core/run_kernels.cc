@@ -28,7 +28,8 @@ int main(int argc, char** argv) {
       for (size_t i = 0; i < count; ++i) inputs[i] = &memory[1 + i * bytes];
       std::byte* output = &memory[1 + (count - 1) * bytes];
       kernel.run({dtype, inputs.data(), count, output, elements,
-                  weights.empty() ? nullptr : weights.data(), divisor, static_cast<bps::Fold>(fold)});
+                  weights.empty() ? nullptr : weights.data(), divisor,
+                  static_cast<bps::Fold>(fold)});
       if (memory.back() != std::byte{0x5a}) return 1;
       results.write(reinterpret_cast<const char*>(output), static_cast<std::streamsize>(bytes));
     }
