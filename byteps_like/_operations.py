@@ -121,9 +121,9 @@ class Operation:
             return
         with self._lock:
             self._unended = (self._unended or 1) - 1
-            callbacks, self._callbacks = (
-                ([], self._callbacks) if self._unended else (self._callbacks, [])
-            )
+            if self._unended:
+                return
+            callbacks, self._callbacks = self._callbacks, ()
         for callback in callbacks:
             callback()
 

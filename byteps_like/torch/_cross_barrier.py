@@ -22,7 +22,7 @@ from . import _traps
 from ._averager import Averager, has_view_for_gradient, name_parameters
 from ._census import Stage
 from ._gradient import Policy
-from ._optimizer import Distributed, check_plain, convert, quiet
+from ._optimizer import Distributed, check_plain, convert, parameters_of, quiet
 from .compression import Compression, Compressor
 
 # The parameters whose updates are still to come, in the order in which they are likely to.
@@ -75,8 +75,7 @@ class _Crossing(Distributed):
         _finish_updates()
         # A hook that runs before the step may want to see or change the gradients.
         has_hooks = self._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
-        parameters = (parameter for group in self.param_groups for parameter in group["params"])
-        has_views = any(map(has_view_for_gradient, parameters))
+        has_views = any(map(has_view_for_gradient, parameters_of(self)))
         defers = not (has_hooks or has_views)
         if closure is None and not self._skipping:
             self._settle(Stage.STEP, leave_in_flight=defers)

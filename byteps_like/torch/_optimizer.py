@@ -33,6 +33,10 @@ def quiet(step: F) -> F:
     return step
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
 class Distributed(torch.optim.Optimizer):
     """Goes before the user's optimizer class in the bases of a new class."""
 
@@ -60,7 +64,7 @@ class Distributed(torch.optim.Optimizer):
             self._skipping = before
 
     def _watch(self) -> None:
-        self._averager.watch(p for group in self.param_groups for p in group["params"])
+        self._averager.watch(parameters_of(self))
 
     def _settle(self, stage: Stage, leave_in_flight: bool = False) -> None:
         self._watch()
@@ -130,7 +134,7 @@ def check_plain(optimizer: torch.optim.Optimizer) -> None:
 
 def convert(optimizer: torch.optim.Optimizer, first_base: type, averager: Averager) -> Any:
     """It stays the same object, so that a scheduler or a scaler that holds it stays right."""
-    averager.watch(p for group in optimizer.param_groups for p in group["params"])
+    averager.watch(parameters_of(optimizer))
     optimizer.__class__ = type(type(optimizer).__name__, (first_base, type(optimizer)), {})
     vars(optimizer).pop("step", None)  # A scheduler's wrapper around the plain step().
     vars(optimizer)["_averager"] = averager

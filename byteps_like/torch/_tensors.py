@@ -44,7 +44,7 @@ def check(tensor: torch.Tensor, name: str) -> torch.Tensor:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself, or a copy that the core or a copier can read."""
-    reachable = tensor.is_cpu or (tensor.device.type in COPIERS and tensor.numel() != 0)
+    reachable = tensor.is_cpu or (_copier_of(tensor) is not None and tensor.numel() != 0)
     # A lazy conjugate or negation is a flag on the tensor, and not in its memory.
     if reachable and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
