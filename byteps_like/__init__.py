@@ -1,6 +1,7 @@
 """A parameter server for data-parallel training.
 
-Import the plugin for your framework: `byteps_like.torch` or `byteps_like.numpy`.
+Import the plugin for your framework: `byteps_like.torch`, `.tensorflow`, `.keras`, `.mxnet` or
+`.numpy`.
 """
 
 from ._errors import ConfigError, Error, MismatchError, PeerLostError, StallError, UsageError

@@ -265,7 +265,7 @@ def _failure_of_multiprocessing_child() -> BaseException | None:
 
 
 @atexit.register
-def _leave(uncaught: BaseException | None = None) -> None:
+def leave_at_exit(uncaught: BaseException | None = None) -> None:
     if _membership is None:
         return
     if uncaught is None and not hasattr(sys, "ps1"):
@@ -291,7 +291,7 @@ def _leave_with_multiprocessing() -> None:
     """A rank that multiprocessing has forked exits without running atexit's handlers."""
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(
-            None, lambda: _leave(_failure_of_multiprocessing_child()), exitpriority=0
+            None, lambda: leave_at_exit(_failure_of_multiprocessing_child()), exitpriority=0
         )
 
 

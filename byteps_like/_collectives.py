@@ -5,81 +5,36 @@ from __future__ import annotations
 import abc
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
+from ._calls import (
+    RESHAPING,
+    Average,
+    Compressor,
+    alltoall_call,
+    check_compressor,
+    push_pull_call,
+    scatter_call,
+    sum_call,
+)
 from ._errors import UsageAssertionError, UsageError
+from ._names import by_name
 from ._operations import (
     Call,
     Exchange,
     Kind,
-    Op,
     Operation,
     declare,
     handle_for,
     start,
     start_named,
-    whole_number,
 )
 from ._process_sets import ProcessSet
 from ._process_sets import global_process_set as everybody
 
 T = TypeVar("T")
 
-Average, Sum, Min, Max, Product, Adasum = "Average", "Sum", "Min", "Max", "Product", "Adasum"
-_OPS = {Average: Op.AVERAGE, Sum: Op.SUM, Min: Op.MIN, Max: Op.MAX, Product: Op.PRODUCT}
-_ALLREDUCE = Kind.ALLREDUCE
-_RESHAPING = (Kind.ALLGATHER, Kind.ALLTOALL, Kind.REDUCESCATTER)
 _only = operator.itemgetter(0)
-
-
-class Compressor(Protocol[T]):
-    def compress(self, tensor: T, /) -> tuple[T, Any]:
-        """Return the tensor to send, and whatever `decompress` needs."""
-
-    def decompress(self, tensor: T, ctx: Any, /) -> T: ...
-
-
-def check_compressor(compression: object) -> None:
-    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
-        raise UsageError(
-            f"compression must be a compressor, such as Compression.fp16, not {compression!r}."
-        )
-
-
-def op_named(op: str | None, average: bool | None = None) -> Op:
-    if op is None:
-        return Op.SUM if average is not None and not average else Op.AVERAGE
-    if average is not None:
-        raise UsageError("Give op or average, not both.")
-    if op == Adasum:
-        raise UsageError("Adasum is not supported. Use Average, and scale the learning rate.")
-    if not isinstance(op, str) or op not in _OPS:
-        raise UsageError(f"op must be one of {', '.join(_OPS)}, not {op!r}.")
-    return _OPS[op]
-
-
-def _sum(
-    average: bool | None, op: str | None, prescale: float, postscale: float, ranks: ProcessSet
-) -> Call:
-    return Call(Kind.ALLREDUCE, ranks, op_named(op, average), 0, 0, prescale, postscale)
-
-
-def _push_pull(average: bool, priority: int) -> Call:
-    return Call(_ALLREDUCE, everybody, _OPS[Average if average else Sum], 0, priority)
-
-
-def _scatter(op: str, ranks: ProcessSet, prescale: float, postscale: float) -> Call:
-    return Call(Kind.REDUCESCATTER, ranks, op_named(op), 0, 0, prescale, postscale)
-
-
-def _alltoall(splits: Any, ranks: ProcessSet) -> Call:
-    splits = splits.tolist() if hasattr(splits, "tolist") else splits
-    if not isinstance(splits, Iterable | None):
-        raise UsageError(f"splits must be a list of whole numbers, not {splits!r}.")
-    rows = [whole_number(split, "Each of the splits", 64) for split in splits or ()]
-    if splits is not None and not rows:
-        raise UsageError("There are no splits in the list. Give one for each rank, or None.")
-    return Call(Kind.ALLTOALL, ranks, splits=rows)
 
 
 class Several(list[T]):
@@ -117,7 +72,7 @@ class Collectives(abc.ABC, Generic[T]):
         if in_place:
             stage = self.in_place
         else:
-            stage = self.reshaped if call.kind in _RESHAPING else self.out_of_place
+            stage = self.reshaped if call.kind in RESHAPING else self.out_of_place
         if name is not None and type(tensors) is not Several:
             declare(name)
             return start(call, {name: stage(tensors[0], name)}), name
@@ -164,7 +119,7 @@ class Collectives(abc.ABC, Generic[T]):
         """Return the average or the sum over all ranks of their `tensor` of this name."""
         if name is None:
             raise UsageAssertionError("push_pull needs name=..., by which the ranks match tensors.")
-        return self._compressed(_push_pull(average, priority), name, [tensor], compression)[0]
+        return self._compressed(push_pull_call(average, priority), name, [tensor], compression)[0]
 
     def push_pull_async(
         self,
@@ -175,7 +130,7 @@ class Collectives(abc.ABC, Generic[T]):
         priority: int = 0,
     ) -> int:
         """Start to average or sum. `synchronize(handle)` returns a new tensor."""
-        return self._handle(_push_pull(average, priority), name, [tensor], False)
+        return self._handle(push_pull_call(average, priority), name, [tensor], False)
 
     def push_pull_inplace(
         self,
@@ -186,7 +141,7 @@ class Collectives(abc.ABC, Generic[T]):
         priority: int = 0,
     ) -> T:
         """Average or sum `tensor` in place, and return it."""
-        return self._overwrite(_push_pull(average, priority), name, [tensor])[0]
+        return self._overwrite(push_pull_call(average, priority), name, [tensor])[0]
 
     def push_pull_async_inplace(
         self,
@@ -197,7 +152,7 @@ class Collectives(abc.ABC, Generic[T]):
         priority: int = 0,
     ) -> int:
         """Start to average or sum in place, and return a handle. A higher `priority` goes first."""
-        return self._handle(_push_pull(average, priority), name, [tensor], True)
+        return self._handle(push_pull_call(average, priority), name, [tensor], True)
 
     def allreduce(
         self,
@@ -211,7 +166,7 @@ class Collectives(abc.ABC, Generic[T]):
         process_set: ProcessSet = everybody,
     ) -> T:
         """Return the ranks' tensors combined by `op`, by default their average."""
-        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
         return self._compressed(call, name, [tensor], compression)[0]
 
     def allreduce_(
@@ -224,7 +179,7 @@ class Collectives(abc.ABC, Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everybody,
     ) -> T:
-        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
         return self._overwrite(call, name, [tensor])[0]
 
     def allreduce_async(
@@ -237,7 +192,7 @@ class Collectives(abc.ABC, Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everybody,
     ) -> int:
-        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
         return self._handle(call, name, [tensor], False)
 
     def allreduce_async_(
@@ -250,7 +205,7 @@ class Collectives(abc.ABC, Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everybody,
     ) -> int:
-        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
         return self._handle(call, name, [tensor], True)
 
     def allgather(
@@ -275,7 +230,7 @@ class Collectives(abc.ABC, Generic[T]):
         postscale_factor: float = 1.0,
     ) -> T:
         """Return this rank's rows of what `allreduce` would. Low ranks get the spare rows."""
-        call = _scatter(op, process_set, prescale_factor, postscale_factor)
+        call = scatter_call(op, process_set, prescale_factor, postscale_factor)
         return self._compressed(call, name, [tensor], compression)[0]
 
     def reducescatter_async(
@@ -287,7 +242,7 @@ class Collectives(abc.ABC, Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        call = _scatter(op, process_set, prescale_factor, postscale_factor)
+        call = scatter_call(op, process_set, prescale_factor, postscale_factor)
         return self._handle(call, name, [tensor], False)
 
     def grouped_allreduce(
@@ -302,7 +257,7 @@ class Collectives(abc.ABC, Generic[T]):
         process_set: ProcessSet = everybody,
     ) -> list[T]:
         """As `allreduce`, for a list of tensors that leave together."""
-        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
         return self._compressed(call, name, Several(tensors), compression)
 
     def grouped_allreduce_(
@@ -315,7 +270,7 @@ class Collectives(abc.ABC, Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everybody,
     ) -> list[T]:
-        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
         return self._overwrite(call, name, Several(tensors))
 
     def grouped_allreduce_async(
@@ -328,7 +283,7 @@ class Collectives(abc.ABC, Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everybody,
     ) -> int:
-        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
         return self._handle(call, name, Several(tensors), False)
 
     def grouped_allreduce_async_(
@@ -341,7 +296,7 @@ class Collectives(abc.ABC, Generic[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = everybody,
     ) -> int:
-        call = _sum(average, op, prescale_factor, postscale_factor, process_set)
+        call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
         return self._handle(call, name, Several(tensors), True)
 
     def grouped_allgather(
@@ -364,7 +319,7 @@ class Collectives(abc.ABC, Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> list[T]:
-        call = _scatter(op, process_set, prescale_factor, postscale_factor)
+        call = scatter_call(op, process_set, prescale_factor, postscale_factor)
         return self._compressed(call, name, Several(tensors), compression)
 
     def grouped_reducescatter_async(
@@ -376,7 +331,7 @@ class Collectives(abc.ABC, Generic[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        call = _scatter(op, process_set, prescale_factor, postscale_factor)
+        call = scatter_call(op, process_set, prescale_factor, postscale_factor)
         return self._handle(call, name, Several(tensors), False)
 
     def broadcast(
@@ -431,7 +386,7 @@ class Collectives(abc.ABC, Generic[T]):
 
         With `splits`, also return how many came from each rank.
         """
-        (result,), operation = self.run(_alltoall(splits, process_set), name, [tensor])
+        (result,), operation = self.run(alltoall_call(splits, process_set), name, [tensor])
         return result if splits is None else (result, self.lengths(operation.pendings[0].received))
 
     def alltoall_async(
@@ -442,7 +397,7 @@ class Collectives(abc.ABC, Generic[T]):
         process_set: ProcessSet = everybody,
     ) -> int:
         """`synchronize(handle)` returns the rows, and how many came from each rank."""
-        operation, _ = self.begin(_alltoall(splits, process_set), name, [tensor])
+        operation, _ = self.begin(alltoall_call(splits, process_set), name, [tensor])
         (pending,) = operation.pendings
         return handle_for(operation, lambda results: (results[0], self.lengths(pending.received)))
 
@@ -454,19 +409,6 @@ class Collectives(abc.ABC, Generic[T]):
         process_set: ProcessSet = everybody,
     ) -> None:
         """Overwrite tensors with the root's: a dict, or a list of tensors or of (name, tensor)."""
-        if isinstance(params, Mapping):
-            named = list(params.items())
-        elif isinstance(params, Iterable) and not hasattr(params, "shape"):
-            named = [
-                item if isinstance(item, tuple) and len(item) == 2 else (index, item)
-                for index, item in enumerate(params)
-            ]
-        else:
-            raise UsageError(f"params must be a dict or a list, not {type(params).__name__}.")
-        exchanges: dict[str, Exchange] = {}
-        for key, tensor in named:
-            name = f"{prefix}{key}"
-            if name in exchanges:
-                raise UsageError(f"params has two tensors named {key!r}.")
-            exchanges[name] = self.in_place(tensor, name)
+        named = by_name(params, prefix)
+        exchanges = {name: self.in_place(tensor, name) for name, tensor in named.items()}
         start(Call(Kind.BROADCAST, process_set, root_rank=root_rank), exchanges).wait()

@@ -39,3 +39,7 @@ class UsageError(Error, ValueError):
 
 class UsageAssertionError(UsageError, AssertionError):
     """For the misuses that BytePS reports with an AssertionError."""
+
+
+class FrameworkError(Error, ModuleNotFoundError):
+    """A plugin's framework is missing, or cannot serve it."""

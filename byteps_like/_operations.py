@@ -181,6 +181,10 @@ def _explain(call: Call, names: Iterable[str]) -> None:
     """Finds the argument that the core could not take. Checking first would slow every call."""
     for name in names:
         declare(name)
+    check_numbers(call)
+
+
+def check_numbers(call: Call) -> None:
     whole_number(call.root_rank, "root_rank", 32)
     whole_number(call.priority, "priority", 64)
     for factor in (call.prescale, call.postscale):
@@ -202,10 +206,19 @@ def start_named(
         return start(call, prepare(name)), name
     circle = circle_of(call.process_set)
     with _naming:
-        name = f"unnamed.{circle.unnamed}" + (f".after{circle.joins}" if circle.joins else "")
+        name = circle.next_name
         operation = start(call, prepare(name))
         circle.unnamed += 1
     return operation, name
+
+
+def reserve_name(process_set: ProcessSet) -> str:
+    """The place in that order, for a call that starts later."""
+    circle = circle_of(process_set)
+    with _naming:
+        name = circle.next_name
+        circle.unnamed += 1
+    return name
 
 
 def handle_for(operation: Operation, shape: Callable[[list[Any]], Any]) -> int:

@@ -54,6 +54,10 @@ class Circle:
         self.unnamed = 0  # Operations so far, since the last join().
         self.joins = 0
 
+    @property
+    def next_name(self) -> str:
+        return f"unnamed.{self.unnamed}" + (f".after{self.joins}" if self.joins else "")
+
 
 global_process_set = ProcessSet(())
 global_process_set._ranks = None

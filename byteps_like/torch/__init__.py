@@ -1,6 +1,9 @@
 """byteps_like for PyTorch."""
 
-from .. import _torch_plugin
+from .. import _frameworks, _torch_plugin
+
+_frameworks.require("torch")
+
 from . import ops, parallel
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
 from ._cross_barrier import CrossBarrier

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .. import _operations
+from .._calls import check_passes
 from .._errors import UsageError
 from . import _census, _traps
 from ._census import Stage
@@ -71,8 +72,7 @@ class Averager:
         return [hooks.gradient for hooks in self._hooks.values()]
 
     def set_passes_per_step(self, passes: int) -> None:
-        if not isinstance(passes, int) or passes < 1:
-            raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}.")
+        check_passes(passes)
         self._passes_per_step = passes
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:

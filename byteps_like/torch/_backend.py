@@ -78,7 +78,7 @@ def _the_one(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-class Group(_ProcessGroup):  # type: ignore[misc]
+class Group(_ProcessGroup):
     """Calls are matched by their order, and messages by their ranks, tag and order."""
 
     def __init__(self, rank: int, ranks: list[int], name: str) -> None:

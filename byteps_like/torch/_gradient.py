@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .._collectives import check_compressor
+from .._calls import check_compressor
 from .._errors import UsageError
 from .._operations import Call, Kind, Op, Operation, start
 from .._process_sets import ProcessSet

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 
 from .._basics import is_initialized
-from .._collectives import Average, op_named
+from .._calls import Average, gradient_call
 from .._errors import UsageError
 from .._operations import Call, Kind, Op
-from .._process_sets import ProcessSet, circle_of, global_process_set
+from .._process_sets import ProcessSet, global_process_set
 from ._autograd import tensors
 from ._averager import Averager, name_parameters
 from ._census import Stage
@@ -161,13 +159,8 @@ def DistributedOptimizer(
     since whatever is ready leaves together.
     """
     check_plain(optimizer)
-    circle_of(process_set)
-    if op_named(op) not in (Op.AVERAGE, Op.SUM):
-        raise UsageError(f"An optimizer's op must be Average or Sum, not {op}.")
-    factor = gradient_predivide_factor
-    if not isinstance(factor, numbers.Real) or not 0 < float(factor) < math.inf:
-        raise UsageError(f"gradient_predivide_factor must be a positive number, not {factor!r}.")
-    policy = Policy(process_set, compression, op_named(op) == Op.SUM, factor, sparse_as_dense)
+    call = gradient_call(op, gradient_predivide_factor, process_set)
+    policy = Policy(process_set, compression, call.op == Op.SUM, call.postscale, sparse_as_dense)
     averager = Averager(name_parameters(named_parameters or ()), policy, has_steps=True)
     averager.set_passes_per_step(backward_passes_per_step)
     return convert(optimizer, Distributed, averager)

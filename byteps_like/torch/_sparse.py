@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from .._collectives import Average, Several, op_named
+from .._calls import Average, op_named
+from .._collectives import Several
 from .._errors import UsageError
 from .._operations import Call, Kind, Op, Operation
 from .._process_sets import ProcessSet, global_process_set

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from .. import _collectives
+from .. import _calls
 
 __all__ = ["Compression", "Compressor"]
 
-Compressor = _collectives.Compressor[torch.Tensor]
+Compressor = _calls.Compressor[torch.Tensor]
 
 
 class _Cast:

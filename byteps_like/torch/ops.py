@@ -14,7 +14,7 @@ from .._basics import (
     shutdown,
     size,
 )
-from .._collectives import Adasum, Average, Max, Min, Product, Sum
+from .._calls import Adasum, Average, Max, Min, Product, Sum
 from .._meetings import barrier, join
 from .._objects import allgather_object, broadcast_object
 from .._operations import declare, poll, synchronize

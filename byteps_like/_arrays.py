@@ -1,0 +1,116 @@
+"""Hands NumPy arrays to the core. Plugins whose framework lends memory by address use it too."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._calls import Compressor
+from ._collectives import Collectives
+from ._errors import UsageError
+from ._operations import Exchange
+from ._roles import core
+
+# DLPack's codes, by NumPy's kinds.
+_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_BFLOAT = 4
+_WRITABLE = 0x200
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+class _Cast:
+    def __init__(self, dtype: type[np.floating[Any]] | None) -> None:
+        self._dtype = dtype
+
+    def compress(self, tensor: Any) -> tuple[Any, Any]:
+        if self._dtype is None or np.dtype(tensor.dtype).kind != "f":
+            return tensor, None
+        return tensor.astype(self._dtype, copy=False), tensor.dtype
+
+    def decompress(self, tensor: Any, ctx: Any) -> Any:
+        return tensor if ctx is None else tensor.astype(ctx, copy=False)
+
+
+class Compression:
+    """What an array becomes on the wire. `fp16` rounds floating-point types to float16."""
+
+    none: Compressor[Any] = _Cast(None)
+    fp16: Compressor[Any] = _Cast(np.float16)
+
+
+def array_at(address: int | None, shape: Sequence[int], dtype: Any) -> NDArray[Any]:
+    """A view of memory that the caller keeps alive."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if not address or not size:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _view_of(address, size, _WRITABLE))
+
+
+def _type_code(array: NDArray[Any], name: str) -> int:
+    code = _TYPE_CODES.get(array.dtype.kind)
+    if code is None and array.dtype.name != "bfloat16":
+        raise UsageError(f'"{name}" has type {array.dtype}, which is not a type of numbers.')
+    return _BFLOAT if code is None else code
+
+
+def _plain(array: NDArray[Any]) -> NDArray[Any]:
+    """The array itself if it is contiguous and in this machine's byte order, else such a copy."""
+    if array.flags.c_contiguous and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _buffer(array: NDArray[Any], code: int) -> NDArray[Any]:
+    return array.view(np.uint16) if code == _BFLOAT else array
+
+
+class _Arrays(Collectives[Any]):
+    def accept(self, tensor: Any, name: str) -> NDArray[Any]:
+        return np.asarray(tensor)
+
+    def lengths(self, rows: list[int]) -> NDArray[Any]:
+        return np.array(rows, np.int64)
+
+    def in_place(self, tensor: Any, name: str) -> Exchange:
+        if not isinstance(tensor, np.ndarray):
+            raise UsageError(f'"{name}" must be an array, not {type(tensor).__name__}.')
+        if not tensor.flags.writeable:
+            raise UsageError(f'"{name}" is read-only, so it cannot take its result in place.')
+        code = _type_code(tensor, name)
+        staged = _plain(tensor)
+
+        def result(_: core.Pending) -> NDArray[Any]:
+            if staged is not tensor:
+                tensor[...] = staged
+            return tensor
+
+        return Exchange(_buffer(staged, code), None, result, code)
+
+    def out_of_place(self, tensor: Any, name: str) -> Exchange:
+        source = _plain(np.asarray(tensor))
+        return self.into(source, np.empty(source.shape, source.dtype), name)
+
+    def into(self, source: NDArray[Any], output: NDArray[Any], name: str) -> Exchange:
+        """Both are contiguous and in this machine's byte order."""
+        code = _type_code(source, name)
+        return Exchange(_buffer(source, code), _buffer(output, code), lambda _: output, code)
+
+    def reshaped(self, tensor: Any, name: str) -> Exchange:
+        array = np.asarray(tensor)
+        code, source = _type_code(array, name), _plain(array)
+
+        def result(done: core.Pending) -> NDArray[Any]:
+            memory: Any = done.take_memory()
+            return np.ndarray((sum(done.received), *source.shape[1:]), source.dtype, memory)
+
+        return Exchange(_buffer(source, code), None, result, code)
+
+
+arrays = _Arrays()

@@ -1,0 +1,123 @@
+"""Operations that a framework's engine starts when a tensor is ready, and that nobody waits for.
+
+A call takes its place when it is made. So calls without a name, and calls with the same one, are
+matched in the program's order, whichever tensor is ready first.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from . import _basics, _meetings
+from ._operations import Call, Exchange, Operation, reserve_name, start
+from ._process_sets import circle_of
+
+_LOOK_SECONDS = 0.1
+
+_lock = threading.Lock()
+_busy = threading.Condition(_lock)
+_lines: dict[tuple[object, str], deque[Deferred]] = {}  # By ranks and name. The first may run.
+_running: dict[Operation, None] = {}  # Oldest first.
+_watcher: threading.Thread | None = None
+
+
+class Deferred:
+    def __init__(self, call: Call, name: str | None) -> None:
+        self.name = reserve_name(call.process_set) if name is None else name
+        self.outcome: Future[tuple[Any, list[int]]] = Future()  # The result, and its rows' sources.
+        self._call, self._key = call, (circle_of(call.process_set), self.name)
+        self._prepare: Callable[[str], Exchange] | None = None  # From its release to its start.
+        with _lock:
+            _lines.setdefault(self._key, deque()).append(self)
+
+    def release(self, prepare: Callable[[str], Exchange]) -> None:
+        """Call this once. What `prepare` raises becomes the outcome."""
+        self._prepare = prepare
+        self._advance()
+
+    def _advance(self) -> None:
+        while True:
+            with _lock:
+                line = _lines.get(self._key)
+                if not line or (prepare := line[0]._prepare) is None:
+                    return
+                first = line[0]
+                first._prepare = None
+            if first._start(prepare):
+                return
+
+    def _start(self, prepare: Callable[[str], Exchange]) -> bool:
+        """False if it has ended already."""
+        try:
+            operation = start(self._call, {self.name: prepare(self.name)})
+        except Exception as error:
+            self._leave_line()
+            self.outcome.set_exception(error)
+            return False
+        if operation.poll():
+            self._end(operation)
+            return False
+
+        def go_on() -> None:
+            self._end(operation)
+            self._advance()
+
+        _watch(operation)
+        operation.when_ended(go_on)
+        return True
+
+    def _leave_line(self) -> None:
+        with _lock:
+            _lines[self._key].popleft()
+            if not _lines[self._key]:
+                del _lines[self._key]
+
+    def _end(self, operation: Operation) -> None:
+        with _lock:
+            _running.pop(operation, None)
+        self._leave_line()
+        try:
+            (result,) = operation.wait()
+        except Exception as error:
+            self.outcome.set_exception(error)
+        else:
+            self.outcome.set_result((result, operation.pendings[0].received))
+
+
+def _watch(operation: Operation) -> None:
+    global _watcher
+    with _lock:
+        _running[operation] = None
+        if _watcher is None:
+            _watcher = threading.Thread(target=_keep_watch, name="bps-watch", daemon=True)
+            _watcher.start()
+        _busy.notify()
+
+
+def _keep_watch() -> None:
+    """The core asks whether a missing rank has finished only on behalf of somebody who waits."""
+    while True:
+        with _lock:
+            _busy.wait_for(lambda: _running)
+        time.sleep(_LOOK_SECONDS)
+        with _lock:
+            oldest = next(iter(_running), None)
+        if oldest is not None:
+            oldest.pendings[0].wait_for(_LOOK_SECONDS)
+
+
+def _wait_for_all() -> None:
+    """What the engine has yet to start must not come after this rank's shutdown() or join()."""
+    with _lock:
+        lasts = [line[-1].outcome for line in _lines.values()]
+    for outcome in lasts:
+        outcome.exception()
+
+
+_basics.before_leaving.append(_wait_for_all)
+_meetings.before_join.append(_wait_for_all)
