@@ -17,6 +17,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 BPS = str(Path(sysconfig.get_path("scripts"), "bps"))
 BPSLAUNCH = str(Path(sysconfig.get_path("scripts"), "bpslaunch"))
+MXNET_PYTHON = Path(os.environ.get("MXNET_PYTHON", ROOT / ".venv/mxnet/bin/python"))
 INIT = [sys.executable, "-c", "import byteps_like.numpy as bps; bps.init()"]
 PATIENCE = 240
 

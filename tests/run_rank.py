@@ -1,8 +1,8 @@
 """The ranks' side of jobs.Program: run_rank.py FILE FUNCTION DIRECTORY."""
 
 import pickle
-import runpy
 import sys
+import types
 from pathlib import Path
 
 import byteps_like.numpy as bps
@@ -10,7 +10,10 @@ import byteps_like.numpy as bps
 if __name__ == "__main__":
     source, name, directory = sys.argv[1:]
     sys.path.append(str(Path(source).parent))
-    function = runpy.run_path(source)[name]
+    module = types.ModuleType("ranks_of_a_test")  # AutoGraph and pickle look a function's up.
+    sys.modules[module.__name__], module.__file__ = module, source
+    exec(compile(Path(source).read_bytes(), source, "exec"), vars(module))
+    function = getattr(module, name)
     bps.init()
     result_file = Path(directory, f"rank{bps.rank()}")
     result = function(*pickle.loads(Path(directory, "arguments").read_bytes()))

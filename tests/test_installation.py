@@ -1,6 +1,7 @@
 import sys
 from importlib.metadata import distribution
 
+import pytest
 from jobs import Process
 
 
@@ -13,3 +14,31 @@ def test_a_server_imports_no_framework():
     variables = {"DMLC_ROLE": "server", "DMLC_NUM_WORKER": 1}
     with Process([sys.executable, "-c", script], variables) as process:
         assert process.succeed().splitlines()[-1] == "set()"
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"),
+    [
+        ("byteps_like.torch", "torch"),
+        ("byteps_like.tensorflow", "tensorflow"),
+        ("byteps_like.keras", "tensorflow"),
+        ("byteps_like.tensorflow.keras", "tensorflow"),
+        ("byteps_like.mxnet", "mxnet"),
+        ("horovod.torch", "torch"),
+        ("horovod.tensorflow", "tensorflow"),
+        ("horovod.keras", "tensorflow"),
+    ],
+)
+def test_a_plugin_without_its_framework_names_the_extra(tmp_path, module, extra):
+    assert extra in distribution("byteps_like").metadata.get_all("Provides-Extra")
+    script = tmp_path / "script.py"
+    script.write_text(f"import sys; sys.modules['{extra}'] = None; import {module}")
+    with Process([sys.executable, "-m", "byteps_like.compat", script]) as process:
+        assert process.wait() == 1
+        assert f'pip install ".[{extra}]"' in process.output.splitlines()[-1]
+
+
+def test_keras_on_another_backend_is_refused():
+    command = [sys.executable, "-c", "import byteps_like.keras"]
+    with Process(command, {"KERAS_BACKEND": "torch"}) as process:
+        assert process.wait() == 1 and "KERAS_BACKEND=tensorflow" in process.output

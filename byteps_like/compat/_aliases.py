@@ -11,27 +11,50 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _VERSIONS = {"byteps": "0.2.5", "horovod": "0.28.1"}  # Those whose interfaces these are.
-_TORCH = "byteps_like.torch"
-_HOROVOD_TORCH = "byteps_like.compat._horovod_torch"
-_HOROVOD_COMMON = "byteps_like.compat._horovod_common"
+_TORCH, _TENSORFLOW = "byteps_like.torch", "byteps_like.tensorflow"
+_KERAS, _MXNET = "byteps_like.keras", "byteps_like.mxnet"
+_HOROVOD = "byteps_like.compat._horovod_"
 _MODULES = {
+    "byteps.keras": _KERAS,
+    "byteps.keras.callbacks": f"{_KERAS}.callbacks",
+    "byteps.mxnet": _MXNET,
+    "byteps.mxnet.compression": f"{_MXNET}.compression",
+    "byteps.mxnet.ops": f"{_MXNET}.ops",
     "byteps.server": "byteps_like.server",
+    "byteps.tensorflow": _TENSORFLOW,
+    "byteps.tensorflow.compression": f"{_TENSORFLOW}.compression",
+    "byteps.tensorflow.keras": _KERAS,
+    "byteps.tensorflow.keras.callbacks": f"{_KERAS}.callbacks",
+    "byteps.tensorflow.ops": f"{_TENSORFLOW}.ops",
     "byteps.torch": _TORCH,
     "byteps.torch.compression": f"{_TORCH}.compression",
     "byteps.torch.cross_barrier": f"{_TORCH}.cross_barrier",
     "byteps.torch.ops": f"{_TORCH}.ops",
     "byteps.torch.parallel": f"{_TORCH}.parallel",
     "byteps.torch.parallel.distributed": f"{_TORCH}.parallel",
-    "horovod.common": _HOROVOD_COMMON,
-    "horovod.common.exceptions": _HOROVOD_COMMON,
-    "horovod.common.process_sets": _HOROVOD_COMMON,
-    "horovod.common.util": _HOROVOD_COMMON,
-    "horovod.torch": _HOROVOD_TORCH,
+    "horovod.common": f"{_HOROVOD}common",
+    "horovod.common.exceptions": f"{_HOROVOD}common",
+    "horovod.common.process_sets": f"{_HOROVOD}common",
+    "horovod.common.util": f"{_HOROVOD}common",
+    "horovod.keras": f"{_HOROVOD}keras",
+    "horovod.keras.callbacks": f"{_HOROVOD}callbacks",
+    "horovod.mxnet": f"{_HOROVOD}mxnet",
+    "horovod.mxnet.compression": f"{_MXNET}.compression",
+    "horovod.mxnet.functions": f"{_HOROVOD}mxnet",
+    "horovod.mxnet.mpi_ops": f"{_HOROVOD}mxnet",
+    "horovod.tensorflow": f"{_HOROVOD}tensorflow",
+    "horovod.tensorflow.compression": f"{_TENSORFLOW}.compression",
+    "horovod.tensorflow.functions": f"{_HOROVOD}tensorflow",
+    "horovod.tensorflow.keras": f"{_HOROVOD}keras",
+    "horovod.tensorflow.keras.callbacks": f"{_HOROVOD}callbacks",
+    "horovod.tensorflow.mpi_ops": f"{_HOROVOD}tensorflow",
+    "horovod.tensorflow.sync_batch_norm": f"{_HOROVOD}tensorflow",
+    "horovod.torch": f"{_HOROVOD}torch",
     "horovod.torch.compression": f"{_TORCH}.compression",
-    "horovod.torch.functions": _HOROVOD_TORCH,
-    "horovod.torch.mpi_ops": _HOROVOD_TORCH,
-    "horovod.torch.optimizer": _HOROVOD_TORCH,
-    "horovod.torch.sync_batch_norm": _HOROVOD_TORCH,
+    "horovod.torch.functions": f"{_HOROVOD}torch",
+    "horovod.torch.mpi_ops": f"{_HOROVOD}torch",
+    "horovod.torch.optimizer": f"{_HOROVOD}torch",
+    "horovod.torch.sync_batch_norm": f"{_HOROVOD}torch",
 }
 
 
@@ -53,8 +76,7 @@ class _Aliases(MetaPathFinder, Loader):
         names = getattr(real, "__all__", ())
         vars(module).update({name: getattr(real, name) for name in names}, __all__=list(names))
         vars(module)["__getattr__"] = functools.partial(_refuse, module.__name__)
-        if _MODULES[module.__name__] in (_TORCH, _HOROVOD_TORCH):
-            vars(module).update(_submodules_of(module.__name__))
+        vars(module).update(_submodules_of(module.__name__))
 
 
 def _refuse(module: str, name: str) -> None:

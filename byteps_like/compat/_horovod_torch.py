@@ -2,34 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
+from .. import torch as ours  # Before the framework, since it says how to get that.
+
+# isort: split
 import torch
 
-from .. import torch as ours
-from .._process_sets import global_process_set
-from . import _horovod_common
-
-
-def _scaling_gradients(function: Callable[..., Any], power: int) -> Callable[..., Any]:
-    """Multiplies the gradient that goes back through it by this power of the number of ranks."""
-    signature = inspect.signature(function)
-
-    @functools.wraps(function)
-    def wrapper(*arguments: Any, **options: Any) -> Any:
-        result = function(*arguments, **options)
-        given = signature.bind(*arguments, **options).arguments
-        factor = given.get("process_set", global_process_set).size() ** power
-        scaled = [
-            _scale(tensor, factor) if tensor.requires_grad else tensor
-            for tensor in (result if isinstance(result, list) else [result])
-        ]
-        return scaled if isinstance(result, list) else scaled[0]
-
-    return wrapper
+from . import _horovod_names
 
 
 class _Scaled(torch.autograd.Function):
@@ -44,17 +24,13 @@ class _Scaled(torch.autograd.Function):
         return gradient * ctx.factor, None
 
 
-_scale: Any = _Scaled.apply
-_POWERS = {
-    "allgather": -1,
-    "grouped_allgather": -1,
-    "broadcast": -1,
-    "reducescatter": 1,
-    "grouped_reducescatter": 1,
-}
-_names = {
-    name: getattr(module, name) for module in (ours, _horovod_common) for name in module.__all__
-}
-_names |= {name: _scaling_gradients(_names[name], power) for name, power in _POWERS.items()}
+_apply: Any = _Scaled.apply
+
+
+def _scale(tensor: torch.Tensor, factor: float) -> Any:
+    return _apply(tensor, factor) if tensor.requires_grad else tensor
+
+
+_names = _horovod_names.of(ours, _scale)
 globals().update(_names)
 __all__ = list(_names)

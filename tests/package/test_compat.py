@@ -66,6 +66,48 @@ def test_a_suite_of_the_users_own():
     assert optimizer.param_groups[0]["lr"] == 1
 """
 
+TENSORFLOW = """
+import numpy as np, tensorflow as tf
+import byteps.keras, byteps.tensorflow as bps, byteps.tensorflow.keras.callbacks
+import horovod.keras, horovod.tensorflow as hvd, horovod.tensorflow.keras as hvk
+
+hvd.init()
+rank = hvd.rank()
+assert bps.push_pull(1, "scope", False) == hvd.size_op() == 2 and not hvd.nccl_built()
+assert hvd.broadcast_object(rank, 1, None, "name") == hvd.broadcast_object_fn(1)(rank) == 1
+assert hvd.allgather_object(rank, None, "name") == [0, 1]
+assert hvd.broadcast_([tf.Variable(rank)], 1)[0] == 1
+# Horovod scales these gradients in its own way.
+for call, wanted in (
+    (hvd.allgather, 1),
+    (lambda x: hvd.broadcast(x, 0, "name"), rank == 0),
+    (hvd.reducescatter, 1),
+    (lambda x: hvd.grouped_reducescatter([x], op=hvd.Sum)[0], 2),
+):
+    for function in (call, tf.function(call)):
+        with tf.GradientTape() as tape:
+            result = function(leaf := tf.Variable([1.0, 1.0]))
+        assert tape.gradient(result, leaf).numpy().tolist() == [wanted] * 2
+
+for module, first in ((hvk, [0.4]), (horovod.keras, [0.4]), (byteps.tensorflow.keras, [])):
+    model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
+    model.compile(module.DistributedOptimizer(tf.keras.optimizers.SGD(0.1)), "mse")
+    callbacks = [
+        module.callbacks.BroadcastGlobalVariablesCallback(0),
+        module.callbacks.LearningRateWarmupCallback(*first, 1),
+        module.callbacks.LearningRateScheduleCallback(*first, 0.5, 1),
+    ]
+    log = model.fit(np.full((2, 1), rank), np.ones(2), epochs=2, callbacks=callbacks, verbose=0)
+    np.testing.assert_allclose(log.history["lr"], [0.4, 0.2] if first else [0.1, 0.05], 1e-6)
+    assert len(set(hvd.allgather_object(model.get_weights()[0].item()))) == 1
+"""
+
+
+def test_scripts_for_tensorflow_and_keras(tmp_path):
+    (tmp_path / "train.py").write_text(TENSORFLOW)
+    with Process([BPS, "run", "-np", 2, *COMPAT, tmp_path / "train.py"]) as job:
+        job.succeed()
+
 
 def test_a_byteps_script_with_arguments_neighbours_and_children(tmp_path):
     (tmp_path / "train.py").write_text(BYTEPS)

@@ -1,0 +1,86 @@
+"""Exchanges NDArrays of any storage, on any device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from .._arrays import Compression, arrays
+from .._calls import Compressor, check_compressor
+from .._collectives import Several
+from .._errors import UsageError
+from .._operations import Call, Kind, Op
+from . import _engine
+
+IN_HOST_MEMORY = {"cpu", "cpu_pinned", "cpu_shared"}
+
+
+def check(array: Any, name: str | None, takes_rows: bool = False) -> None:
+    if not isinstance(array, mx.nd.NDArray):
+        raise UsageError(f'"{name or "tensor"}" must be an NDArray, not {type(array).__name__}.')
+    if array.stype != "default" and not (array.stype == "row_sparse" and takes_rows):
+        raise UsageError(
+            f'"{name or "tensor"}" is {array.stype}. Only sums and averages take row_sparse '
+            'arrays, and nothing takes csr. Use tostype("default").'
+        )
+
+
+def overwrite(
+    call: Call, name: str | None, array: Any, compression: Compressor[Any] = Compression.none
+) -> Any:
+    """Returns the array at once, unless it is sparse."""
+    check(array, name, call.kind == Kind.ALLREDUCE and call.op in (Op.SUM, Op.AVERAGE))
+    check_compressor(compression)
+    with mx.autograd.pause():
+        if array.stype == "row_sparse":
+            _sum_of_rows(call, name, array, compression).copyto(array)
+            return array
+        packed, context = compression.compress(array)
+        if packed.ctx.device_type not in IN_HOST_MEMORY:
+            packed = packed.copyto(mx.cpu_pinned(packed.ctx.device_id))
+        _engine.push(call, name, packed)
+        if packed is not array:
+            packed = packed if packed.ctx == array.ctx else packed.copyto(array.ctx)
+            compression.decompress(packed, context).copyto(array)
+    return array
+
+
+def copy(array: Any, name: str | None) -> Any:
+    check(array, name, takes_rows=True)
+    with mx.autograd.pause():
+        return array.copy()
+
+
+def like(model: Any, values: Any) -> Any:
+    make = mx.np.array if isinstance(model, mx.np.ndarray) else mx.nd.array
+    with mx.util.np_shape():  # Or a length of 0 would mean that it is unknown.
+        return make(values, ctx=model.ctx, dtype=values.dtype)
+
+
+def reshape(call: Call, name: str | None, array: Any) -> tuple[Any, list[int]]:
+    """The result and the rows from each rank. This waits, since only the end tells the shape."""
+    check(array, name)
+    (result,), operation = arrays.run(call, name, [array.asnumpy()])
+    return like(array, result), operation.pendings[0].received
+
+
+def _sum_of_rows(call: Call, name: str | None, array: Any, compression: Compressor[Any]) -> Any:
+    """It has the rows that any rank has, so a lazy optimizer updates just what it would alone."""
+    ids = array.indices.asnumpy()
+    own = array.data.asnumpy() if len(ids) else np.empty((0, *array.shape[1:]), array.dtype)
+    packed, context = compression.compress(own)
+    # The last has no elements. It is there so that the ranks' shapes are compared.
+    parts = Several([ids, packed, np.empty((0, *array.shape))])
+    gather = Call(Kind.ALLGATHER, call.process_set, priority=call.priority)
+    (ids, values, _), _ = arrays.run(gather, name, parts)
+    if not len(ids):
+        return array.zeros_like()
+    order = np.argsort(ids, kind="stable")
+    rows, firsts = np.unique(ids[order], return_index=True)
+    ranks = call.process_set.size() if call.op == Op.AVERAGE else 1
+    values = compression.decompress(values, context)[order]
+    wide = np.result_type(values, np.float32)
+    total = np.add.reduceat(values, firsts, dtype=wide) * (call.prescale * call.postscale / ranks)
+    return mx.nd.sparse.row_sparse_array((total, rows), array.shape, array.ctx, array.dtype)

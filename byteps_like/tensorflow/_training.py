@@ -1,0 +1,89 @@
+"""DistributedOptimizer and DistributedGradientTape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from .._calls import Average, gradient_call
+from .._errors import UsageError
+from .._process_sets import ProcessSet, global_process_set
+from . import _keras_optimizer, _v1_optimizer
+from ._averager import Averager
+from ._exchange import unconverted
+from ._passes import Passes
+from .compression import Compression, Compressor
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: str = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Make a Keras or v1 optimizer train as one process would on all ranks' batches. Return it.
+
+    With `backward_passes_per_step`, only each such call sends gradients and steps: on the passes'
+    sum, or with `average_aggregated_gradients` on their mean. The arguments about names, locks,
+    devices and groups have no effect.
+    """
+    call = gradient_call(op, gradient_predivide_factor, process_set)
+    averager = Averager(call, compression, sparse_as_dense)
+    passes = Passes(averager, backward_passes_per_step, average_aggregated_gradients)
+    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        _v1_optimizer.distribute(optimizer, passes)
+    elif hasattr(optimizer, "apply_gradients") and not isinstance(optimizer, type):
+        _keras_optimizer.distribute(optimizer, passes)
+    else:
+        raise UsageError(f"optimizer must be a Keras or v1 optimizer, not {optimizer!r}.")
+    return optimizer
+
+
+class DistributedGradientTape:
+    """A tape whose `gradient` gives the average over the ranks. All else is the plain tape's."""
+
+    def __init__(
+        self,
+        gradtape: tf.GradientTape,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Compressor = Compression.none,
+        sparse_as_dense: bool = False,
+        op: str = Average,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: Any = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        if not isinstance(gradtape, tf.GradientTape):
+            raise UsageError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}.")
+        call = gradient_call(op, gradient_predivide_factor, process_set)
+        self._plain = gradtape
+        self._average = Averager(call, compression, sparse_as_dense, differentiable=True)
+
+    def __enter__(self) -> DistributedGradientTape:
+        self._plain.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._plain.__exit__(*exception)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plain, name)
+
+    @unconverted
+    def gradient(self, target: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
+        own = self._plain.gradient(target, sources, *arguments, **options)
+        averages = self._average(tf.nest.flatten(own), tf.nest.flatten(sources))
+        return tf.nest.pack_sequence_as(own, averages)

@@ -1,0 +1,266 @@
+"""fit() on shards against plain Keras on the whole batches; the callbacks; saved models."""
+
+import functools
+import sys
+
+import jobs
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import byteps_like
+import byteps_like.keras as bps
+import byteps_like.tensorflow.keras as same
+from byteps_like.keras import callbacks
+
+RANKS, BATCH, STEPS = 2, 8, 4
+K, L = keras.optimizers, keras.layers
+
+
+def data(distributed):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(STEPS * BATCH, 4)), random.normal(size=(STEPS * BATCH, 1))
+    shard = slice(bps.rank(), None, RANKS) if distributed else slice(None)
+    batch = BATCH // RANKS if distributed else BATCH
+    return {"x": x[shard], "y": y[shard], "batch_size": batch, "shuffle": False, "verbose": 0}
+
+
+def dense(units, distributed, **options):
+    """Only rank 0 starts from the weights of the plain model."""
+    seed = units + 100 * bps.rank() * distributed
+    return L.Dense(units, kernel_initializer=keras.initializers.GlorotUniform(seed), **options)
+
+
+def mlp(distributed, middle=(), has_input=True):
+    first = dense(5, distributed, activation="tanh", kernel_regularizer="l2")
+    last = dense(1, distributed, kernel_constraint=keras.constraints.MaxNorm(1))
+    return keras.Sequential([*[keras.Input([4])] * has_input, first, *middle, last])
+
+
+def fit(model, optimizer, distributed, more=(), wrapping=None, epochs=2, **compiling):
+    if distributed:
+        optimizer = bps.DistributedOptimizer(optimizer, **wrapping or {})
+    model.compile(optimizer, "mse", **compiling)
+    ours = [callbacks.BroadcastGlobalVariablesCallback(0), callbacks.MetricAverageCallback()]
+    history = model.fit(**data(distributed), epochs=epochs, callbacks=ours * distributed + [*more])
+    return [*model.get_weights(), np.array(history.history["loss"])]
+
+
+def basic(distributed, **compiling):
+    if bps.rank() == 1:
+        mlp(False)  # Shifts the numbers in this rank's names.
+    return fit(mlp(distributed), K.AdamW(0.05, 0.1, global_clipnorm=0.5), distributed, **compiling)
+
+
+def by_name(distributed):
+    return fit(mlp(distributed), "adam", distributed)
+
+
+def unbuilt(distributed, **compiling):
+    return fit(mlp(distributed, has_input=False), K.Adam(0.05), distributed, **compiling)
+
+
+def batch_norm(distributed):
+    norm = (bps.SyncBatchNormalization if distributed else L.BatchNormalization)(momentum=0.5)
+    return fit(mlp(distributed, [norm]), K.SGD(0.1), distributed)
+
+
+def masked_batch_norm(distributed):
+    layer = (bps.SyncBatchNormalization if distributed else L.BatchNormalization)(momentum=0.5)
+    x = np.random.default_rng(0).normal(1000, 1, (4, 3, 2)).astype(np.float32)
+    mask = np.array([[1, 1, 1], [0, 0, 0], [1, 0, 1], [0, 1, 0]], bool)
+    shard = slice(bps.rank(), None, RANKS) if distributed else slice(None)
+    layer(x[shard], training=True, mask=tf.constant(mask[shard]))
+    return layer.get_weights()
+
+
+def passes(distributed):
+    """Two batches of a rank make a step, as in Keras's own accumulation."""
+    wrapping = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    optimizer = K.SGD(0.1, 0.9, gradient_accumulation_steps=None if distributed else 2)
+    return fit(mlp(distributed), optimizer, distributed, wrapping=wrapping)
+
+
+def mixed_precision():
+    """compile() puts a LossScaleOptimizer around ours. One sample of rank 1 overflows."""
+    keras.config.set_dtype_policy("mixed_float16")
+    model = mlp(True)
+    model.compile(bps.DistributedOptimizer(K.SGD(0.01)), "mse")
+    keras.config.set_dtype_policy("float32")
+    model.optimizer.initial_scale, batches = 16.0, data(True)
+    batches["y"][5] *= 1e9 if bps.rank() == 1 else 1
+    model.fit(**batches, callbacks=[callbacks.BroadcastGlobalVariablesCallback(0)])
+    assert model.optimizer.iterations.numpy() == STEPS - 1
+    assert model.optimizer.dynamic_scale.numpy() == 8
+    for first, second in zip(*bps.allgather_object(model.get_weights()), strict=True):
+        assert np.isfinite(first).all() and (first == second).all()
+
+
+class Own(K.SGD):
+    pass
+
+
+def resumed(distributed, directory, form):
+    """Only rank 0 reads the checkpoint, or all do."""
+    file = directory / f"{bps.rank()}-{distributed}.{form}"
+    if form == "weights.h5":
+        model = mlp(distributed)
+        fit(model, K.Adam(0.05), distributed)
+        model.save_weights(file)
+        model, optimizer = mlp(distributed), K.Adam(0.05)
+        if bps.rank() == 0 or not distributed:
+            model.compile(optimizer, "mse")
+            optimizer.build(model.trainable_variables)
+            model.load_weights(file)
+        return fit(model, optimizer, distributed)
+    norm = (bps.SyncBatchNormalization if distributed else L.BatchNormalization)()
+    model = mlp(distributed, [norm])
+    fit(model, Own(0.1, 0.9), distributed)
+    model.save(file)
+    if distributed:
+        model = bps.load_model(file, custom_optimizers=[Own])
+    else:
+        model = keras.models.load_model(file, {"Own": Own})
+    assert type(model.optimizer) is Own
+    model.fit(**data(distributed))
+    return model.get_weights()
+
+
+def corrected_momentum(distributed):
+    """The correction makes Keras's SGD into the one that keeps the rate out of its momentum."""
+    model, rates = mlp(distributed), [0.1 * 0.5**epoch for epoch in range(3)]
+    if distributed:
+        schedule = callbacks.LearningRateScheduleCallback(lambda epoch: 0.5**epoch)
+        return fit(model, K.SGD(0.1, 0.9), True, [schedule], epochs=3)[:-1]
+    whole, variables = data(False), model.trainable_variables
+    velocities = [0] * len(variables)
+    for rate in rates:
+        for x, y in zip(np.split(whole["x"], STEPS), np.split(whole["y"], STEPS), strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(model(x) - y)) + sum(model.losses)
+            for i, gradient in enumerate(tape.gradient(loss, variables)):
+                velocities[i] = 0.9 * velocities[i] + gradient
+                variables[i].assign_sub(rate * velocities[i])
+                variables[i].assign((variables[i].constraint or tf.identity)(variables[i]))
+    return model.get_weights()
+
+
+def learning_rates():
+    seen = []
+    watch = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: seen.append(
+            float(model.optimizer.learning_rate.numpy())
+        )
+    )
+    schedule = [
+        callbacks.LearningRateWarmupCallback(2, verbose=1),
+        callbacks.LearningRateScheduleCallback(0.1, start_epoch=3, end_epoch=4),
+        callbacks.LearningRateScheduleCallback(lambda e: 1 / e, 4, staircase=False, initial_lr=1),
+    ]
+    model = mlp(True)
+    fit(model, K.SGD(0.2), True, [*schedule, watch], epochs=5)
+    warming = [0.2 * (1 + (step + 1) / STEPS * (RANKS - 1) / 2) / RANKS for step in range(8)]
+    falling = [1 / (4 + step / STEPS) for step in range(STEPS)]
+    assert_allclose(seen, [*warming, *[0.2] * STEPS, *[0.02] * STEPS, *falling], 1e-6)
+    assert_allclose(model.history.history["lr"], seen[STEPS - 1 :: STEPS])
+
+    endless = tf.data.Dataset.from_tensors((np.ones((1, 4)), np.ones((1, 1)))).filter(
+        lambda *_: True
+    )
+    with pytest.raises(byteps_like.UsageError, match="steps_per_epoch"):
+        model.fit(endless, callbacks=schedule[:1], verbose=0)
+    with pytest.raises(byteps_like.UsageError, match="schedule of its own"):
+        fit(mlp(True), K.SGD(K.schedules.CosineDecay(0.1, 9)), True, schedule[:1])
+    with pytest.raises(byteps_like.UsageError, match="multiplier"):
+        callbacks.LearningRateScheduleCallback("half")
+
+
+def interface():
+    rank = bps.rank()
+    assert same.DistributedOptimizer is bps.DistributedOptimizer
+    assert same.callbacks.MetricAverageCallback is callbacks.MetricAverageCallback
+    assert bps.push_pull(float(rank)) == 0.5 and bps.push_pull(rank, "n", False) == 1
+    assert bps.broadcast(rank, 1) == 1 and bps.allreduce(rank, op=bps.Max) == 1
+    assert bps.allgather([rank]).numpy().tolist() == [0, 1]
+    assert bps.reducescatter([2.0, 4.0 * rank]).numpy().tolist() == [2]
+
+    logs = {"loss": rank, "classes": np.array([rank, 2]), "note": "text"}
+    logs |= {"val_loss": tf.constant(3.0)} if rank == 0 else {}
+    callbacks.MetricAverageCallback().on_epoch_end(0, logs)
+    assert logs.pop("classes").tolist() == [0.5, 2]
+    assert logs == {"loss": 0.5, "note": "text", "val_loss": 3}
+
+    model = mlp(True, [L.Dropout(0.5, seed=rank)])
+    fit(model, K.SGD(), True, epochs=1)
+    masks = bps.allgather_object(model.layers[1](np.ones(100), training=True).numpy())
+    assert (masks[0] != masks[1]).any()
+
+    with pytest.raises(byteps_like.UsageError, match="Set jit_compile=False"):
+        fit(mlp(True), K.SGD(), True, jit_compile=True)
+    with pytest.raises(byteps_like.MismatchError, match="number of variables"):
+        fit(mlp(True, [L.Dense(5)] * rank), K.SGD(), True)
+
+
+P = functools.partial
+CASES = {
+    "graph": basic,
+    "eager": P(basic, run_eagerly=True),
+    "several-steps-at-once": P(basic, steps_per_execution=3),
+    "by-name": by_name,
+    "unbuilt": unbuilt,
+    "unbuilt-several-steps": P(unbuilt, steps_per_execution=2),
+    "batch-norm": batch_norm,
+    "masked-batch-norm": masked_batch_norm,
+    "passes": passes,
+    "corrected-momentum": corrected_momentum,
+}
+FORMS = ("keras", "weights.h5")
+
+
+def all_cases(directory):
+    mixed_precision()
+    learning_rates()
+    interface()
+    for form in ("keras", "h5"):
+        model = mlp(True, [bps.SyncBatchNormalization()])
+        fit(model, K.LossScaleOptimizer(K.Adam()), True, wrapping={"backward_passes_per_step": 2})
+        model.save(directory / f"for-plain-keras-{bps.rank()}.{form}")
+    cases = CASES | {form: P(resumed, directory=directory, form=form) for form in FORMS}
+    return {name: (case(True), case(False)) for name, case in cases.items()}
+
+
+@pytest.fixture(scope="module")
+def directory(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def results(directory):
+    return jobs.run(all_cases, directory, ranks=RANKS)
+
+
+@pytest.mark.parametrize("case", [*CASES, *FORMS])
+def test_ranks_end_with_the_weights_and_losses_of_one_process(results, case):
+    (first, plain), (second, _) = (rank[case] for rank in results)
+    for one, other, wanted in zip(first, second, plain, strict=True):
+        assert_array_equal(one, other)
+        assert np.isfinite(wanted).all()
+        assert_allclose(one, wanted, 1e-4, 1e-5)
+
+
+def test_a_saved_model_opens_without_this_package(results, directory):
+    script = f"""
+import sys, warnings
+sys.modules["byteps_like"] = None
+import keras, numpy as np
+warnings.filterwarnings("error", "Skipping variable")
+model = keras.models.load_model({str(directory / "for-plain-keras-0.keras")!r})
+assert type(model.optimizer.inner_optimizer) is keras.optimizers.Adam
+model.fit(np.ones((2, 4)), np.zeros((2, 1)), verbose=0)
+print("steps", model.optimizer.iterations.numpy())
+keras.models.load_model({str(directory / "for-plain-keras-0.h5")!r}, {{"mse": "mse"}}, False)
+"""
+    with jobs.Process([sys.executable, "-c", script]) as process:
+        assert f"steps {STEPS + 1}" in process.succeed()

@@ -1,0 +1,420 @@
+"""MXNet needs an old NumPy, so test_mxnet.py runs these tests under another Python."""
+
+import functools
+import os
+import pickle
+import re
+import sys
+import time
+
+import jobs
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import autograd, gluon, nd
+from numpy.testing import assert_allclose, assert_array_equal
+
+import byteps_like
+import byteps_like.mxnet as bps
+from byteps_like.mxnet import _ndarrays
+
+RANKS, BATCH, STEPS = 2, 8, 4
+P = functools.partial
+
+
+def slowly(array):
+    """Its value, from operations that keep the engine busy for a while."""
+    busy = nd.ones((600, 600))
+    for _ in range(10):
+        busy = nd.dot(busy, busy) * 0
+    return nd.broadcast_add(array, busy[0, :1].astype(array.dtype))
+
+
+def collectives():
+    rank = bps.rank()
+    for dtype in ("float32", "float64", "float16", "int32", "int64", "uint8"):
+        array = nd.array([2 * rank, 4], dtype=dtype)
+        bps.byteps_declare_tensor(dtype)
+        assert bps.byteps_push_pull(array, name=dtype) is None
+        assert_array_equal(array.asnumpy(), np.array([1, 4], dtype))
+    whole = nd.ones((4, 100_000))
+    bps.byteps_push_pull(whole[1:3], is_average=False)
+    assert whole.mean(1).asnumpy().tolist() == [1, 2, 2, 1]
+    own, modern = nd.array([rank + 1]), mx.np.array([rank, 3.0])
+    with mx.util.np_shape():
+        empty = mx.np.zeros((0, 2))
+    for result, wanted in (
+        (bps.allreduce(own), [1.5]),
+        (bps.allreduce(own, op=bps.Max, prescale_factor=3), [6]),
+        (bps.allreduce(modern, False), [1, 6]),
+        (bps.allreduce_(empty), []),
+        (bps.grouped_allreduce([own, own * 2], name="g")[1], [3]),
+        (bps.broadcast(own, 1), [2]),
+        (bps.allgather(nd.ones(1 + rank) * rank), [0, 1, 1]),
+        (bps.allgather(modern), [0, 3, 1, 3]),
+        (bps.reducescatter(nd.array([2, 4, 6]), bps.Sum), [[4, 8], [12]][rank]),
+        (
+            bps.alltoall(nd.array([rank, 7]), nd.array([0, 2], dtype="int32"))[0],
+            [[], [0, 7, 1, 7]][rank],
+        ),
+        (own, [rank + 1]),
+    ):
+        with mx.util.np_shape():
+            assert result.asnumpy().tolist() == wanted
+
+    rows = nd.sparse.row_sparse_array((nd.ones((2, 2)), [rank, 3]), shape=(5, 2))
+    bps.byteps_push_pull(rows, name="rows")
+    assert rows.indices.asnumpy().tolist() == [0, 1, 3]
+    assert rows.asnumpy()[:, 0].tolist() == [0.5, 0.5, 0, 1, 0]
+    assert bps.allreduce(nd.zeros((5, 2), stype="row_sparse")).asnumpy().sum() == 0
+
+    # A convolution leaves its result in oneDNN's blocked layout.
+    images = nd.arange(16 * 8 * 8).reshape(1, 16, 8, 8)
+    kernel = nd.eye(16).reshape(16, 16, 1, 1) * (1 + 2 * rank)
+    filtered = nd.Convolution(images, kernel, kernel=(1, 1), num_filter=16, no_bias=True)
+    bps.byteps_push_pull(filtered)
+    assert_array_equal(filtered.asnumpy(), images.asnumpy() * 2)
+
+    _ndarrays.IN_HOST_MEMORY.remove("cpu")  # Now it takes the way of an array on a GPU.
+    assert bps.allreduce_(slowly(own)).asscalar() == 1.5
+    _ndarrays.IN_HOST_MEMORY.add("cpu")
+
+
+def engine(flag):
+    rank = bps.rank()
+    array = slowly(nd.ones(1000) * rank)  # A pending writer,
+    before = slowly(nd.zeros(1000)) + array  # a pending reader,
+    bps.byteps_push_pull(array, name="x")
+    after = array * 2  # and a later one.
+    assert [set(one.asnumpy()) for one in (before, after)] == [{rank}, {1}]
+
+    # Rank 1 does not begin until all of rank 0's calls have returned, and its engine has gone on.
+    if rank == 1:
+        jobs.wait_until(flag.exists, 60)
+    arrays = {i: nd.full(1 + i * 50, i + 2 * rank) for i in range(300)[:: -1 if rank else 1]}
+    for i, array in arrays.items():
+        bps.byteps_push_pull(array, name=f"t{i}")
+    assert nd.ones(3).sum().asscalar() == 3
+    flag.touch()
+    assert all(set(array.asnumpy()) == {i + 1} for i, array in arrays.items())
+
+    # Calls of one name, or of none, go by the program's order and not by the engine's.
+    for name in ("same", None):
+        arrays = [(slowly if i == rank else nd.array)(nd.array([i])) for i in range(3)]
+        for array in arrays:
+            bps.byteps_push_pull(array, name=name)
+        assert [array.asscalar() for array in arrays] == [0, 1, 2]
+
+    bps.byteps_push_pull(array := slowly(nd.array([rank])))
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0 and array.asscalar() == 0.5
+
+    if rank == 0:
+        bps.byteps_push_pull(array := slowly(nd.array([4])))
+    bps.join()
+    assert array.asscalar() == (2 if rank == 0 else 0.5)
+
+
+def errors():
+    array = nd.ones(1 + bps.rank())
+    bps.byteps_push_pull(array, name="é %s")
+    doubled = array * 2
+    bps.byteps_push_pull(doubled, name="next")  # The engine skips this one.
+    with pytest.raises(byteps_like.MismatchError, match=r'"é %s".*\(1,\).*\(2,\)'):
+        doubled.asnumpy()
+    assert bps.allreduce(nd.array([bps.rank()]), name="next").asscalar() == 0.5
+    with pytest.raises(byteps_like.UsageError, match="root rank 5"):
+        bps.broadcast(nd.ones(1), 5).asnumpy()
+    sgd, weights = mx.optimizer.SGD, {"w": gluon.Parameter("w", shape=(2, 2), stype="row_sparse")}
+    weights["w"].initialize()
+    for refused, text in (
+        (P(bps.byteps_push_pull, np.ones(1), name="x"), "NDArray"),
+        (P(bps.byteps_push_pull, nd.ones(1), name=7), "name"),
+        (P(bps.byteps_push_pull, nd.ones((1, 1)).tostype("csr")), "csr"),
+        (P(bps.byteps_declare_tensor, "x", byteps_compressor_type="onebit"), "compressor"),
+        (P(bps.broadcast_parameters, nd.ones(1)), "dict"),
+        (P(bps.DistributedOptimizer, "sgd"), "MXNet optimizer"),
+        (P(bps.DistributedOptimizer, bps.DistributedOptimizer(sgd())), "already"),
+        (P(bps.DistributedTrainer, [], "sgd", compression_params={"compressor": "topk"}), "topk"),
+        (P(bps.DistributedTrainer, weights, "sgd"), "sparse_grad"),
+    ):
+        with pytest.raises(byteps_like.UsageError, match=text):
+            refused()
+
+
+def on_arrays(flag):
+    collectives()
+    engine(flag)
+    errors()
+
+
+def test_collectives_in_the_engine(tmp_path):
+    jobs.run(on_arrays, tmp_path / "flag", ranks=[1, 1], MXNET_CPU_WORKER_NTHREADS=2)
+
+
+def test_the_engine_without_threads():
+    jobs.run(collectives, MXNET_ENGINE_TYPE="NaiveEngine")
+
+
+class Net(gluon.HybridBlock):
+    """Its dense layers learn their shapes from the first batch."""
+
+    def __init__(self, sparse=False):
+        super().__init__()
+        self.table = gluon.nn.Embedding(40, 3, sparse_grad=sparse)
+        self.hidden, self.last = gluon.nn.Dense(5, "tanh"), gluon.nn.Dense(1)
+
+    def hybrid_forward(self, F, words, x):
+        return F.square(self.last(self.hidden(x + self.table(words))) - 1)
+
+
+def batches(distributed, cut=BATCH // 2):
+    random = np.random.default_rng(0)
+    shard = [slice(cut), slice(cut, None)][bps.rank()] if distributed else slice(None)
+    for _ in range(STEPS):
+        words, x = random.integers(0, 40, BATCH), random.normal(size=(BATCH, 3))
+        yield nd.array(words[shard]), nd.array(x[shard])
+
+
+class Seeded(mx.init.Initializer):
+    """Only rank 0 starts from the weights of the plain model."""
+
+    def __init__(self, distributed):
+        super().__init__()
+        self.seed = bps.rank() * distributed
+
+    def _init_weight(self, _, array):
+        array[:] = np.random.default_rng([self.seed, array.size]).normal(size=array.shape)
+
+
+def make_net(distributed, contexts=None, **options):
+    for _ in range(bps.rank() * 3):
+        gluon.nn.Dense(1)  # Shifts the numbers in this rank's names.
+    net = Net(**options)
+    net.initialize(Seeded(distributed), contexts)
+    return net
+
+
+def weights_of(net):
+    return [one.list_data()[-1].asnumpy() for one in net.collect_params().values()]
+
+
+def run_steps(net, trainer, distributed, cut=BATCH // 2):
+    for words, x in batches(distributed, cut):
+        with autograd.record():
+            loss = net(words, x)
+        loss.backward()
+        trainer.step(len(x))
+    return weights_of(net)
+
+
+def trainer_for(net, distributed, optimizer="sgd", **options):
+    kind = bps.DistributedTrainer if distributed else gluon.Trainer
+    return kind(net.collect_params(), optimizer, {"learning_rate": 0.05, **options})
+
+
+def trained(distributed, optimizer="sgd", sparse=False, cut=BATCH // 2, hybrid=False, **options):
+    net = make_net(distributed, sparse=sparse)
+    net.hybridize(hybrid)
+    return run_steps(net, trainer_for(net, distributed, optimizer, **options), distributed, cut)
+
+
+def wrapped_optimizer(distributed, directory, name, in_trainer=False):
+    net, optimizer = make_net(distributed), mx.optimizer.create(name, learning_rate=0.05, wd=0.1)
+    if distributed:
+        bps.broadcast_parameters(net.collect_params())
+        optimizer = bps.DistributedOptimizer(optimizer)
+    kind = bps.DistributedTrainer if in_trainer and distributed else gluon.Trainer
+    trainer = kind(net.collect_params(), optimizer)
+    run_steps(net, trainer, distributed)
+    trainer.save_states(file := str(directory / f"optimizer{bps.rank()}"))
+    trainer.load_states(file)
+    return run_steps(net, trainer, distributed)
+
+
+def module(distributed):
+    output = mx.sym.LinearRegressionOutput(
+        mx.sym.FullyConnected(mx.sym.var("x"), num_hidden=1), mx.sym.var("y")
+    )
+    model, size = mx.mod.Module(output, ["x"], ["y"]), BATCH // (1 + distributed)
+    model.bind([("x", (size, 3))], [("y", (size,))])
+    model.init_params(Seeded(distributed))
+    optimizer = mx.optimizer.SGD(learning_rate=0.1, momentum=0.9, rescale_grad=1 / size)
+    if distributed:
+        bps.broadcast_parameters(model.get_params()[0], root_rank=0)
+        model.set_params(*model.get_params())
+        optimizer = bps.DistributedOptimizer(optimizer)
+    model.init_optimizer(None, optimizer)
+    for y, x in batches(distributed):
+        model.forward_backward(mx.io.DataBatch([x], [y]))
+        model.update()
+    return [one.asnumpy() for one in model.get_params()[0].values()]
+
+
+def clipped(distributed):
+    net = make_net(distributed)
+    trainer = trainer_for(net, distributed)
+    net.collect_params().setattr("grad_req", "add")
+    for words, x in batches(distributed):
+        for _ in range(2):
+            with autograd.record():
+                loss = net(words, x).mean()
+            loss.backward()
+        trainer.allreduce_grads()
+        gluon.utils.clip_global_norm([one.grad() for one in net.collect_params().values()], 0.1)
+        trainer.update(1)
+        net.collect_params().zero_grad()
+    return weights_of(net)
+
+
+def branches(distributed):
+    """One parameter is used by each rank in turn, and one never."""
+    used, unused = (gluon.Parameter(name, shape=(2,), init="ones") for name in ("used", "unused"))
+    used.initialize(), unused.initialize()
+    kind = bps.DistributedTrainer if distributed else gluon.Trainer
+    trainer = kind([used, unused], "sgd", {"learning_rate": 0.1, "wd": 0.1})
+    for step in range(STEPS):
+        if not distributed or step % RANKS == bps.rank():
+            with autograd.record():
+                loss = used.data() ** 2
+            loss.backward()
+        trainer.step(1 if distributed else RANKS, ignore_stale_grad=True)
+    return [used.data().asnumpy(), unused.data().asnumpy()]
+
+
+def two_contexts(distributed):
+    contexts = [mx.cpu(0), mx.cpu(1)]
+    net = make_net(distributed, contexts)
+    trainer = trainer_for(net, distributed, momentum=0.9)
+    for batch in batches(distributed):
+        parts = (gluon.utils.split_and_load(one, contexts) for one in batch)
+        with autograd.record():
+            losses = [net(*part) for part in zip(*parts, strict=True)]
+        autograd.backward(losses)
+        trainer.step(len(batch[0]))
+    return weights_of(net)
+
+
+def resumed(distributed, directory):
+    """Only rank 0 reads the checkpoint, and only after it has made the trainer."""
+    file, net = str(directory / f"checkpoint{bps.rank()}"), make_net(distributed)
+    run_steps(net, trainer := trainer_for(net, distributed, "adam"), distributed)
+    net.save_parameters(file + ".params"), trainer.save_states(file)
+    with open(file, "rb") as saved:
+        assert b"byteps" not in saved.read()
+    net = make_net(distributed)
+    trainer = trainer_for(net, distributed, "adam")
+    if bps.rank() == 0 or not distributed:
+        net.load_parameters(file + ".params"), trainer.load_states(file)
+    return run_steps(net, trainer, distributed)
+
+
+def compressed():
+    weight = gluon.Parameter("weight", shape=(1,), init="zeros")
+    weight.initialize()
+    options = {"learning_rate": 1}
+    trainer = bps.DistributedTrainer([weight], "sgd", options, compression_params={"fp16": True})
+    with autograd.record():
+        loss = weight.data() * (bps.rank() * 2 / 3)
+    loss.backward()
+    trainer.step(1)
+    assert weight.data().asscalar() == -np.float32(np.float16(1 / 3))
+
+
+CASES = {
+    "momentum": P(trained, momentum=0.9, wd=0.01, clip_gradient=0.2),
+    "adam-hybrid": P(trained, optimizer="adam", hybrid=True),
+    "uneven-batches": P(trained, cut=3),
+    "lazy-rows": P(trained, optimizer="adam", sparse=True, wd=0.1),
+    "module": module,
+    "clipped": clipped,
+    "branches": branches,
+    "two-contexts": two_contexts,
+}
+CASES_WITH_FILES = {
+    "wrapped-sgd": P(wrapped_optimizer, name="sgd"),
+    "wrapped-adam": P(wrapped_optimizer, name="adam"),
+    "wrapped-twice": P(wrapped_optimizer, name="adagrad", in_trainer=True),
+    "resumed": resumed,
+}
+
+
+def all_cases(directory):
+    compressed()
+    saved = pickle.dumps(bps.DistributedOptimizer(mx.optimizer.Adam()))
+    assert set(re.findall(rb"byteps_like[\w.]*", saved)) == {b"byteps_like.mxnet"}
+    cases = CASES | {name: P(case, directory=directory) for name, case in CASES_WITH_FILES.items()}
+    return {name: (case(True), case(False)) for name, case in cases.items()}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return jobs.run(all_cases, tmp_path_factory.mktemp("checkpoints"), ranks=RANKS)
+
+
+@pytest.mark.parametrize("case", [*CASES, *CASES_WITH_FILES])
+def test_ranks_end_with_the_weights_of_one_process(results, case):
+    (first, plain), (second, _) = (rank[case] for rank in results)
+    for one, other, wanted in zip(first, second, plain, strict=True):
+        assert_array_equal(one, other)
+        assert np.isfinite(wanted).all()
+        assert_allclose(one, wanted, 1e-4, 1e-5)
+
+
+def ending(how):
+    array = nd.ones(1 + bps.rank() * (how == "unread"))
+    if bps.rank() == 1 and how in ("finishes", "dies"):
+        return time.sleep(1) if how == "finishes" else os._exit(1)
+    if how == "raises" and bps.rank() == 1:
+        return bps.barrier()
+    bps.byteps_push_pull(array, name="weights")
+    if how == "raises":
+        raise KeyError("oops")
+    while how == "dies":  # Reads nothing.
+        bps.byteps_push_pull(array, name="weights")
+        time.sleep(0.01)
+    return array.asnumpy() if how == "finishes" else None
+
+
+@pytest.mark.parametrize(
+    ("how", "text"),
+    [
+        ("finishes", 'still needs it for "weights"'),
+        ("dies", "PeerLostError: worker rank 1"),
+        ("raises", "KeyError: 'oops'"),
+        ("unread", 'MismatchError: Ranks disagree on the shape of "weights"'),
+    ],
+)
+def test_a_job_that_goes_wrong_ends_and_says_why(how, text):
+    with jobs.Job(2) as job:
+        program = jobs.Program(ending, how)
+        job.start_all(program.command)
+        jobs.all_fail_with(job.workers[:1], text)
+        assert "signal" not in job.workers[0].output
+
+
+def test_the_example_learns_the_digits():
+    example = jobs.ROOT / "example/mxnet/train_digits.py"
+    with jobs.Process([jobs.BPS, "run", "-np", 2, sys.executable, example]) as launcher:
+        assert float(re.search(r"Test accuracy: (\S+)%", launcher.succeed())[1]) > 95
+
+
+def test_scripts_for_byteps_and_horovod(tmp_path):
+    script = """
+import byteps.mxnet, horovod.mxnet as hvd, mxnet as mx
+byteps.mxnet.init()
+weight = mx.gluon.Parameter("weight", shape=(1,), init=mx.init.Constant(hvd.rank() + 5))
+weight.initialize()
+hvd.broadcast_parameters({"weight": weight}, root_rank=1)
+trainer = hvd.DistributedTrainer([weight], "sgd", {"learning_rate": 1}, hvd.Compression.fp16)
+with mx.autograd.record():
+    loss = weight.data() * hvd.rank()
+loss.backward()
+trainer.step(1)
+assert weight.data().asscalar() == 5.5 and not hvd.mpi_built()
+"""
+    (tmp_path / "script.py").write_text(script)
+    compat = [sys.executable, "-m", "byteps_like.compat", tmp_path / "script.py"]
+    with jobs.Process([jobs.BPS, "run", "-np", 2, *compat]) as launcher:
+        launcher.succeed()
