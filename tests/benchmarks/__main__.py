@@ -12,6 +12,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 
 import adaptation
+import frameworks
 import rdma
 import resources
 import speed
@@ -24,6 +25,8 @@ SECTIONS = {
         training.pytorch,
         training.cross_barrier,
         training.wrapper,
+        frameworks.tensorflow,
+        frameworks.plugins,
         speed.push_and_pull,
         speed.limit,
         speed.sizes,
@@ -41,6 +44,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python tests/benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} [all]")
     parser.add_argument("--horovod", type=Path, metavar="DIR", help="a conda environment with it")
+    parser.add_argument("--horovod-tensorflow", type=Path, metavar="DIR", help="another such")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     names = options.sections or list(SECTIONS)
@@ -52,8 +56,10 @@ def main():
     programs += ["ib_write_bw", "fi_pingpong"] * ("rdma_speed" in names)
     if missing := [program for program in programs if not shutil.which(program)]:
         parser.error(f"these programs are missing: {', '.join(missing)}")
-    if "targets" in names and not (options.horovod and (options.horovod / "bin/mpiexec").exists()):
-        parser.error("the section `targets` needs --horovod DIR")
+    for name, flag in (("targets", "horovod"), ("tensorflow", "horovod-tensorflow")):
+        prefix = getattr(options, flag.replace("-", "_"))
+        if name in names and not (prefix and (prefix / "bin/mpiexec").exists()):
+            parser.error(f"the section `{name}` needs --{flag} DIR")
     missed = False
     for name in names:
         print(f"\n{name}", flush=True)

@@ -13,13 +13,12 @@ from pathlib import Path
 from jobs import Job, Process, wait_until
 from netlab import INTERFACE
 
-RANK_SCRIPT = Path(__file__).with_name("rank.py")
 PATIENCE = 1800
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a case is depends on the task, which is a function of rank.py.
+    """What a case is depends on the task, which is a function of the script.
 
     For "sums" it is a list of tensor lengths in floats.
     """
@@ -30,6 +29,7 @@ class Work:
     ranks_per_host: int = 1
     task: str = "sums"
     warm_up: int = 2
+    script: str = "rank.py"
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _prepared(work, library, python=sys.executable, **options):
                 timings.append(Timing(seconds, cpu, setting))
             return timings
 
-        yield [str(python), str(RANK_SCRIPT), library, str(file)], read
+        yield [str(python), str(Path(__file__).with_name(work.script)), library, str(file)], read
 
 
 def _best(runs):
@@ -72,9 +72,9 @@ def _best(runs):
     return [min(case, key=lambda timing: timing.median) for case in zip(*runs, strict=True)]
 
 
-def ours(lab, work, spares=0, library="ours"):
+def ours(lab, work, spares=0, library="ours", python=sys.executable):
     """With the default settings. The servers' whole CPU time counts, start-up included."""
-    with _prepared(work, library) as (command, read), Job(work.hosts, spares, lab) as job:
+    with _prepared(work, library, python) as (command, read), Job(work.hosts, spares, lab) as job:
         job.start_all(command, work.ranks_per_host)
         for worker in job.workers:
             worker.succeed(PATIENCE)
@@ -121,7 +121,27 @@ def gloo(lab, work):
     return _best([_gloo_once(lab, work, algorithm, **options) for algorithm, options in settings])
 
 
-def _horovod_once(lab, work, prefix, algorithm, pieces):
+def _multi_worker_once(lab, work, algorithm, pack):
+    with _prepared(work, "strategy", pack=pack) as (command, read), ExitStack() as stack:
+        stack.enter_context(_congestion_control(lab, algorithm))
+        cluster = {"worker": [f"{lab.address(host)}:29500" for host in range(work.hosts)]}
+        ranks = []
+        for host in range(work.hosts):
+            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": host}})
+            process = Process(command, {"TF_CONFIG": config}, lab.prefix(host))
+            ranks.append(stack.enter_context(process))
+        for process in ranks:
+            process.succeed(PATIENCE)
+        return read(f"{algorithm}, bytes_per_pack={pack}")
+
+
+def multi_worker(lab, work):
+    """TensorFlow's MultiWorkerMirroredStrategy: all gradients in one pack, or in several."""
+    settings = [("cubic", 0), ("cubic", 1 << 20), ("bbr", 0)]
+    return _best([_multi_worker_once(lab, work, *setting) for setting in settings])
+
+
+def _horovod_once(lab, work, prefix, algorithm, pieces=1, fusion=0):
     with ExitStack() as stack:
         command, read = stack.enter_context(
             _prepared(work, "horovod", prefix / "bin/python", pieces=pieces)
@@ -139,14 +159,18 @@ def _horovod_once(lab, work, prefix, algorithm, pieces):
         mpiexec = [prefix / "bin/mpiexec", "-launcher", "ssh", "-launcher-exec", enter]
         mpiexec += ["-iface", INTERFACE, "-hosts", hosts, "-n", work.hosts]
         env = {"MPIR_CVAR_NOLOCAL": 1, "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
-        env |= {"FI_TCP_IFACE": INTERFACE, "HOROVOD_FUSION_THRESHOLD": 0}
+        env |= {"FI_TCP_IFACE": INTERFACE, "HOROVOD_FUSION_THRESHOLD": fusion}
         stack.enter_context(Process([*mpiexec, *command], env, lab.prefix(0))).succeed(PATIENCE)
-        return read(f"{algorithm}, pieces={pieces}")
+        return read(f"{algorithm}, " + (f"fusion={fusion}" if fusion else f"pieces={pieces}"))
 
 
 def horovod(lab, work, prefix):
-    """Over MPICH and TCP, from the conda environment at `prefix`, with no copy for fusion."""
-    settings = [("cubic", 1), ("cubic", 64), ("bbr", 1)]
+    """Over MPICH and TCP, from the conda environment at `prefix`.
+
+    A sum is in one piece or in 64, with no copy for fusion. A step is with fusion or without.
+    """
+    other = ("cubic", 1, 128 << 20) if work.task == "steps" else ("cubic", 64)
+    settings = [("cubic", 1), other, ("bbr", 1)]
     return _best([_horovod_once(lab, work, prefix, *setting) for setting in settings])
 
 

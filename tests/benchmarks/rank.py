@@ -1,14 +1,12 @@
-"""One rank of a comparison, for every contestant: rank.py LIBRARY WORK_FILE.
+"""One rank of a comparison, for every contestant on PyTorch: rank.py LIBRARY WORK_FILE.
 
-The timing and the checks are the same code for all. It also runs under Horovod's Python 3.9.
+The checks are the same code for all. It also runs under Horovod's Python 3.9.
 """
 
-import json
-import sys
 import time
-from pathlib import Path
 
 import torch
+from rounds import measure, timed
 
 
 class Ours:
@@ -141,16 +139,6 @@ class OpenMpi(Peer):
             self.world.Allreduce(self.in_place, tensor.numpy())
 
 
-def timed(library, action):
-    """Wall and CPU seconds. The second barrier keeps the checks off the cores meanwhile."""
-    library.barrier()
-    cpu, began = time.process_time(), time.perf_counter()
-    action()
-    elapsed = time.perf_counter() - began
-    library.barrier()
-    return elapsed, time.process_time() - cpu
-
-
 def sums(library, lengths, rounds):
     """The values are small whole numbers, so the sum is exact in any order."""
     total, size = sum(lengths), library.size
@@ -245,17 +233,10 @@ def steps(library, case, rounds):
     assert torch.allclose(everybody, own * library.size, 1e-12, 0), "the ranks' weights differ"
 
 
-def main(name, work, directory):
+if __name__ == "__main__":
     torch.set_num_threads(1)
     libraries = {"ours": Ours, "crossing": Crossing, "unwrapped": Unwrapped, "backend": Backend}
     libraries.update({"gloo": Gloo, "horovod": Horovod, "openmpi": OpenMpi})
-    library = libraries[name](work)
-    measure = {"sums": sums, "collectives": collectives, "steps": steps}[work["task"]]
-    results = [list(measure(library, case, rounds)) for case, rounds in work["cases"]]
-    Path(directory, f"{library.rank}.json").write_text(json.dumps(results))
-    if isinstance(library, Gloo):
+    measure(libraries, {"sums": sums, "collectives": collectives, "steps": steps})
+    if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], json.loads(Path(sys.argv[2]).read_text()), Path(sys.argv[2]).parent)

@@ -1,0 +1,55 @@
+"""The sections on TensorFlow and MXNet. A step is that of the 35 MB MLP."""
+
+import itertools
+import sys
+
+import contestants
+from contestants import Work
+from jobs import MXNET_PYTHON
+from netlab import Cluster
+from report import Table, time_text
+from speed import MLP, Comparisons
+
+PLUGINS = (
+    ("TensorFlow", "rank_tensorflow.py", sys.executable),
+    ("MXNet", "rank_mxnet.py", MXNET_PYTHON),
+)
+
+
+def _steps(script):
+    return Work(4, (MLP,), (9,), task="steps", script=script)
+
+
+def tensorflow(options):
+    """At 500 Mbit/s, with n=k=4."""
+    table, work = Comparisons(), _steps("rank_tensorflow.py")
+    with Cluster(8, 500) as lab:
+        ours, label = contestants.ours(lab, work, 4), "Step of a 35 MB MLP"
+        strategy = contestants.multi_worker(lab, work)
+        table.compare(label, ours, "`MultiWorkerMirroredStrategy`", strategy, 1.35)
+        horovod = contestants.horovod(lab, work, options.horovod_tensorflow)
+        table.compare(label, ours, "Horovod", horovod, 1.35)
+    return table
+
+
+def plugins(options):
+    headings = "Framework", "Exchange alone, ms", "Computing alone, ms", "Step, ms"
+    table = Table(*headings, "Above their sum", "Target", "Added on one rank", "Target")
+    lengths = [n for a, b in itertools.pairwise(MLP["widths"]) for n in (a * b, b)]
+    with Cluster(8, 500) as lab:
+        (exchange,) = contestants.ours(lab, Work(4, (lengths,), (9,)), 4)
+        for name, script, python in PLUGINS:
+            (computing,), (step,) = (
+                contestants.ours(lab, _steps(script), 4, library, python)
+                for library in ("unwrapped", "ours")
+            )
+            above = step.median / (exchange.median + computing.median) - 1
+            alone = Work(1, (MLP,), (200,), task="overhead", script=script)
+            added = contestants.ours(lab, alone, python=python)[0].median - 1
+            table.add(
+                name,
+                *map(time_text, (exchange, computing, step)),
+                *(f"{above:.1%}", table.judge("10%", above <= 0.1)),
+                *(f"{added:.1%}", table.judge("5%", added < 0.05)),
+            )
+    return table
