@@ -99,25 +99,32 @@ def _watch(operation: Operation) -> None:
         _busy.notify()
 
 
+def _oldest() -> Operation | None:
+    with _lock:
+        return next(iter(_running), None)
+
+
 def _keep_watch() -> None:
     """The core asks whether a missing rank has finished only on behalf of somebody who waits."""
     while True:
         with _lock:
             _busy.wait_for(lambda: _running)
         time.sleep(_LOOK_SECONDS)
-        with _lock:
-            oldest = next(iter(_running), None)
-        if oldest is not None:
+        if (oldest := _oldest()) is not None:
             oldest.pendings[0].wait_for(_LOOK_SECONDS)
 
 
-def _wait_for_all() -> None:
-    """What the engine has yet to start must not come after this rank's shutdown() or join()."""
-    with _lock:
-        lasts = [line[-1].outcome for line in _lines.values()]
-    for outcome in lasts:
-        outcome.exception()
+def _wait_for_all(gives_up: bool) -> None:
+    """What the engine has yet to start must not come after this rank's shutdown() or join().
+
+    If it `gives_up`, it does so when a rank that it needs waits for something else.
+    """
+    while _lines:
+        if (oldest := _oldest()) is None or oldest.poll():
+            time.sleep(0.001)
+        elif not oldest.pendings[0].wait_unless_crossed() and gives_up:
+            return
 
 
-_basics.before_leaving.append(_wait_for_all)
-_meetings.before_join.append(_wait_for_all)
+_basics.before_leaving.append(lambda: _wait_for_all(gives_up=True))
+_meetings.before_join.append(lambda: _wait_for_all(gives_up=False))

@@ -23,7 +23,6 @@ from ..tensorflow import (
     add_process_set,
     allgather_object,
     barrier,
-    broadcast_global_variables,
     broadcast_object,
     broadcast_variables,
     global_process_set,
@@ -32,7 +31,14 @@ from ..tensorflow import (
     remove_process_set,
 )
 from . import callbacks
-from ._ops import allgather, allreduce, broadcast, push_pull, reducescatter
+from ._ops import (
+    allgather,
+    allreduce,
+    broadcast,
+    broadcast_global_variables,
+    push_pull,
+    reducescatter,
+)
 from ._training import DistributedOptimizer, load_model
 
 __all__ = [

@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._objects import broadcast_object
+from .._objects import allgather_object, broadcast_object
 from .._process_sets import ProcessSet, global_process_set
-from ..tensorflow import broadcast_variables
+from ..tensorflow import _sync_batch_norm, broadcast_variables
+from ._ops import evaluated
 
 
 def _state_of(optimizer: Any) -> list[Any]:
@@ -29,22 +30,36 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
         self.broadcast_done = False
         self._sent: set[int] = set()
 
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        if not self.broadcast_done:
+            model.train_function = None  # It may have been traced before the optimizer was wrapped.
+            _sync_batch_norm.synchronize(model, self._process_set)
+
     def on_train_begin(self, logs: Any = None) -> None:
         if self.broadcast_done:
             return
-        if self.model.built:
-            self._broadcast_all()
+        ranks, optimizer = self._process_set, self.model.optimizer
+        is_built = getattr(optimizer, "built", False)
+        # The root alone may have read a checkpoint.
+        needs_state = broadcast_object(is_built, self.root_rank, "built", ranks) and not is_built
+        is_whole = all(layer.built for layer in self.model._flatten_layers())
+        if needs_state and is_whole:
+            optimizer.build(self.model.trainable_variables)
+        counts = allgather_object(is_whole and len(self._new_variables()), "variables", ranks)
+        if (all(counts) and len(set(counts)) == 1) or not hasattr(tf.keras, "ops"):
+            self._broadcast_new()
         else:
             self._train_function = self.model.train_function
             self.model.train_function = self._build_and_train
 
     def _build_and_train(self, batches: Any) -> Any:
-        """Only a batch can tell a model without an input shape what weights to make."""
+        """Tracing a step makes its weights and its optimizers' state, and changes none."""
         self.model.train_function = self._train_function
         first = next(batches)
-        with suppress(NotImplementedError):  # It has a train_step(), but no call().
-            self.model(tf.keras.utils.unpack_x_y_sample_weight(first)[0])
-        self._broadcast_all()
+        with suppress(Exception):  # It may work only eagerly. Else the step itself raises this.
+            tf.function(self.model.train_step).get_concrete_function(first)
+        self._broadcast_new()
         return self._train_function(itertools.chain([first], batches))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -52,20 +67,15 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
             self._broadcast_new()
             self.broadcast_done = True
 
-    def _broadcast_all(self) -> None:
-        optimizer = self.model.optimizer
-        is_built = getattr(optimizer, "built", False)
-        # The root alone may have read a checkpoint.
-        if broadcast_object(is_built, self.root_rank, "built", self._process_set) and not is_built:
-            optimizer.build(self.model.trainable_variables)
-        self._broadcast_new()
-
-    def _broadcast_new(self) -> None:
+    def _new_variables(self) -> list[Any]:
         """Not the seeds of dropout, which must differ between the ranks, and not the metrics."""
         variables = list(self.model.weights)
         for _, attribute in sorted(vars(self.model).items()):
             if hasattr(attribute, "apply_gradients"):
                 variables += _state_of(attribute)
-        new = list({id(one): one for one in variables if id(one) not in self._sent}.values())
-        broadcast_variables(new, self.root_rank, process_set=self._process_set)
+        return list({id(one): one for one in variables if id(one) not in self._sent}.values())
+
+    def _broadcast_new(self) -> None:
+        new = self._new_variables()
+        evaluated(broadcast_variables(new, self.root_rank, process_set=self._process_set))
         self._sent.update(map(id, new))

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .._basics import size
 from .._errors import UsageError
+from ._ops import evaluated
 
 
 class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
@@ -41,7 +42,7 @@ class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
 
     @property
     def _rate(self) -> float:
-        return float(self.model.optimizer.learning_rate.numpy())
+        return float(evaluated(tf.convert_to_tensor(self.model.optimizer.learning_rate)))
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not hasattr(self.model.optimizer.learning_rate, "assign"):
@@ -75,7 +76,7 @@ class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
 
     def _set_rate(self, multiplier: Any) -> None:
         before = self._rate
-        self.model.optimizer.learning_rate.assign(self.initial_lr * multiplier)
+        evaluated(self.model.optimizer.learning_rate.assign(self.initial_lr * multiplier))
         if self.momentum_correction and before not in (0, self._rate):
             # The same as scaling `momentum` for one batch, which is a constant in the graph.
             for velocity in _velocities(self.model.optimizer):
@@ -112,6 +113,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.verbose, self._warmup_epochs = verbose, warmup_epochs
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        if epoch < self._warmup_epochs <= epoch + 1:
+            self._set_rate(1)  # With several steps in each execution, no hook sees the last batch.
+            if self.verbose:
+                print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate:g}.")
         super().on_epoch_end(epoch, logs)
-        if self.verbose and epoch < self._warmup_epochs <= epoch + 1:
-            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self._rate:g}.")

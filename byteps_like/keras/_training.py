@@ -39,6 +39,7 @@ def DistributedOptimizer(
     """As that of byteps_like.tensorflow. `optimizer` may also be a name, such as "adam"."""
     return plugin.DistributedOptimizer(
         tf.keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer,
+        name,
         compression=compression,
         sparse_as_dense=sparse_as_dense,
         backward_passes_per_step=backward_passes_per_step,
@@ -64,7 +65,5 @@ def load_model(
     model = tf.keras.models.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, compression=compression, **options)
-    for layer in model._flatten_layers():
-        if isinstance(layer, tf.keras.layers.BatchNormalization) and layer.synchronized:
-            _sync_batch_norm.synchronize(layer, options.get("process_set", global_process_set))
+    _sync_batch_norm.synchronize(model, options.get("process_set", global_process_set))
     return model

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import functools
 import itertools
 import os
 import sys
@@ -16,6 +17,7 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.base import _LIB, check_call
 
 from .. import _basics
@@ -33,8 +35,19 @@ _drop_error = _libstdcxx._ZNSt13runtime_errorD1Ev
 # An array that oneDNN has written may be in a blocked layout. Builds without it lack this.
 _to_plain_layout = getattr(_LIB, "_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv", None)
 
+# A shape that no array has. Sending it tells the other ranks that this one has no values.
+_NO_VALUES = (0,) * 7
+
+
+def _rebuilt(kind: type[Error], text: str) -> Error:
+    text = text.removeprefix(f"{kind.__name__}: ")
+    if str(_NO_VALUES) in text:
+        text += " That shape of zeros means that an MXNet operation failed there. See its log."
+    return kind(text)
+
+
 for _kind in (MismatchError, PeerLostError, StallError, UsageError):
-    mx.base.register_error(_kind.__name__, _kind)
+    mx.base.register_error(_kind.__name__, functools.partial(_rebuilt, _kind))
 
 
 class _OnComplete(ctypes.Structure):
@@ -80,13 +93,9 @@ class _Task:
         return arrays.in_place(array_at(address, self._shape, self._dtype), name)
 
     def close(self) -> None:
-        """The engine skips an operation whose array has an error. Its name must become free."""
+        """The engine skips an operation whose array has an error. The round must still happen."""
         if not self._has_run:
-            self._deferred.release(_refuse)
-
-
-def _refuse(name: str) -> Exchange:
-    raise UsageError(f'"{name}" has no values, since computing it failed.')
+            self._deferred.release(functools.partial(arrays.in_place, np.empty(_NO_VALUES)))
 
 
 _tasks: dict[int, _Task] = {}
@@ -139,8 +148,8 @@ def _leave() -> None:
     _wait_for_all()
     try:
         mx.nd.waitall()
-    except Error as unread:
-        if not hasattr(sys, "last_value"):
+    except Exception as unread:
+        if not (isinstance(unread, Error) and hasattr(sys, "last_value")):
             print(f"byteps_like: {unread}", file=sys.stderr)
             core.turn_success_into_failure()
 

@@ -53,6 +53,11 @@ def copy(array: Any, name: str | None) -> Any:
         return array.copy()
 
 
+def clear(array: Any) -> None:
+    classic = array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
+    classic.zeros_like().copyto(classic)
+
+
 def like(model: Any, values: Any) -> Any:
     make = mx.np.array if isinstance(model, mx.np.ndarray) else mx.nd.array
     with mx.util.np_shape():  # Or a length of 0 would mean that it is unknown.

@@ -11,6 +11,7 @@ from .._calls import Average, gradient_call, trains_alone
 from .._errors import UsageError
 from .._operations import Call
 from .._process_sets import ProcessSet, global_process_set
+from ._broadcast import names_by_index
 from ._ndarrays import overwrite
 
 
@@ -18,6 +19,7 @@ class Distributed(mx.optimizer.Optimizer):
     """Goes before the user's optimizer class in the bases of a new class."""
 
     _call: Call
+    _names: dict[Any, str]
     _is_updating = False  # One of the two methods may call the other.
 
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
@@ -34,12 +36,17 @@ class Distributed(mx.optimizer.Optimizer):
             is_several = isinstance(index, tuple | list)
             for key, gradient in zip(index, grad, strict=True) if is_several else [(index, grad)]:
                 call = self._call._replace(priority=-key if isinstance(key, int) else 0)
-                overwrite(call, f"Gradient.{key}", gradient)
+                overwrite(call, f"Gradient.{self._name_of(key)}", gradient)
         self._is_updating = True
         try:
             plain(index, weight, grad, state)
         finally:
             self._is_updating = was_updating
+
+    def _name_of(self, index: Any) -> str:
+        if index not in self._names:
+            self._names = {index: str(index)} | self._names | names_by_index(self)
+        return self._names[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Gluon's load_states() goes on with the unpickled one, so that must still average."""
@@ -51,7 +58,7 @@ class Distributed(mx.optimizer.Optimizer):
 
 def make_plain(optimizer: Distributed) -> Any:
     optimizer.__class__ = type(optimizer).__bases__[1]
-    for name in ("_call", "_is_updating"):
+    for name in ("_call", "_names", "_is_updating"):
         optimizer.__dict__.pop(name, None)
     return optimizer
 
@@ -68,6 +75,7 @@ def DistributedOptimizer(
     if isinstance(optimizer, Distributed):
         raise UsageError("This optimizer is a DistributedOptimizer already.")
     optimizer._call = gradient_call(Average, gradient_predivide_factor, process_set)
+    optimizer._names = {}
     optimizer.__class__ = type(type(optimizer).__name__, (Distributed, type(optimizer)), {})
     return optimizer
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import mxnet as mx
@@ -14,11 +12,10 @@ from .._arrays import Compression, arrays
 from .._basics import rank
 from .._calls import Average, Compressor, Sum, check_compressor, gradient_call, trains_alone
 from .._errors import UsageError
-from .._objects import broadcast_object
 from .._operations import Call, Kind
 from .._process_sets import ProcessSet, global_process_set
-from ._broadcast import before_first_pass, broadcast_parameter, stable
-from ._ndarrays import overwrite
+from ._broadcast import BeforeFirstPass, broadcast_parameter, broadcast_states, stable
+from ._ndarrays import clear, overwrite
 from ._optimizer import Distributed, make_plain
 
 
@@ -54,6 +51,8 @@ class DistributedTrainer(mx.gluon.Trainer):
         self._call = gradient_call(Average, gradient_predivide_factor, process_set)
         self._broadcast = Call(Kind.BROADCAST, process_set, root_rank=root_rank)
         self._compression = _compressor(compression_params, compression)
+        if not trains_alone(process_set) and root_rank not in process_set.ranks:
+            raise UsageError(f"root_rank is {root_rank!r}, but the ranks are {process_set.ranks}.")
         self._prefix = prefix or ""
         if isinstance(optimizer, Distributed):
             make_plain(optimizer)
@@ -67,7 +66,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         self._has_stepped = self._has_broadcast = False
         if not trains_alone(process_set):
             for parameter in self._params:
-                before_first_pass(parameter, self._broadcast_parameters)
+                BeforeFirstPass(parameter, self._broadcast_parameters)
 
     def _broadcast_parameters(self) -> None:
         """Late enough for a checkpoint that the root reads, and before the first gradients."""
@@ -75,18 +74,6 @@ class DistributedTrainer(mx.gluon.Trainer):
             self._has_broadcast = True
             for name, parameter in zip(self._names, self._params, strict=True):
                 broadcast_parameter(self._broadcast, f"{self._prefix}Parameter.{name}", parameter)
-
-    def _broadcast_states(self) -> None:
-        root, ranks = self._broadcast.root_rank, self._call.process_set
-        with tempfile.TemporaryDirectory() as directory:
-            file = Path(directory, "states")
-            if rank() == root and self._updaters[0].states:
-                self.save_states(file)
-            own = file.read_bytes() if file.exists() else None
-            states = broadcast_object(own, root, f"{self._prefix}the optimizer's states", ranks)
-            if states is not None and rank() != root:
-                file.write_bytes(states)
-                self.load_states(file)
 
     def _totals(self, what: str, numbers: list[float]) -> list[float]:
         name, ranks = f"{self._prefix}{what}", self._call.process_set
@@ -117,9 +104,14 @@ class DistributedTrainer(mx.gluon.Trainer):
         if not self._has_stepped:
             self._has_stepped = True
             self._broadcast_parameters()
-            self._broadcast_states()
+            broadcast_states(self._updaters, f"{self._prefix}optimizer", self._broadcast)
         pairs = enumerate(zip(self._names, self._params, strict=True))
         trained = sorted((name, i, one) for i, (name, one) in pairs if one.grad_req != "null")
+        if unused := [name for name, _, one in trained if one._deferred_init]:
+            raise UsageError(
+                f'"{unused[0]}" has no shape, since rank {rank()} has not used it yet. Give its '
+                "layer the size of its input."
+            )
         fresh = [any(data._fresh_grad for data in one.list_data()) for _, _, one in trained]
         samples, *users = self._totals("the gradients of step()", [batch_size, *fresh])
         for (name, index, parameter), is_used in zip(trained, users, strict=True):
@@ -133,7 +125,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         with mx.autograd.pause():
             for data, gradient in zip(parameter.list_data(), gradients, strict=True):
                 if not data._fresh_grad and parameter.grad_req == "write":
-                    gradient.zeros_like().copyto(gradient)
+                    clear(gradient)
                 data._fresh_grad = True
             for other in others:
                 (first + other.copyto(first.ctx)).copyto(first)

@@ -54,6 +54,7 @@ class Averager:
     call: Call
     compression: Compressor
     sparse_as_dense: bool
+    name: str | None
     differentiable: bool = False
 
     def __post_init__(self) -> None:
@@ -80,7 +81,7 @@ class Averager:
         order = sorted(range(len(names)), key=names.__getitem__)
         forms = tf.constant([int(_form_of(gradients[index])) for index in order])
         call = Call(Kind.ALLREDUCE, self.call.process_set, Op.MAX)
-        (reply,) = exchange([Request(call, "the forms of the gradients", forms)])
+        (reply,) = exchange([Request(call, f"{self.name or 'Gradient'} forms", forms)])
         widest = dict(zip(order, reply.tensor.numpy(), strict=True))
         return [_widen(gradients[i], variables[i], widest[i]) for i in range(len(order))]
 
@@ -92,7 +93,14 @@ class Averager:
             if getattr(variable, "overwrite_with_gradient", False):  # A float8 layer's range.
                 call = Call(Kind.ALLREDUCE, call.process_set, Op.MAX)
             value = tf.zeros([0]) if gradients[index] is None else gradients[index]
-            terms.append(Term(call, f"Gradient.{name}", value, _HINT.format(path_of(variable))))
+            terms.append(
+                Term(
+                    call,
+                    f"{self.name or 'Gradient'}.{name}",
+                    value,
+                    _HINT.format(path_of(variable)),
+                )
+            )
         # The backward pass yields the last layer's first.
         results = combine(terms[::-1], self.compression, self.differentiable, cautious=True)[::-1]
         return [None if g is None else result for g, result in zip(gradients, results, strict=True)]

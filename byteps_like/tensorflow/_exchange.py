@@ -103,10 +103,13 @@ def exchange(requests: Sequence[Request], differentiable: bool = False) -> list[
     return list(map(_tie, requests, replies)) if differentiable else replies
 
 
-def requests_for(call: Call, name: str | None, values: Sequence[Any]) -> list[Request]:
+def named(name: str | None, values: Sequence[Any]) -> list[tuple[str | None, Any]]:
     is_grouped = isinstance(values, Several) and name is not None
-    names = [f"{name}.{i}" if is_grouped else name for i in range(len(values))]
-    return [Request(call, n, accept(value, n)) for n, value in zip(names, values, strict=True)]
+    return [(f"{name}.{i}" if is_grouped else name, value) for i, value in enumerate(values)]
+
+
+def requests_for(call: Call, name: str | None, values: Sequence[Any]) -> list[Request]:
+    return [Request(call, own, accept(value, own)) for own, value in named(name, values)]
 
 
 class _Adjoint(Adjoint[tf.Tensor]):

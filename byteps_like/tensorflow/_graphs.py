@@ -49,15 +49,31 @@ def _shape_of_result(call: Call, shape: tf.TensorShape) -> tf.TensorShape:
     return tf.TensorShape([rows]).concatenate(shape[1:])
 
 
-def add(call: Call, name: str | None, tensor: tf.Tensor, hint: str) -> tuple[tf.Tensor, tf.Tensor]:
-    """The result, and the rows that came from each rank."""
+def _check_place(graph: tf.Graph) -> None:
     if tf.__internal__.get_enclosing_xla_context() is not None:
         raise UsageError(
             "XLA cannot compile an exchange between ranks. Set jit_compile=False in "
             'model.compile(), where the default "auto" means True on a host with a GPU, or in '
             "tf.function. A function inside it that only computes may keep jit_compile=True."
         )
+    while graph is not None:
+        context = graph._get_control_flow_context()
+        while context is not None and getattr(context, "parallel_iterations", 1) == 1:
+            context = context.outer_context
+        if context is not None:
+            raise UsageError(
+                "The iterations of a v1 loop run in any order, so their exchanges would be mixed "
+                "up. Set parallel_iterations=1, or use tf.compat.v1.enable_control_flow_v2()."
+            )
+        if graph.building_function and graph.name.startswith("Dataset_"):
+            raise UsageError("A dataset's functions run in any order, and so cannot exchange.")
+        graph = graph.outer_graph if graph.building_function else None
+
+
+def add(call: Call, name: str | None, tensor: tf.Tensor, hint: str) -> tuple[tf.Tensor, tf.Tensor]:
+    """The result, and the rows that came from each rank."""
     graph = tf.compat.v1.get_default_graph()
+    _check_place(graph)
     if (unordered := _outermost_unordered(graph)) is not None:
         name = unique(name or "unnamed in a graph", unordered)
     description = np.frombuffer(_kernels.describe(call, name, hint), np.uint8)

@@ -117,12 +117,12 @@ class Passes:
         """Whether a step is due, which may be a tensor, and if so the whole batch's gradients."""
         if self._passes == 1:
             return True, self._average(gradients, variables)
+        is_v1_graph = not tf.compat.v1.executing_eagerly_outside_functions()
         key = tuple(map(id, variables))
-        if key not in self._cycles:
+        if key not in self._cycles or is_v1_graph:  # There, two calls' ops could run at once.
             self._cycles[key] = _Cycle(variables)
         cycle = self._cycles[key]
         totals = cycle.find_totals(gradients)
-        has_no_initializer = not tf.compat.v1.executing_eagerly_outside_functions()
 
         def send(sums: list[Any]) -> list[Any]:
             averages = self._average(sums, variables)
@@ -130,7 +130,7 @@ class Passes:
             return averages
 
         def count_pass() -> tuple[Any, list[Any]]:
-            if has_no_initializer:
+            if is_v1_graph:  # No initializer knows of the totals.
                 tf.cond(cycle.count.is_initialized(), lambda: None, cycle.clear)
             for total, gradient in totals:
                 total.add(gradient)

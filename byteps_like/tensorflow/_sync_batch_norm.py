@@ -36,8 +36,11 @@ def _moments(layer: Any, ranks: ProcessSet, inputs: tf.Tensor, mask: tf.Tensor |
     return tf.reshape(mean, [-1]), tf.reshape(variance, [-1])
 
 
-def synchronize(layer: Any, ranks: ProcessSet = global_process_set) -> None:
-    vars(layer)["_moments"] = functools.partial(_moments, layer, ranks)
+def synchronize(outer: Any, ranks: ProcessSet) -> None:
+    """Every batch normalisation in it that has `synchronized=True`, as after loading or cloning."""
+    for layer in outer._flatten_layers() if hasattr(tf.keras, "ops") else ():
+        if isinstance(layer, tf.keras.layers.BatchNormalization) and layer.synchronized:
+            vars(layer).setdefault("_moments", functools.partial(_moments, layer, ranks))
 
 
 def SyncBatchNormalization(process_set: ProcessSet = global_process_set, **options: Any) -> Any:

@@ -35,11 +35,11 @@ def DistributedOptimizer(
     """Make a Keras or v1 optimizer train as one process would on all ranks' batches. Return it.
 
     With `backward_passes_per_step`, only each such call sends gradients and steps: on the passes'
-    sum, or with `average_aggregated_gradients` on their mean. The arguments about names, locks,
-    devices and groups have no effect.
+    sum, or with `average_aggregated_gradients` on their mean. `name` tells apart optimizers that
+    step in different threads. The arguments about locks, devices and groups have no effect.
     """
     call = gradient_call(op, gradient_predivide_factor, process_set)
-    averager = Averager(call, compression, sparse_as_dense)
+    averager = Averager(call, compression, sparse_as_dense, name)
     passes = Passes(averager, backward_passes_per_step, average_aggregated_gradients)
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         _v1_optimizer.distribute(optimizer, passes)
@@ -65,12 +65,13 @@ class DistributedGradientTape:
         num_groups: int = 0,
         groups: Any = None,
         process_set: ProcessSet = global_process_set,
+        name: str | None = None,
     ) -> None:
         if not isinstance(gradtape, tf.GradientTape):
             raise UsageError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}.")
         call = gradient_call(op, gradient_predivide_factor, process_set)
         self._plain = gradtape
-        self._average = Averager(call, compression, sparse_as_dense, differentiable=True)
+        self._average = Averager(call, compression, sparse_as_dense, name, differentiable=True)
 
     def __enter__(self) -> DistributedGradientTape:
         self._plain.__enter__()

@@ -11,34 +11,58 @@ from ._exchange import unconverted
 from ._passes import Passes, when
 
 
+def _values_of(gradient: Any) -> Any:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
 class _Methods:
+    """It remembers what is averaged, and whether a step is due with that: eagerly by the variable,
+    and in a graph by the op that yields the gradient."""
+
     def __init__(self, optimizer: Any, passes: Passes) -> None:
         self._optimizer, self._passes = optimizer, passes
-        self._computed: dict[Any, Any] = {}  # By variable, whether its step is due.
+        self._averaged: dict[Any, Any] = {}
 
-    def _averaged(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    def _average(self, pairs: list[tuple[Any, Any]]) -> tuple[Any, list[tuple[Any, Any]]]:
         variables = [variable for _, variable in pairs]
         is_due, gradients = self._passes.add([gradient for gradient, _ in pairs], variables)
-        self._computed.update((variable.ref(), is_due) for variable in variables)
-        return list(zip(gradients, variables, strict=True))
+        return is_due, list(zip(gradients, variables, strict=True))
 
     @unconverted
     def compute_gradients(self, *arguments: Any, **options: Any) -> list[tuple[Any, Any]]:
         plain = type(self._optimizer).compute_gradients
-        return self._averaged(plain(self._optimizer, *arguments, **options))
+        is_due, pairs = self._average(plain(self._optimizer, *arguments, **options))
+        for gradient, variable in pairs:
+            if gradient is not None:
+                key = variable.ref() if tf.executing_eagerly() else _values_of(gradient).op
+                self._averaged[key] = is_due
+        return pairs
+
+    def _when_due(self, gradient: Any, variable: Any, unrelated: set[tf.Operation]) -> Any:
+        """None unless it comes from compute_gradients(), by way of clipping or the like."""
+        if tf.executing_eagerly():
+            return self._averaged.pop(variable.ref(), None)
+        seen, waiting = set(), [getattr(_values_of(gradient), "op", None)]
+        while waiting:
+            if (op := waiting.pop()) in self._averaged:
+                return self._averaged[op]
+            if op is not None and op not in seen and op not in unrelated:
+                seen.add(op)
+                waiting += [tensor.op for tensor in op.inputs]
+        unrelated |= seen
+        return None
 
     @unconverted
     def apply_gradients(self, grads_and_vars: Any, *arguments: Any, **options: Any) -> Any:
         """Gradients that come from elsewhere, such as tf.gradients, are averaged here."""
-        pairs = list(grads_and_vars)
-        if own := [i for i, (_, one) in enumerate(pairs) if one.ref() not in self._computed]:
-            for index, pair in zip(own, self._averaged([pairs[i] for i in own]), strict=True):
+        pairs, unrelated = list(grads_and_vars), set[tf.Operation]()
+        found = [self._when_due(*pair, unrelated) for pair in pairs]
+        own = [index for index, is_due in enumerate(found) if is_due is None]
+        is_due = next((one for one in found if one is not None), None)
+        if is_due is None or any(pairs[index][0] is not None for index in own):
+            is_due, averaged = self._average([pairs[index] for index in own])
+            for index, pair in zip(own, averaged, strict=True):
                 pairs[index] = pair
-        is_due = self._computed[pairs[0][1].ref()] if pairs else True
-        # A v1 graph may apply the same gradients in several ops. Other code computes them anew.
-        is_v1_graph = not (tf.executing_eagerly() or tf.inside_function())
-        for index in own if is_v1_graph else range(len(pairs)):
-            self._computed.pop(pairs[index][1].ref(), None)
         plain = type(self._optimizer).apply_gradients
         return when(is_due, lambda: plain(self._optimizer, pairs, *arguments, **options))
 

@@ -35,7 +35,7 @@ from .._process_sets import (
     remove_process_set,
 )
 from . import _graphs
-from ._exchange import exchange, requests_for, unconverted
+from ._exchange import exchange, named, requests_for, unconverted
 from ._speed import get_pushpull_speed
 from ._sums import Term, combine
 from .compression import Compression, Compressor
@@ -80,8 +80,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _combine(call: Call, name: str | None, values: Sequence[Any], compression: Compressor) -> Any:
-    is_grouped = isinstance(values, Several) and name is not None
-    terms = [Term(call, f"{name}.{i}" if is_grouped else name, v) for i, v in enumerate(values)]
+    terms = [Term(call, *pair) for pair in named(name, values)]
     return combine(terms, compression, differentiable=True)
 
 

@@ -62,6 +62,34 @@ def unbuilt(distributed, **compiling):
     return fit(mlp(distributed, has_input=False), K.Adam(0.05), distributed, **compiling)
 
 
+class Subclassed(keras.Model):
+    def __init__(self, distributed):
+        super().__init__()
+        self.inner = mlp(distributed, has_input=False)
+
+    def call(self, x, training):
+        return self.inner(x)
+
+
+def subclassed(distributed):
+    model = Subclassed(distributed)
+    model.built = True  # As after a build() that reaches none of its layers.
+    return fit(model, K.Adam(0.05), distributed)
+
+
+def cloned_and_wrapped_late(distributed):
+    norm = (bps.SyncBatchNormalization if distributed else L.BatchNormalization)()
+    model = keras.models.clone_model(mlp(distributed, [norm]))
+    model.compile(K.SGD(0.1), "mse")
+    model.fit(**data(False))
+    ours = []
+    if distributed:
+        bps.DistributedOptimizer(model.optimizer)
+        ours = [callbacks.BroadcastGlobalVariablesCallback(0)]
+    model.fit(**data(distributed), callbacks=ours)
+    return model.get_weights()
+
+
 def batch_norm(distributed):
     norm = (bps.SyncBatchNormalization if distributed else L.BatchNormalization)(momentum=0.5)
     return fit(mlp(distributed, [norm]), K.SGD(0.1), distributed)
@@ -166,6 +194,10 @@ def learning_rates():
     assert_allclose(seen, [*warming, *[0.2] * STEPS, *[0.02] * STEPS, *falling], 1e-6)
     assert_allclose(model.history.history["lr"], seen[STEPS - 1 :: STEPS])
 
+    warm_up = callbacks.LearningRateWarmupCallback(1)
+    fit(other := mlp(True), K.SGD(0.5), True, [warm_up], steps_per_execution=STEPS)
+    assert other.optimizer.learning_rate.numpy() == 0.5
+
     endless = tf.data.Dataset.from_tensors((np.ones((1, 4)), np.ones((1, 1)))).filter(
         lambda *_: True
     )
@@ -211,6 +243,8 @@ CASES = {
     "by-name": by_name,
     "unbuilt": unbuilt,
     "unbuilt-several-steps": P(unbuilt, steps_per_execution=2),
+    "subclassed": subclassed,
+    "cloned-and-wrapped-late": cloned_and_wrapped_late,
     "batch-norm": batch_norm,
     "masked-batch-norm": masked_batch_norm,
     "passes": passes,

@@ -1,5 +1,6 @@
 """MXNet needs an old NumPy, so test_mxnet.py runs these tests under another Python."""
 
+import copy
 import functools
 import os
 import pickle
@@ -124,6 +125,11 @@ def errors():
     with pytest.raises(byteps_like.MismatchError, match=r'"é %s".*\(1,\).*\(2,\)'):
         doubled.asnumpy()
     assert bps.allreduce(nd.array([bps.rank()]), name="next").asscalar() == 0.5
+    taken = nd.take(nd.ones(2), nd.array([9 * bps.rank()]), mode="raise")  # Fails on rank 1.
+    bps.byteps_push_pull(taken, name="next")
+    with pytest.raises(Exception, match=["operation failed there", "out of bound"][bps.rank()]):
+        taken.asnumpy()
+    assert bps.allreduce(nd.array([bps.rank()]), name="next").asscalar() == 0.5
     with pytest.raises(byteps_like.UsageError, match="root rank 5"):
         bps.broadcast(nd.ones(1), 5).asnumpy()
     sgd, weights = mx.optimizer.SGD, {"w": gluon.Parameter("w", shape=(2, 2), stype="row_sparse")}
@@ -137,6 +143,7 @@ def errors():
         (P(bps.DistributedOptimizer, "sgd"), "MXNet optimizer"),
         (P(bps.DistributedOptimizer, bps.DistributedOptimizer(sgd())), "already"),
         (P(bps.DistributedTrainer, [], "sgd", compression_params={"compressor": "topk"}), "topk"),
+        (P(bps.DistributedTrainer, [], "sgd", root_rank=7), "root_rank"),
         (P(bps.DistributedTrainer, weights, "sgd"), "sparse_grad"),
     ):
         with pytest.raises(byteps_like.UsageError, match=text):
@@ -189,9 +196,10 @@ class Seeded(mx.init.Initializer):
 
 
 def make_net(distributed, contexts=None, **options):
-    for _ in range(bps.rank() * 3):
-        gluon.nn.Dense(1)  # Shifts the numbers in this rank's names.
-    net = Net(**options)
+    with mx.name.NameManager():
+        for _ in range(bps.rank() * 9):
+            gluon.nn.Dense(1)  # Shifts the numbers in this rank's names, and their sorted order.
+        net = Net(**options)
     net.initialize(Seeded(distributed), contexts)
     return net
 
@@ -307,7 +315,20 @@ def resumed(distributed, directory):
     trainer = trainer_for(net, distributed, "adam")
     if bps.rank() == 0 or not distributed:
         net.load_parameters(file + ".params"), trainer.load_states(file)
+    optimizer = trainer.optimizer
+    run_steps(net, trainer, distributed)
+    optimizer.set_learning_rate(0.01)
     return run_steps(net, trainer, distributed)
+
+
+def copied(distributed):
+    """A copy of a net, as for a moving average, is not trained along."""
+    net = Net()
+    net.initialize(Seeded(False))
+    trainer = trainer_for(net, distributed)
+    twins = [copy.deepcopy(net), pickle.loads(pickle.dumps(net))]
+    run_steps(net, trainer, distributed)
+    return [twin.table.weight.data().asnumpy() for twin in twins] + weights_of(net)
 
 
 def compressed():
@@ -327,6 +348,7 @@ CASES = {
     "adam-hybrid": P(trained, optimizer="adam", hybrid=True),
     "uneven-batches": P(trained, cut=3),
     "lazy-rows": P(trained, optimizer="adam", sparse=True, wd=0.1),
+    "copied": copied,
     "module": module,
     "clipped": clipped,
     "branches": branches,
@@ -366,11 +388,13 @@ def ending(how):
     array = nd.ones(1 + bps.rank() * (how == "unread"))
     if bps.rank() == 1 and how in ("finishes", "dies"):
         return time.sleep(1) if how == "finishes" else os._exit(1)
-    if how == "raises" and bps.rank() == 1:
+    if how in ("raises", "exits") and bps.rank() == 1:
         return bps.barrier()
     bps.byteps_push_pull(array, name="weights")
     if how == "raises":
         raise KeyError("oops")
+    if how == "exits":
+        sys.exit("fatal")
     while how == "dies":  # Reads nothing.
         bps.byteps_push_pull(array, name="weights")
         time.sleep(0.01)
@@ -383,11 +407,12 @@ def ending(how):
         ("finishes", 'still needs it for "weights"'),
         ("dies", "PeerLostError: worker rank 1"),
         ("raises", "KeyError: 'oops'"),
-        ("unread", 'MismatchError: Ranks disagree on the shape of "weights"'),
+        ("exits", "has finished, but"),
+        ("unread", 'byteps_like: Ranks disagree on the shape of "weights"'),
     ],
 )
 def test_a_job_that_goes_wrong_ends_and_says_why(how, text):
-    with jobs.Job(2) as job:
+    with jobs.Job(2, BYTEPS_TIMEOUT=10) as job:
         program = jobs.Program(ending, how)
         job.start_all(program.command)
         jobs.all_fail_with(job.workers[:1], text)

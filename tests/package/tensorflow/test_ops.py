@@ -223,6 +223,14 @@ def functions():
     step(tf.ones([1]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="needs_jit_compile_False"):
         tf.function(lambda x: step(x), jit_compile=True)(tf.ones([1]))
+    with pytest.raises(byteps_like.UsageError, match="dataset"):
+        tf.data.Dataset.range(3).map(bps.push_pull)
+    tf.compat.v1.disable_control_flow_v2()
+    with pytest.raises(byteps_like.UsageError, match="parallel_iterations=1"):
+        in_session(lambda: tf.map_fn(bps.push_pull, tf.range(9.0)))
+    means = in_session(lambda: tf.map_fn(bps.push_pull, tf.range(9) + rank, parallel_iterations=1))
+    assert means.tolist() == list(range(1, 10))
+    tf.compat.v1.enable_control_flow_v2()
     with pytest.raises(byteps_like.UsageError, match="outside"):
         tf.function(lambda: bps.join())()
     with pytest.raises(byteps_like.UsageError, match="broadcast_variables"):

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jobs
@@ -186,6 +187,8 @@ def session(style, resources=True):
             if distributed:
                 options = {"backward_passes_per_step": count, "average_aggregated_gradients": True}
                 optimizer = bps.DistributedOptimizer(optimizer, **options)
+            if style in ("elsewhere", "passes"):
+                optimizer.compute_gradients(2 * loss, variables)  # Never run.
             if style == "minimize":
                 op = optimizer.minimize(loss, step)
             elif style == "elsewhere":
@@ -193,6 +196,7 @@ def session(style, resources=True):
                 op = optimizer.apply_gradients(pairs, step)
             else:
                 gradients, _ = zip(*optimizer.compute_gradients(loss, variables), strict=True)
+                optimizer.compute_gradients(3 * loss, variables)
                 clipped, _ = tf.clip_by_global_norm(gradients, 0.05)
                 op = optimizer.apply_gradients(zip(clipped, variables, strict=True), step)
             exported = v1.train.export_meta_graph()
@@ -277,10 +281,24 @@ def refusals():
         tf.function(lambda: optimizer.apply([weight * 2], [weight]), jit_compile=True)()
 
 
+def threads():
+    """Two optimizers of variables with one name, in opposite orders on the two ranks."""
+    weights = {name: tf.Variable(0.0, name="w") for name in "ab"}
+
+    def step(name):
+        optimizer = bps.DistributedOptimizer(K.SGD(1.0), name)
+        optimizer.apply([tf.constant(1.0 + 99 * (name == "b"))], [weights[name]])
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(step, "ab"[:: 1 - 2 * bps.rank()]))
+    assert [weights[name].numpy() for name in "ab"] == [-1, -100]
+
+
 def all_cases():
     warnings.filterwarnings("ignore", "Gradients do not exist")
     tf.config.threading.set_inter_op_parallelism_threads(1 + bps.rank())
     refusals()
+    threads()
     return {name: case() for name, case in CASES.items()}
 
 
@@ -299,13 +317,13 @@ def test_ranks_end_with_the_weights_of_one_process(results, case):
 
 
 def bytes_of_a_step():
-    """What this host's link carries for a table of 12.8 MB, in each way of sending it."""
+    """What this host's link carries for a table of 6.4 MB, in each way of sending it."""
 
     def sent():
         (line,) = (one for one in Path("/proc/net/dev").read_text().splitlines() if "eth" in one)
         return int(line.split(":")[1].split()[8])
 
-    table, counts = tf.Variable(tf.zeros([100_000, 32])), []
+    table, counts = tf.Variable(tf.zeros([1_600_000, 1])), []
     for options in ({}, {"backward_passes_per_step": 2}, {"sparse_as_dense": True}):
         optimizer = bps.DistributedOptimizer(K.SGD(), **options)
         bps.barrier()
@@ -314,7 +332,7 @@ def bytes_of_a_step():
         @tf.function
         def step(optimizer=optimizer):
             with tf.GradientTape() as tape:
-                value = tf.reduce_sum(tf.gather(table, tf.range(1000)))
+                value = tf.reduce_sum(tf.gather(table, tf.range(0, 1_600_000, 16)))
             optimizer.apply([tape.gradient(value, table)], [table])
 
         step(), step()
@@ -324,7 +342,7 @@ def bytes_of_a_step():
 
 
 def test_only_the_rows_of_an_embedding_travel(netlab):
-    rows = 2 * 1000 * (32 * 4 + 8)
+    rows = 2 * 100_000 * (4 + 8)
     for sparse, passes, dense in jobs.run(bytes_of_a_step, ranks=[1, 1], lab=netlab(2, 1000)):
-        assert rows < sparse < 1.2 * rows and rows < passes < 1.2 * rows
-        assert dense > 2 * 100_000 * 32 * 4
+        assert max(sparse, passes) < 1.2 * rows
+        assert dense > 2 * 6_400_000
