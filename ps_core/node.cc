@@ -1,6 +1,7 @@
 #include "ps_core/node.h"
 
 #include "ps_core/data/bidder.h"
+#include "ps_core/data/parcels.h"
 #include "ps_core/thread.h"
 #include "transports/log.h"
 
@@ -69,12 +70,21 @@ void Node::adopt(Topology topology) {
 }
 
 size_t Node::lane_of(const Operation& operation) const {
-  return is_collective(operation.signature.kind) ? site_->lane(stripe_of(*topology_, operation))
-                                                 : operation.key % site_->lanes;
+  return is_for_store(operation.signature.kind) ? operation.key % site_->lanes
+                                                : site_->lane(stripe_of(*topology_, operation));
 }
 
 void Node::post_to_all(const Lane::Task& task) {
   for (uint32_t lane = 0; lane < site_->lanes; ++lane) lanes_[lane]->post({task});
+}
+
+// It needs no match. The top bit keeps its id apart from those that matchers give.
+Plan Node::own_plan(const Operation& operation) {
+  Plan plan;
+  plan.id = uint64_t{1} << 63 | static_cast<uint64_t>(operation.rank) << 40 | operation.sequence;
+  plan.priority = operation.priority;
+  plan.sequence = operation.sequence;
+  return plan;
 }
 
 Operations Node::submit(std::vector<Request> requests) {
@@ -87,8 +97,12 @@ Operations Node::submit(std::vector<Request> requests) {
   std::vector<std::vector<Lane::Task>> tasks(lanes_.size());
   for (const auto& operation : operations) {
     if (operation->supplied < operation->bytes) continue;
-    if (is_collective(operation->signature.kind) && operation->group->size() == 1) {
+    if (!is_for_store(operation->signature.kind) && operation->group->size() == 1) {
       run_alone(*operation);
+      continue;
+    }
+    if (operation->signature.kind == Kind::kAccess) {
+      on_planned(operation, own_plan(*operation));
       continue;
     }
     if (operation->signature.kind == Kind::kJoin) post_to_all({Lane::Task::kJoin});
@@ -99,7 +113,7 @@ Operations Node::submit(std::vector<Request> requests) {
 }
 
 void Node::supply(const std::shared_ptr<Operation>& operation, size_t bytes) {
-  bytes = std::min(bytes, operation->bytes);
+  bytes = std::min(operation->on_the_wire(bytes), operation->bytes);
   if (bytes <= operation->supplied || operation->done) return;
   const bool first = operation->supplied.exchange(bytes) == 0;
   if (operation->group->size() == 1) {
@@ -114,8 +128,15 @@ void Node::supply(const std::shared_ptr<Operation>& operation, size_t bytes) {
 void Node::run_alone(Operation& operation) {
   operation.matched = true;
   operation.make_room(operation.own_blocks());
-  operation.read_input(0, operation.bytes, operation.output);
-  operation.write_output(0, operation.bytes, operation.output);
+  if (operation.recipe.service != Service::kNone) {
+    const std::lock_guard lock(alone_mutex_);
+    serve_alone(operation, alone_services_);
+  } else {
+    std::vector<std::byte> rounded(operation.wire ? operation.bytes : 0);
+    std::byte* sent = operation.wire ? rounded.data() : operation.output;
+    operation.read_input(0, operation.bytes, sent);
+    operation.write_output(0, operation.bytes, sent);
+  }
   ledger_.complete(operation);
 }
 

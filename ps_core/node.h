@@ -5,6 +5,7 @@
 #include <atomic>
 #include <functional>
 
+#include "ps_core/coding/services.h"
 #include "ps_core/control/client.h"
 #include "ps_core/control/launcher_pipe.h"
 #include "ps_core/control/outcome.h"
@@ -55,6 +56,7 @@ class Node final : Lane::Owner {
   void adopt(Topology topology);
   size_t lane_of(const Operation& operation) const;
   void post_to_all(const Lane::Task& task);
+  static Plan own_plan(const Operation& operation);
   void run_alone(Operation& operation);
 
   void on_lane_connected() override;
@@ -79,6 +81,11 @@ class Node final : Lane::Owner {
   const Site* site_ = nullptr;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::atomic<size_t> lanes_connecting_{0};
+
+  // For groups of one rank, whose operations run on the caller's thread.
+  std::mutex alone_mutex_;
+  Pool alone_pool_;
+  Services alone_services_{alone_pool_};
 
   std::mutex mutex_;
   std::vector<std::function<void()>> errands_;

@@ -15,13 +15,16 @@ FABRIC := $(call objects,transports/fabric/*.cc)
 CHOICES := $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc \
 	transports/rdma/arena.cc transports/rdma/pairing.cc transports/system.cc \
 	tests/transports/choices.cc)
-POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc transports/log.cc tests/ps_core/policies.cc \
+POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc ps_core/coding/recipe.cc transports/log.cc tests/ps_core/policies.cc \
 	$(addprefix ps_core/data/,balancer.cc group.cc layout.cc pacer.cc signature.cc topology.cc))
+DECODERS := $(call objects,ps_core/coding/*.cc ps_core/kernels/*.cc ps_core/data/result_memory.cc \
+	transports/pool.cc transports/system.cc tests/ps_core/decoders.cc)
 
 $(OUT)/conformance: $(CONFORMANCE) | $(OUT)/_van_verbs.so $(OUT)/_van_fabric.so
 $(OUT)/choices: $(CHOICES)
 $(OUT)/policies: $(POLICIES)
-$(OUT)/conformance $(OUT)/choices $(OUT)/policies:
+$(OUT)/decoders: $(DECODERS)
+$(OUT)/conformance $(OUT)/choices $(OUT)/policies $(OUT)/decoders:
 	$(CXX) $(FLAGS) $(CHECKED) $^ -lgtest -lgtest_main -o $@
 
 $(OUT)/_van_verbs.so: $(VERBS)
@@ -38,9 +41,12 @@ $(OUT)/%.o: $(ROOT)/%.cc
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(CHECKED) -fPIC -MMD -MP -c $< -o $@
 
+# The sanitizers would take minutes over the sum kernels, which have tests of their own.
+$(OUT)/ps_core/kernels/sum_%.o: CHECKED := -O0
+
 # Optimised as in the package, since that is the code whose bits matter.
 $(OUT)/kernels-x86_64 $(OUT)/kernels-aarch64: $(OUT)/kernels-%: $(KERNELS) $(KERNEL_HEADERS)
 	@mkdir -p $(@D)
 	$*-linux-gnu-g++ $(FLAGS) -O2 -static $(KERNELS) -o $@
 
--include $(patsubst %.o,%.d,$(CONFORMANCE) $(VERBS) $(FABRIC) $(CHOICES) $(POLICIES))
+-include $(patsubst %.o,%.d,$(CONFORMANCE) $(VERBS) $(FABRIC) $(CHOICES) $(POLICIES) $(DECODERS))

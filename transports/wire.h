@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -38,6 +39,11 @@ class Writer {
   void put(const std::vector<T>& items) {
     put(static_cast<uint32_t>(items.size()));
     for (const T& item : items) put(item);
+  }
+  template <typename T>
+  void put(const std::optional<T>& item) {
+    put(item.has_value());
+    if (item) put(*item);
   }
 
   size_t size() const { return bytes_.size(); }
@@ -89,6 +95,10 @@ class Reader {
   template <typename T>
   void fill(std::vector<T>& items) {
     for (auto count = get<uint32_t>(); count != 0; --count) items.push_back(get<T>());
+  }
+  template <typename T>
+  void fill(std::optional<T>& item) {
+    if (get<bool>()) item = get<T>();
   }
 
   Buffer buffer_;

@@ -4,8 +4,11 @@
 
 #include <array>
 
+#include "ps_core/binding/coding.h"
 #include "ps_core/binding/tensor_view.h"
 #include "ps_core/binding/waiting.h"
+#include "ps_core/data/result_memory.h"
+#include "ps_core/kernels/sum.h"
 #include "ps_core/thread.h"
 
 namespace py = pybind11;
@@ -16,8 +19,11 @@ namespace {
 using std::chrono::milliseconds;
 using NodePointer = std::shared_ptr<Node>;
 using Owners = std::array<py::object, 2>;
-// A name, the input, the output, the type's code and the size of a piece.
+// A name, the input, the output, the type's code and the size of a piece. With rows, the output's
+// place holds their ids.
 using Operand = std::tuple<std::string, py::object, py::object, uint8_t, size_t>;
+// The settings, the code of the 16-bit type on the wire or 0, and the learning rate.
+using Losses = std::tuple<std::optional<Coding>, uint8_t, double>;
 
 struct GroupHandle {
   std::shared_ptr<const Group> group;
@@ -71,6 +77,28 @@ class Pending {
     if (!operation_->done || operation_->own_output == nullptr) return std::nullopt;
     return ResultMemory{std::move(operation_->own_output), operation_->output_bytes};
   }
+  std::pair<ResultMemory, ResultMemory> take_rows() {
+    const Operation& operation = *operation_;
+    if (!operation.done || operation.table == nullptr)
+      throw Failure(Cause::kUsage, "It has no rows.");
+    const auto room = [count = operation.table->count()](size_t each) {
+      return ResultMemory{take_result_memory(count * each), count * each};
+    };
+    const ResultMemory ids = room(sizeof(int64_t));
+    const ResultMemory values = room(operation.signature.row_bytes());
+    operation.table->write_by_id(reinterpret_cast<int64_t*>(ids.data.get()), values.data.get());
+    if (operation.postscale != 1) {
+      scale(operation.stored, values.data.get(), values.data.get(), values.size,
+            operation.postscale);
+    }
+    return {ids, values};
+  }
+  // Of the tensor and of each partition, if it is compressed.
+  std::optional<std::pair<size_t, size_t>> elements() const {
+    if (operation_->recipe.service != Service::kCompress) return std::nullopt;
+    const size_t width = size_of(operation_->recipe.dtype);
+    return std::pair(operation_->bytes / width, operation_->partition_bytes / width);
+  }
 
  private:
   template <typename GiveUp>
@@ -91,7 +119,7 @@ class Pending {
 Owners attach(Request& request, const py::object& input, const py::object& output,
               uint8_t type_code) {
   const Kind kind = request.signature.kind;
-  const bool reshapes = is_ragged(kind) || kind == Kind::kReduceScatter;
+  const bool reshapes = is_ragged(kind) || kind == Kind::kReduceScatter || kind == Kind::kRows;
   const bool in_place = output.is_none() && !reshapes;
   TensorView source(input, type_code, in_place && kind != Kind::kPut);
   request.signature.type = source.type;
@@ -102,6 +130,16 @@ Owners attach(Request& request, const py::object& input, const py::object& outpu
     request.output_bytes = request.signature.bytes();
   }
   if (output.is_none()) return {source.owner};
+  if (kind == Kind::kRows) {
+    const TensorView ids(output, ElementType::kInt, false);
+    if (ids.type.dtype() != DType::kInt64 || ids.shape.size() != 1) {
+      throw Failure(Cause::kUsage, "Row ids must be a vector of int64.");
+    }
+    request.ids.resize(static_cast<size_t>(ids.shape[0]));
+    std::copy_n(ids.data, request.ids.size() * sizeof(int64_t),
+                reinterpret_cast<std::byte*>(request.ids.data()));
+    return {source.owner};
+  }
   const TensorView target(output, type_code, true);
   if (target.type.bits != source.type.bits ||
       (!reshapes && target.shape != request.signature.shape)) {
@@ -147,6 +185,7 @@ void bind_types(py::module_& module) {
   py::enum_<Kind>(module, "Kind")
       .value("ALLREDUCE", Kind::kAllReduce)
       .value("REDUCESCATTER", Kind::kReduceScatter)
+      .value("ROWS", Kind::kRows)
       .value("BROADCAST", Kind::kBroadcast)
       .value("ALLGATHER", Kind::kAllGather)
       .value("ALLTOALL", Kind::kAllToAll)
@@ -175,6 +214,8 @@ void bind_types(py::module_& module) {
       .def("be_patient", &Pending::be_patient)
       .def("follow", &Pending::follow)
       .def("take_memory", &Pending::take_memory)
+      .def("take_rows", &Pending::take_rows)
+      .def_property_readonly("elements", &Pending::elements)
       .def_property_readonly("result_bytes", &Pending::result_bytes)
       .def_property_readonly("received", &Pending::received);
 }
@@ -183,6 +224,7 @@ void bind_types(py::module_& module) {
 
 void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_type) {
   bind_types(module);
+  bind_coding(module);
   node_type.def("next_notices", next_notices)
       .def("group",
            [](const Node& node, std::vector<int32_t> ranks) {
@@ -191,8 +233,16 @@ void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_ty
       .def("submit",
            [](const NodePointer& node, const GroupHandle& group, Kind kind, Op op, int32_t root,
               int64_t priority, double prescale, double postscale, std::vector<int64_t> splits,
+              int64_t table_rows, const std::optional<Losses>& losses,
               const std::vector<Operand>& operands) {
              Request common;
+             common.table_rows = table_rows;
+             if (losses) {
+               const auto& [coding, wire_code, learning_rate] = *losses;
+               common.signature.coding = coding;
+               if (wire_code != 0) common.wire = ElementType{wire_code, 16};
+               common.recipe.learning_rate = learning_rate;
+             }
              common.signature.kind = kind;
              common.signature.op = op;
              common.signature.root = root;
@@ -201,6 +251,20 @@ void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_ty
              common.priority = priority;
              common.prescale = prescale;
              common.postscale = postscale;
+             return submit(node, common, operands);
+           })
+      .def("access",
+           [](const NodePointer& node, const GroupHandle& group, Service service, Slot::Field field,
+              bool on_host, uint32_t serial, size_t partition_bytes,
+              const std::vector<Operand>& operands) {
+             Request common;
+             common.signature.kind = Kind::kAccess;
+             common.group = group.group;
+             common.recipe.service = service;
+             common.recipe.slot.field = field;
+             common.recipe.slot.on_host = on_host;
+             common.recipe.coding.serial = serial;
+             common.partition_bytes = partition_bytes;
              return submit(node, common, operands);
            })
       .def("request", [](const NodePointer& node, Kind kind, uint32_t server, uint64_t key,

@@ -8,7 +8,7 @@
 namespace bps {
 
 // Roles with different numbers refuse each other. Raise it with any change to any message.
-constexpr uint32_t kProtocolVersion = 2;
+constexpr uint32_t kProtocolVersion = 3;
 
 // Fields follow each name. M is a member, S the scheduler. kJoin and kAbort keep their numbers
 // and first fields for ever, so that any two versions can tell each other that they differ.

@@ -22,6 +22,7 @@ bool Bidder::may_be_eager(const Operation& operation) const {
   const size_t bytes = operation.bytes;
   if (kind == Kind::kJoin) return true;
   if (kind == Kind::kAllToAll || operation.supplied < bytes) return false;
+  if (operation.recipe.service != Service::kNone) return false;
   if (eager_bytes_ + bytes > kEagerBudget) return false;
   const size_t ranks = operation.group->size();
   if (kind != Kind::kAllGather) return bytes <= pacer_.eager_bytes();
@@ -55,7 +56,7 @@ void Bidder::submit(std::shared_ptr<Operation> operation) {
   const size_t eager_bytes = offer.eager ? operation->bytes : 0;
   const bool contributes = signature.kind != Kind::kBroadcast || signature.root == post_.rank;
   Buffer data(operation->input, contributes ? eager_bytes : 0, nullptr);
-  if (operation->prescale != 1) {
+  if (!operation->sends_as_it_is()) {
     data = post_.pool.take(data.size());
     operation->read_input(0, data.size(), data.data());
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -28,6 +29,8 @@ struct Piece {
   uint32_t ranks = 1;  // How many it stands for.
   bool wants_result = true;
   double arrived_at = 0;
+  bool is_packed = false;
+  std::shared_ptr<const Recipe> recipe = nullptr;  // Of a parcel.
 };
 using Pieces = std::vector<Piece>;
 
@@ -35,6 +38,18 @@ using Pieces = std::vector<Piece>;
 inline void sort_by_sender(Pieces& pieces) {
   std::sort(pieces.begin(), pieces.end(),
             [](const Piece& a, const Piece& b) { return a.from < b.from; });
+}
+
+inline std::shared_ptr<const Recipe> recipe_of(const Pieces& parcels) {
+  if (parcels[0].recipe == nullptr) throw Garbled();
+  return parcels[0].recipe;
+}
+
+inline std::vector<Buffer> take_payloads(Pieces& pieces) {
+  std::vector<Buffer> payloads;
+  payloads.reserve(pieces.size());
+  for (Piece& piece : pieces) payloads.push_back(std::exchange(piece.payload, {}));
+  return payloads;
 }
 
 class Collector {

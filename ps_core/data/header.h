@@ -26,11 +26,16 @@ enum class Message : uint8_t {
   kHostJoined,
   // Chunks, from a rank to its host's owner of the stripe to the site that serves, and back.
   // `id` is the strand's. `extra` is a Route on the way there, and on the way back how many
-  // nanoseconds the host's piece waited for the others.
+  // nanoseconds the host's piece waited for the others. A host result's `detail` is the share of
+  // the
+  // chunk's bytes that crossed the link, out of kDense.
   kPart,
   kPush,
   kResult,
   kHostResult,
+  kRecipe,    // For the parcel that this sender sends next.
+  kFragment,  // Of the payload of the sender's next other message. `id` is the size of that, and
+              // `extra` the offset.
   // Stored values. `id` is the asker's token and `extra` the key.
   kPut,
   kStored,
@@ -38,6 +43,8 @@ enum class Message : uint8_t {
   kValue,
   kNoValue,
 };
+
+constexpr uint8_t kDense = 255;
 
 struct Header {
   Message message = Message::kHello;
@@ -67,6 +74,9 @@ struct Header {
 
 static_assert(sizeof(Header) == sizeof(Label));
 
+// What a piece is: the elements, those without their runs of zeros, or what a Recipe says.
+enum class Form : uint8_t { kDense, kPacked, kParcel };
+
 // Who takes part in a chunk or a match. It travels with each piece, so that the endpoints on the
 // way need not belong to the group, or know of it.
 struct Route {
@@ -76,11 +86,12 @@ struct Route {
   bool shared_hosts = false;  // Some host has several.
   bool whole_job = false;     // Ranks that have called join() are missing, but count in an average.
   bool wants_result = true;
+  Form form = Form::kDense;
 
   void write(Header& header) const {
     header.extra = uint64_t{meeting_point} << 2 * kBits | uint64_t{hosts} << kBits | ranks_here;
-    header.detail =
-        static_cast<uint8_t>((shared_hosts ? 1 : 0) | (whole_job ? 2 : 0) | (wants_result ? 4 : 0));
+    header.detail = static_cast<uint8_t>((shared_hosts ? 1 : 0) | (whole_job ? 2 : 0) |
+                                         (wants_result ? 4 : 0) | static_cast<int>(form) << 3);
   }
   static Route of(const Header& header) {
     const auto field = [&](int shift) {
@@ -88,7 +99,13 @@ struct Route {
     };
     const auto flag = [&](int bit) { return (header.detail & bit) != 0; };
     const auto point = static_cast<uint32_t>(header.extra >> 2 * kBits);
-    return {point, field(kBits), field(0), flag(1), flag(2), flag(4)};
+    return {point,
+            field(kBits),
+            field(0),
+            flag(1),
+            flag(2),
+            flag(4),
+            static_cast<Form>(header.detail >> 3)};
   }
 
  private:

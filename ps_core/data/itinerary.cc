@@ -1,16 +1,18 @@
 #include "ps_core/data/itinerary.h"
 
 #include <algorithm>
+#include <cmath>
+
+#include "ps_core/coding/quantizer.h"
+#include "ps_core/coding/threshold.h"
 
 namespace bps {
 namespace {
 
 constexpr size_t kNowhere = Leg::kNowhere;
 
-// Between two ranks, a chunk loads only one direction of each one's link.
-size_t cost_of(size_t bytes, int32_t from, int32_t to) {
-  return from == Block::kEverybody || to == Block::kEverybody ? bytes : (bytes + 1) / 2;
-}
+// A compressed partition counts as at least this much, since its host holds the dense one at first.
+constexpr double kLeastShrinkage = 1.0 / 32;
 
 }  // namespace
 
@@ -24,7 +26,12 @@ Itinerary::Itinerary(const Topology& topology, const Endpoint& where, const Oper
                    ? operation.group
                    : std::make_shared<Group>(operation.group->without(topology, plan.absent))) {
   const size_t total = std::max(operation.bytes, operation.output_bytes);
-  for (const Stretch& stretch : stretches_of(operation)) add(stretch, total, plan);
+  if (operation.threshold() != 0) alignment_ = kThresholdBlock * size_of(header_.dtype);
+  if (operation.recipe.service != Service::kNone) {
+    add_parcels(operation, plan);
+  } else {
+    for (const Stretch& stretch : stretches_of(operation)) add(stretch, total, plan);
+  }
   std::make_heap(queue_.begin(), queue_.end(), [this](size_t a, size_t b) { return later(a, b); });
 }
 
@@ -70,9 +77,41 @@ void Itinerary::add(const Stretch& stretch, size_t total, const Plan& plan) {
   const uint64_t ends =
       uint64_t{static_cast<uint32_t>(stretch.from)} << 32 | static_cast<uint32_t>(stretch.to);
   const uint64_t id = end == kAll ? plan.id : mixed(plan.id, ends);
-  Strand strand{stretch, lay_out(stretch, lopsided, id, plan), route_of(stretch), id,
-                lopsided ? kAll : end};
-  round_cost_ += cost_of(strand.layout.round_bytes(), stretch.from, stretch.to);
+  add({stretch, lay_out(stretch, lopsided, id, plan), route_of(stretch), id,
+       lopsided ? kAll : end});
+}
+
+// Partitions have slots, so they stay where they are: whoever has joined, and whichever spare is
+// slow.
+void Itinerary::add_parcels(const Operation& operation, const Plan& plan) {
+  if (operation.extent == 0) return;
+  const Recipe& recipe = operation.recipe;
+  const Stretch stretch{kAll, kAll, operation.extent, 0, 0};
+  Route route = is_access(recipe.service) ? Route() : route_of(stretch);
+  route.form = Form::kParcel;
+  if (recipe.service == Service::kMergeRows) {
+    return add({stretch, lay_out(stretch, false, plan.id, plan), route, plan.id, kAll});
+  }
+  has_fixed_stripes_ = true;
+  if (recipe.service == Service::kCompress) {
+    const size_t bytes = operation.partition_bytes;
+    const size_t sent = make_quantizer(recipe.coding, bytes / size_of(recipe.dtype))->most_bytes();
+    shrinkage_ = std::max(static_cast<double>(sent) / static_cast<double>(bytes), kLeastShrinkage);
+  }
+  const std::vector<double> shares = shares_of_sum(*topology_, operation.group->hosts(), {});
+  add({stretch,
+       Layout::of_partitions(stretch.bytes, shares, recipe.slot.tensor, operation.partition_bytes),
+       route, plan.id, kAll});
+}
+
+// Between two ranks, a chunk loads only one direction of each one's link.
+size_t Itinerary::cost_of(size_t bytes, const Stretch& stretch) const {
+  const double share = stretch.from == kAll || stretch.to == kAll ? shrinkage_ : 0.5;
+  return static_cast<size_t>(std::ceil(static_cast<double>(bytes) * share));
+}
+
+void Itinerary::add(Strand strand) {
+  round_cost_ += cost_of(strand.layout.round_bytes(), strand.stretch);
   if (!seek(strand)) return;
   queue_.push_back(strands_.size());
   strands_.push_back(std::move(strand));
@@ -84,7 +123,8 @@ Layout Itinerary::lay_out(const Stretch& stretch, bool lopsided, uint64_t id,
                           const Plan& plan) const {
   const std::vector<uint32_t>& hosts = present_->hosts();
   if (stretch.from == kAll && stretch.to == kAll) {
-    return {stretch.bytes, shares_of_sum(*topology_, hosts, plan.speeds), id, plan.chunk_bytes};
+    return {stretch.bytes, shares_of_sum(*topology_, hosts, plan.speeds), id, plan.chunk_bytes,
+            alignment_};
   }
   const uint32_t end = host_of(stretch.from != kAll ? stretch.from : stretch.to);
   if (!lopsided || hosts.size() <= 2) return {stretch.bytes, end, id, plan.chunk_bytes};
@@ -116,7 +156,8 @@ Route Itinerary::route_of(const Stretch& stretch) const {
 uint32_t Itinerary::stripe_for(const Strand& strand, uint64_t turn) const {
   if (strand.hub != kAll) return topology_->stripe_of(static_cast<uint32_t>(strand.hub), turn);
   const size_t size = present_->size();
-  if (size == topology_->ranks()) return static_cast<uint32_t>(turn % topology_->stripes());
+  if (has_fixed_stripes_ || size == topology_->ranks())
+    return static_cast<uint32_t>(turn % topology_->stripes());
   return topology_->stripe_of(static_cast<uint32_t>(present_->ranks()[turn % size]), turn / size);
 }
 
@@ -134,7 +175,7 @@ bool Itinerary::seek(Strand& strand) const {
                    chunk.size,
                    within(stretch.input),
                    within(stretch.output),
-                   cost_of(chunk.size, stretch.from, stretch.to),
+                   cost_of(chunk.size, stretch),
                    chunk.site,
                    site.owner(stripe)};
     strand.next.header.id = strand.id;

@@ -57,8 +57,11 @@ class Itinerary {
   };
 
   static std::vector<Stretch> stretches_of(const Operation& operation);
+  void add_parcels(const Operation& operation, const Plan& plan);
+  void add(Strand strand);
   void add(const Stretch& stretch, size_t total, const Plan& plan);
   Layout lay_out(const Stretch& stretch, bool lopsided, uint64_t id, const Plan& plan) const;
+  size_t cost_of(size_t bytes, const Stretch& stretch) const;
   Route route_of(const Stretch& stretch) const;
   uint32_t host_of(int32_t rank) const { return topology_->site_of(static_cast<uint32_t>(rank)); }
   uint32_t stripe_for(const Strand& strand, uint64_t turn) const;
@@ -72,6 +75,9 @@ class Itinerary {
   std::shared_ptr<const Group> present_;
   std::vector<Strand> strands_;
   std::vector<size_t> queue_;  // A heap of the strands that have chunks left.
+  size_t alignment_ = Layout::kAlignment;
+  double shrinkage_ = 1;  // What a chunk costs for each of its bytes.
+  bool has_fixed_stripes_ = false;
   size_t round_cost_ = 0;
 };
 

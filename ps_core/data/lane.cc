@@ -35,10 +35,10 @@ class Dispatcher final : public Mesh::Handler {
   void begin(Lane::Task task) {
     switch (task.step) {
       case Lane::Task::kSubmit:
-        if (is_collective(task.operation->signature.kind)) {
-          return bidder_.submit(std::move(task.operation));
+        if (is_for_store(task.operation->signature.kind)) {
+          return store_client_.submit(task.operation);
         }
-        return store_client_.submit(task.operation);
+        return bidder_.submit(std::move(task.operation));
       case Lane::Task::kTransfer:
         return transfers_.start(task.operation, *task.plan);
       case Lane::Task::kResume:
@@ -76,9 +76,12 @@ class Dispatcher final : public Mesh::Handler {
       case Message::kHostJoined:
         return matcher_.on_host_joined(from, header);
       case Message::kPart:
-        return relay_.on_part(from, header, std::move(payload));
+        return relay_.on_part(header, piece_from(from, header, std::move(payload)));
       case Message::kPush:
-        return aggregator_.on_push(from, header, std::move(payload), transfers_.output_for(header));
+        return aggregator_.on_push(header, piece_from(from, header, std::move(payload)),
+                                   transfers_.output_for(header));
+      case Message::kRecipe:
+        return on_recipe(from, std::move(payload));
       case Message::kResult:
         return relay_.on_result(header, payload);
       case Message::kHostResult:
@@ -100,7 +103,20 @@ class Dispatcher final : public Mesh::Handler {
   void on_failure(const Failure& failure) override { owner_.on_lane_failure(failure); }
 
  private:
+  void on_recipe(uint32_t from, Buffer payload) {
+    const auto recipe = Reader(std::move(payload)).get<Recipe>();
+    recipe.check();
+    recipes_[from] = std::make_shared<Recipe>(recipe);
+  }
+
+  Piece piece_from(uint32_t from, const Header& header, Buffer payload) {
+    Piece piece{from, std::move(payload)};
+    if (Route::of(header).form == Form::kParcel) piece.recipe = std::move(recipes_[from]);
+    return piece;
+  }
+
   Lane::Owner& owner_;
+  std::unordered_map<uint32_t, std::shared_ptr<const Recipe>> recipes_;  // By sender.
   Pacer pacer_;
   Balancer balancer_;
   Bidder bidder_;

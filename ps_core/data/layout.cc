@@ -6,7 +6,8 @@
 namespace bps {
 namespace {
 
-constexpr size_t kAlignment = 64;
+constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+constexpr size_t kMostPartitionsInRound = 4;
 // A tensor is not cut finer than this just to reach every site.
 constexpr size_t kSmallestWorthwhile = 4096;
 
@@ -35,8 +36,9 @@ std::vector<double> shares_of_sum(const Topology& topology, const std::vector<ui
   return shares;
 }
 
-Layout::Layout(size_t bytes, const std::vector<double>& shares, uint64_t id, uint32_t chunk_bytes)
-    : bytes_(bytes), id_(id) {
+Layout::Layout(size_t bytes, const std::vector<double>& shares, uint64_t id, uint32_t chunk_bytes,
+               size_t alignment)
+    : bytes_(bytes), id_(id), alignment_(alignment) {
   const auto serving = static_cast<size_t>(
       std::count_if(shares.begin(), shares.end(), [](double share) { return share > 0; }));
   if (bytes_ < serving * kSmallestWorthwhile) {
@@ -52,9 +54,29 @@ Layout::Layout(size_t bytes, uint32_t only_site, uint64_t id, uint32_t chunk_byt
   if (bytes_ != 0) count_rounds(1, chunk_bytes);
 }
 
+Layout Layout::of_partitions(size_t bytes, const std::vector<double>& shares, uint64_t id,
+                             size_t partition_bytes) {
+  Layout layout(0, 0, id, 0);
+  layout.bytes_ = bytes;
+  layout.partition_bytes_ = partition_bytes;
+  layout.seats_.clear();
+  layout.seat_by_share(shares);
+  return layout;
+}
+
+size_t Layout::chunks() const {
+  if (partition_bytes_ == 0) return rounds_ * seats_.size();
+  return (bytes_ + partition_bytes_ - 1) / partition_bytes_;
+}
+
+size_t Layout::round_bytes() const {
+  if (partition_bytes_ == 0) return bytes_ / rounds_;
+  return partition_bytes_ * std::min(seats_.size(), kMostPartitionsInRound);
+}
+
 // Rounding to the alignment must not push a chunk past the plan's size.
 void Layout::count_rounds(double largest_share, uint32_t chunk_bytes) {
-  const auto room = static_cast<double>(chunk_bytes - 2 * kAlignment);
+  const auto room = static_cast<double>(chunk_bytes - 2 * alignment_);
   rounds_ = static_cast<size_t>(std::ceil(static_cast<double>(bytes_) * largest_share / room));
 }
 
@@ -68,7 +90,6 @@ void Layout::seat_by_share(const std::vector<double>& shares) {
 
 // Equal chunks for a few sites. Over many operations, each site gets its share.
 void Layout::seat_a_sample(const std::vector<double>& shares, size_t count) {
-  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
   const double phase = std::ldexp(static_cast<double>(id_ * kGoldenRatio >> 44), -20);
   uint32_t site = 0;
   double covered = shares[0];
@@ -84,10 +105,18 @@ size_t Layout::start_of(size_t index) const {
   __extension__ using Wide = unsigned __int128;
   const Wide position = Wide{index / seats_.size()} * kWhole + seats_[index % seats_.size()].start;
   const auto start = static_cast<size_t>(position * bytes_ / kWhole / rounds_);
-  return start - start % kAlignment;
+  return start - start % alignment_;
 }
 
 Chunk Layout::chunk(size_t index) const {
+  if (partition_bytes_ != 0) {  // Steps of the golden ratio give any few in a row their shares.
+    const uint64_t point = (id_ + index * kGoldenRatio) / (~uint64_t{0} / kWhole + 1);
+    const auto after = std::partition_point(seats_.begin(), seats_.end(),
+                                            [&](const Seat& seat) { return seat.start <= point; });
+    const size_t offset = index * partition_bytes_;
+    return {offset, std::min(partition_bytes_, bytes_ - offset), std::prev(after)->site,
+            id_ + index};
+  }
   const size_t offset = start_of(index);
   const size_t seat = index % seats_.size();
   return {offset, start_of(index + 1) - offset, seats_[seat].site,

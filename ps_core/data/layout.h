@@ -1,5 +1,5 @@
 // How a stretch of bytes is cut into chunks, and which site serves each. Every rank derives the
-// same layout from the same plan. No bit of a result depends on it.
+// same layout from the same plan. No bit of a plain sum depends on it.
 #pragma once
 
 #include "ps_core/data/signature.h"
@@ -40,11 +40,17 @@ struct Chunk {
 // in proportion to its share. So any stretch of the tensor loads all links evenly.
 class Layout {
  public:
-  Layout(size_t bytes, const std::vector<double>& shares, uint64_t id, uint32_t chunk_bytes);
-  Layout(size_t bytes, uint32_t only_site, uint64_t id, uint32_t chunk_bytes);
+  static constexpr size_t kAlignment = 64;
 
-  size_t chunks() const { return rounds_ * seats_.size(); }
-  size_t round_bytes() const { return bytes_ / rounds_; }
+  Layout(size_t bytes, const std::vector<double>& shares, uint64_t id, uint32_t chunk_bytes,
+         size_t alignment = kAlignment);
+  Layout(size_t bytes, uint32_t only_site, uint64_t id, uint32_t chunk_bytes);
+  // Chunks of exactly that size. Only the id and a chunk's number decide where it is served.
+  static Layout of_partitions(size_t bytes, const std::vector<double>& shares, uint64_t id,
+                              size_t partition_bytes);
+
+  size_t chunks() const;
+  size_t round_bytes() const;
   Chunk chunk(size_t index) const;
 
  private:
@@ -61,6 +67,8 @@ class Layout {
 
   size_t bytes_;
   uint64_t id_;
+  size_t alignment_ = kAlignment;
+  size_t partition_bytes_ = 0;
   size_t rounds_ = 1;
   std::vector<Seat> seats_;
 };

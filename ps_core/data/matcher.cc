@@ -168,13 +168,16 @@ Plan Matcher::make_plan(const Meeting& meeting, const Offer& offer) {
   const Kind kind = offer.signature().kind;
   const size_t parts = kind == Kind::kBroadcast ? hosts.size() : offer.opinions[0].ranks;
   double largest_share = 1.0 / static_cast<double>(std::max<size_t>(parts, 1));
-  if (kind == Kind::kAllReduce) {
+  if (kind == Kind::kAllReduce || kind == Kind::kRows) {
     plan.speeds = balancer_.speeds(now());
     const std::vector<double> shares = shares_of_sum(post_.topology, hosts, plan.speeds);
     largest_share = *std::max_element(shares.begin(), shares.end());
   }
   plan.chunk_bytes = pacer_.chunk_bytes(largest_share);
-  if (Reducer::widens(meeting[0].header)) {
+  if (kind ==
+      Kind::kRows) {  // A chunk has all ranks' rows, and each rank's part should not be tiny.
+    plan.chunk_bytes = static_cast<uint32_t>(std::min(plan.chunk_bytes * parts, kMaxPayload));
+  } else if (Reducer::widens(meeting[0].header)) {
     plan.chunk_bytes = std::min<uint32_t>(plan.chunk_bytes, kMaxPayload / kMaxWidening);
   }
   return plan;

@@ -1,5 +1,6 @@
 #include "ps_core/data/mesh.h"
 
+#include "ps_core/coding/large_buffer.h"
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
 
@@ -11,7 +12,8 @@ constexpr double kRecheckSeconds = 0.1;
 
 }  // namespace
 
-Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options) : timeout_(options.timeout) {
+Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options)
+    : pool_(pool), timeout_(options.timeout) {
   const VanContext context{poller, pool, *this, options.timeout, options.devices};
   local_ = make_van("shm", context);
   address_.local = local_->listen("");
@@ -84,6 +86,16 @@ void Mesh::send(uint32_t endpoint, const Header& header, Buffer payload) {
   }
   const auto peer = peers_.find(endpoint);
   if (peer == peers_.end()) throw Garbled();  // A route that a peer gave leads nowhere.
+  if (payload.size() > kMaxPayload) {
+    Header fragment{Message::kFragment};
+    fragment.id = payload.size();
+    for (size_t at = 0; at < payload.size(); at += kMaxPayload) {
+      fragment.extra = at;
+      peer->second.link->send(fragment.label(),
+                              payload.slice(at, std::min(kMaxPayload, payload.size() - at)));
+    }
+    payload = Buffer();
+  }
   peer->second.link->send(header.label(), std::move(payload));
 }
 
@@ -105,8 +117,20 @@ bool Mesh::arm() {
 
 Buffer Mesh::destination(Link& link, const Label& label, size_t size) {
   if (link.tag < 0) return {};
-  Buffer wanted = handler_->destination(Header::from(label));
+  const Header header = Header::from(label);
+  Buffer wanted = header.message == Message::kFragment
+                      ? room_for_fragment(peers_.at(static_cast<uint32_t>(link.tag)), header, size)
+                      : handler_->destination(header);
   return wanted.size() == size ? wanted : Buffer();
+}
+
+// Empty unless it is the fragment that comes next.
+Buffer Mesh::room_for_fragment(Peer& peer, const Header& header, size_t size) {
+  const bool fits =
+      header.id <= kMaxParcel && size <= header.id && header.extra <= header.id - size;
+  if (!fits || header.extra != peer.filled) return {};
+  if (peer.large.empty()) peer.large = take_any(pool_, header.id);
+  return peer.large.size() == header.id ? peer.large.slice(peer.filled, size) : Buffer();
 }
 
 void Mesh::on_message(Link& link, const Label& label, Buffer payload) {
@@ -117,6 +141,18 @@ void Mesh::on_message(Link& link, const Label& label, Buffer payload) {
     if (header.op > Op::kCopy || static_cast<size_t>(header.dtype) >= kDTypes) throw Garbled();
     if (header.message == Message::kPing) return send(from, header.as(Message::kPong));
     if (header.message == Message::kPong) return on_pong(from);
+    Peer& peer = peers_.at(from);
+    if (header.message == Message::kFragment) {
+      const Buffer room = room_for_fragment(peer, header, payload.size());
+      if (room.empty()) throw Garbled();
+      if (room.data() != payload.data()) std::memcpy(room.data(), payload.data(), room.size());
+      peer.filled += room.size();
+      return;
+    }
+    if (peer.filled != 0) {
+      if (std::exchange(peer.filled, 0) != peer.large.size()) throw Garbled();
+      payload = std::exchange(peer.large, {});
+    }
     handler_->on_message(from, header, std::move(payload));
   } catch (const Garbled& error) {
     link.close();

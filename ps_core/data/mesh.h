@@ -33,6 +33,7 @@ class Mesh final : Receiver {
   const LaneAddress& address() const { return address_; }
 
   void connect(const Topology& topology, uint32_t self, Handler& handler);
+  // A payload may have up to kMaxParcel bytes.
   void send(uint32_t endpoint, const Header& header, Buffer payload = {});
   // While some links are unproven: reports a peer that takes too long, and returns true.
   bool watch_connecting();
@@ -49,17 +50,21 @@ class Mesh final : Receiver {
     double round_trip = 0;  // The shortest seen.
     double pinged_at = 0;   // Zero unless a ping is on its way.
     int pongs = 0;
+    Buffer large;       // A payload that is coming in fragments,
+    size_t filled = 0;  // and how much of it is there.
   };
 
   Buffer destination(Link& link, const Label& label, size_t size) override;
   void on_message(Link& link, const Label& label, Buffer payload) override;
   void on_closed(Link& link, const std::string& reason) override;
+  Buffer room_for_fragment(Peer& peer, const Header& header, size_t size);
   void greet(Link& link, const Header& hello);
   void ping(uint32_t endpoint);
   void on_pong(uint32_t endpoint);
   void find_farthest();
   const std::string& address_of(uint32_t endpoint) const;
 
+  Pool& pool_;
   std::unique_ptr<Van> local_;
   std::unique_ptr<Van> network_;
   LaneAddress address_;

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "ps_core/coding/threshold.h"
+#include "ps_core/data/offer.h"
 #include "ps_core/data/result_memory.h"
 #include "ps_core/kernels/sum.h"
 #include "ps_core/text.h"
@@ -26,20 +28,26 @@ void copy_scaled(DType dtype, const std::byte* source, std::byte* target, size_t
 Operation::Operation(Request request, const Topology& topology, int32_t own_rank)
     : Request(std::move(request)),
       rank(own_rank),
+      stored(signature.dtype()),
       bytes(signature.bytes()),
+      extent(bytes),
       supplied(piece_bytes == 0 ? bytes : 0) {
   check(topology);
   const Kind kind = signature.kind;
   if (!reduces(kind)) signature.op = Op::kCopy;
   if (kind == Kind::kAllToAll || kind == Kind::kReduceScatter) check_splits();
   if (kind == Kind::kReduceScatter) signature.splits = std::move(splits);
+  if (wire) round_for_wire();
+  if (kind == Kind::kRows) prepare_rows();
+  if (signature.coding) prepare_compression(*signature.coding);
+  if (recipe.service != Service::kNone) prepare_recipe();
   if (!is_ragged(kind)) return;
   if (signature.shape.empty()) signature.shape = {1};
-  const int64_t rows = std::exchange(signature.shape[0], Signature::kAnyRows);
+  const int64_t own = std::exchange(signature.shape[0], Signature::kAnyRows);
   if (kind == Kind::kAllGather) {
-    splits = {rows};
+    splits = {own};
   } else if (splits.empty()) {
-    splits.assign(group->size(), rows / static_cast<int64_t>(group->size()));
+    splits.assign(group->size(), own / static_cast<int64_t>(group->size()));
   }
 }
 
@@ -53,7 +61,7 @@ void Operation::check(const Topology& topology) const {
     refuse("starts a name of more than " + to_string(kMaxNameBytes) + " bytes.");
   }
   if (!group->has(rank)) refuse("is for a process set without rank " + to_string(rank) + ".");
-  if (reduces(kind) && !signature.type.dtype()) {
+  if ((reduces(kind) || kind == Kind::kAccess) && !signature.type.dtype()) {
     refuse("has type " + signature.type.name() +
            ". Sums take float16, bfloat16, float32, float64, int8, uint8, int32 and int64.");
   }
@@ -67,10 +75,20 @@ void Operation::check(const Topology& topology) const {
            ".");
   }
   const size_t blocks = group->size() * (kind == Kind::kAllToAll ? group->most_on_a_host() : 1);
-  if ((is_ragged(kind) || !splits.empty()) && blocks > kMaxBlocks) {
+  if ((is_ragged(kind) || kind == Kind::kRows || !splits.empty()) && blocks > kMaxBlocks) {
     refuse("is among too many ranks for this operation. Use process sets.");
   }
-  if (!is_collective(kind) && server >= topology.sites().size() - topology.hosts()) {
+  const bool is_sum = signature.op == Op::kSum || signature.op == Op::kAverage;
+  if (kind == Kind::kRows && !is_sum) refuse("is sparse, so its op must be Sum or Average.");
+  if ((signature.coding || wire) && kind != Kind::kAllReduce) {
+    refuse("cannot be compressed like this. Only an allreduce of a dense tensor can.");
+  }
+  if (signature.coding && !is_sum) refuse("is compressed, so its op must be Sum or Average.");
+  if (signature.coding && is_integer(stored)) {
+    refuse("has type " + signature.type.name() + ", but " + signature.coding->text() +
+           " loses information, and so takes only floating-point types.");
+  }
+  if (is_for_store(kind) && server >= topology.sites().size() - topology.hosts()) {
     refuse("is for server " + to_string(server) + ", which does not exist.");
   }
 }
@@ -98,16 +116,84 @@ void Operation::check_splits() const {
   }
 }
 
+void Operation::round_for_wire() {
+  if (!wire || is_integer(stored) || wire->dtype() == stored) return wire.reset();
+  signature.type = *wire;
+  extent = bytes = on_the_wire(bytes);
+  output_bytes = on_the_wire(output_bytes);
+  piece_bytes = on_the_wire(piece_bytes);
+  supplied = on_the_wire(supplied);
+}
+
+void Operation::prepare_rows() {
+  if (signature.shape.empty() || signature.shape[0] != static_cast<int64_t>(ids.size())) {
+    refuse("has " + to_string(ids.size()) + " row ids for values of shape " +
+           tuple_text(signature.shape) + ".");
+  }
+  if (signature.row_bytes() > kMaxPartitionBytes) refuse("has rows of more than 64 MiB.");
+  if (table_rows < 0) refuse("is for a table of " + to_string(table_rows) + " rows.");
+  for (const int64_t id : ids) {
+    if (id >= 0 && id < table_rows) continue;
+    refuse("has the row id " + to_string(id) + ", which is outside its table of " +
+           to_string(table_rows) + " rows.");
+  }
+  table = std::make_unique<Rows>(std::exchange(ids, {}), input, signature.row_bytes());
+  splits = {std::exchange(signature.shape[0], table_rows)};
+  recipe.service = Service::kMergeRows;
+  recipe.elements = signature.row_bytes() / size_of(stored);
+  recipe.table_rows = static_cast<uint64_t>(table_rows);
+  partition_bytes = kMaxPartitionBytes;
+}
+
+// Partitions are of equal size, and as few as their limit allows.
+void Operation::prepare_compression(const Coding& coding) {
+  if (const std::string problem = coding.problem(); !problem.empty())
+    refuse("is refused: " + problem);
+  const bool is_small = bytes < coding.least_bytes;
+  if (coding.method == Method::kNone || bytes == 0 || (is_small && coding.momentum == 0)) return;
+  recipe.service = Service::kCompress;
+  recipe.coding = is_small ? Coding() : coding;
+  recipe.coding.momentum = coding.momentum;
+  recipe.coding.serial = coding.serial;
+  const size_t width = size_of(signature.dtype());
+  const size_t most = std::clamp<size_t>(coding.partition_bytes, width, kMaxPartitionBytes) / width;
+  const size_t elements = bytes / width;
+  const size_t partitions = (elements + most - 1) / most;
+  partition_bytes = (elements + partitions - 1) / partitions * width;
+  const bool selects =
+      recipe.coding.method == Method::kTopK || recipe.coding.method == Method::kRandomK;
+  if (selects && coding.k > static_cast<double>(elements)) {
+    refuse("has " + to_string(elements) + " elements, fewer than the k of " + coding.text() + ".");
+  }
+}
+
+void Operation::prepare_recipe() {
+  recipe.dtype = signature.dtype();
+  recipe.slot.tensor = mixed(hash_of(group->key(), name), recipe.coding.serial);
+  if (signature.op == Op::kAverage) recipe.divisor = static_cast<uint32_t>(group->size());
+  if (!std::isfinite(recipe.learning_rate)) refuse("has a learning rate that is not finite.");
+  if (partition_bytes == 0 || partition_bytes > kMaxPartitionBytes ||
+      partition_bytes % size_of(recipe.dtype) != 0) {
+    refuse("cannot be cut into partitions of " + to_string(partition_bytes) + " bytes.");
+  }
+}
+
 std::vector<Block> Operation::own_blocks() const {
   std::vector<Block> blocks;
-  for (size_t i = 0; i < splits.size() && is_ragged(signature.kind); ++i) {
-    const int32_t to = signature.kind == Kind::kAllGather ? Block::kEverybody : group->ranks()[i];
+  for (size_t i = 0; i < splits.size() && (is_ragged(signature.kind) || table != nullptr); ++i) {
+    const int32_t to = signature.kind == Kind::kAllToAll ? group->ranks()[i] : Block::kEverybody;
     if (splits[i] != 0) blocks.push_back({rank, to, static_cast<uint64_t>(splits[i])});
   }
   return blocks;
 }
 
 void Operation::make_room(const std::vector<Block>& blocks) {
+  if (table != nullptr) {
+    extent = 0;
+    for (const Block& block : blocks)
+      extent += block.rows * (sizeof(int64_t) + signature.row_bytes());
+    return table->make_room(extent);
+  }
   size_t needed = bytes;
   if (is_ragged(signature.kind)) {
     received.assign(group->size(), 0);
@@ -117,7 +203,8 @@ void Operation::make_room(const std::vector<Block>& blocks) {
       received[group->index_of(block.from)] = static_cast<int64_t>(block.rows);
     }
     needed = 0;
-    for (const int64_t rows : received) needed += static_cast<size_t>(rows) * signature.row_bytes();
+    for (const int64_t count : received)
+      needed += static_cast<size_t>(count) * signature.row_bytes();
   } else if (signature.kind == Kind::kReduceScatter) {
     received = {signature.rows_for(group->index_of(rank), group->size())};
     needed = static_cast<size_t>(received[0]) * signature.row_bytes();
@@ -143,11 +230,19 @@ size_t Operation::own_part() const {
 }
 
 void Operation::read_input(size_t offset, size_t size, std::byte* target) const {
-  copy_scaled(signature.dtype(), input + offset, target, size, prescale);
+  const DType sent = signature.dtype();
+  const std::byte* source = input + offset / size_of(sent) * size_of(stored);
+  if (wire) convert(stored, std::exchange(source, target), sent, target, size / size_of(sent));
+  copy_scaled(sent, source, target, size, prescale);
+  if (threshold() != 0) clear_small_blocks(sent, target, size, threshold());
 }
 
 void Operation::write_output(size_t offset, size_t size, const std::byte* source) const {
-  copy_scaled(signature.dtype(), source, output + offset, size, postscale);
+  const DType sent = signature.dtype();
+  const size_t elements = size / size_of(sent);
+  std::byte* target = output + offset / size_of(sent) * size_of(stored);
+  if (wire) convert(sent, std::exchange(source, target), stored, target, elements);
+  copy_scaled(stored, source, target, elements * size_of(stored), postscale);
 }
 
 }  // namespace bps

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 
+#include "ps_core/coding/rows.h"
 #include "ps_core/data/group.h"
 #include "ps_core/data/signature.h"
 #include "ps_core/failure.h"
@@ -27,6 +28,13 @@ struct Request {
   size_t piece_bytes = 0;
   uint32_t server = 0;  // These two are for a put or a get.
   uint64_t key = 0;
+  std::optional<ElementType> wire;  // What a sum's floats are rounded to on their way.
+  std::vector<int64_t> ids;         // Of the input's rows in a table,
+  int64_t table_rows = 0;           // which has so many.
+  // An access gives the service, the slot's field and side, the serial and the partitions' size.
+  // A compressed sum gives only the learning rate.
+  Recipe recipe;
+  size_t partition_bytes = 0;
 };
 
 struct Operation : Request {
@@ -36,13 +44,22 @@ struct Operation : Request {
   std::vector<Block> own_blocks() const;
   // Settles `output` and `received`, given at least the blocks that come to this rank.
   void make_room(const std::vector<Block>& blocks);
+  size_t on_the_wire(size_t tensor_bytes) const {
+    return tensor_bytes / size_of(stored) * size_of(signature.dtype());
+  }
   size_t own_part() const;  // Where in the input a reduce-scatter's result for this rank starts.
-  // These copy, and apply the factor.
+  double threshold() const { return signature.coding ? signature.coding->threshold : 0; }
+  bool sends_as_it_is() const { return prescale == 1 && !wire && threshold() == 0; }
+  bool receives_as_it_is() const { return postscale == 1 && !wire; }
+  // These copy, and apply the factor, the rounding and the threshold.
   void read_input(size_t offset, size_t size, std::byte* target) const;
   void write_output(size_t offset, size_t size, const std::byte* source) const;
 
   const int32_t rank;
-  const size_t bytes;  // Of the input.
+  const DType stored;  // The tensor's own type. Sizes and offsets count bytes of the signature's.
+  size_t bytes;        // Of the input.
+  size_t extent;       // What parcels are cut from: the input, or as much as all ranks' rows.
+  std::unique_ptr<Rows> table;
   uint64_t sequence = 0;
   double submitted_at = 0;
   std::atomic<size_t> supplied;      // So much of the input is there.
@@ -68,6 +85,10 @@ struct Operation : Request {
   [[noreturn]] void refuse(const std::string& problem) const;
   void check(const Topology& topology) const;
   void check_splits() const;
+  void round_for_wire();
+  void prepare_rows();
+  void prepare_compression(const Coding& coding);
+  void prepare_recipe();
 };
 
 }  // namespace bps

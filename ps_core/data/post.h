@@ -2,9 +2,11 @@
 // the ledger, which has a lock, and the topology, which never changes.
 #pragma once
 
+#include "ps_core/coding/services.h"
 #include "ps_core/data/ledger.h"
 #include "ps_core/data/mesh.h"
 #include "ps_core/data/reducer.h"
+#include "transports/wire.h"
 
 namespace bps {
 
@@ -19,6 +21,12 @@ struct Post {
   const Site& site = topology.sites()[where.site];
   const int32_t rank = topology.member_at(self).rank;
   Reducer reducer{topology, pool};
+  Services services{pool};
+
+  void send(uint32_t endpoint, const Header& header, const Recipe& recipe, Buffer parcel) const {
+    mesh.send(endpoint, {Message::kRecipe}, Writer(recipe).finish(pool));
+    mesh.send(endpoint, header, std::move(parcel));
+  }
 
   uint32_t site_of(uint32_t endpoint) const { return topology.endpoints()[endpoint].site; }
   // Who may contribute at each level.

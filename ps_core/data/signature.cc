@@ -15,6 +15,8 @@ std::string operation_of(const Signature& signature) {
     case Kind::kReduceScatter:
       return "a reducescatter of " + op +
              (signature.splits.empty() ? "" : " into " + tuple_text(signature.splits) + " rows");
+    case Kind::kRows:
+      return op + " of rows";
     case Kind::kBroadcast:
       return "a broadcast from rank " + std::to_string(signature.root);
     case Kind::kAllGather:
@@ -30,6 +32,9 @@ std::string operation_of(const Signature& signature) {
 
 std::string type_of(const Signature& signature) { return signature.type.name(); }
 std::string shape_of(const Signature& signature) { return tuple_text(signature.shape); }
+std::string coding_of(const Signature& signature) {
+  return signature.coding ? signature.coding->text() : "no compressor";
+}
 
 }  // namespace
 
@@ -106,8 +111,10 @@ std::string describe_mismatch(const std::string& name, std::vector<Opinion> opin
   using Aspect = std::pair<const char*, std::string (*)(const Signature&)>;
   std::string aspects;
   std::vector<std::string> sides(opinions.size());
-  for (const Aspect& aspect : std::array<Aspect, 3>{
-           {{"operation", operation_of}, {"type", type_of}, {"shape", shape_of}}}) {
+  for (const Aspect& aspect : std::array<Aspect, 4>{{{"operation", operation_of},
+                                                     {"type", type_of},
+                                                     {"shape", shape_of},
+                                                     {"compression", coding_of}}}) {
     const auto same = [&](const Opinion& opinion) {
       return aspect.second(opinion.signature) == aspect.second(opinions[0].signature);
     };

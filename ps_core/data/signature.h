@@ -6,24 +6,29 @@
 #include <tuple>
 #include <vector>
 
+#include "ps_core/coding/recipe.h"
 #include "ps_core/kernels/dtype.h"
 
 namespace bps {
 
-// A put or a get is between one rank and one server. The others take every rank of a group.
+// A put or a get is between one rank and one server, and an access between one rank and the slots
+// of a tensor. The others take every rank of a group.
 enum class Kind : uint8_t {
   kAllReduce,
   kReduceScatter,
+  kRows,
   kBroadcast,
   kAllGather,
   kAllToAll,
   kJoin,
   kPut,
-  kGet
+  kGet,
+  kAccess
 };
 
 constexpr bool is_collective(Kind kind) { return kind <= Kind::kJoin; }
-constexpr bool reduces(Kind kind) { return kind <= Kind::kReduceScatter; }
+constexpr bool reduces(Kind kind) { return kind <= Kind::kRows; }
+constexpr bool is_for_store(Kind kind) { return kind == Kind::kPut || kind == Kind::kGet; }
 // Ranks may differ in their number of rows, so only the match tells the result's size.
 constexpr bool is_ragged(Kind kind) { return kind == Kind::kAllGather || kind == Kind::kAllToAll; }
 
@@ -47,13 +52,14 @@ struct Signature {
   Op op = Op::kSum;
   ElementType type;
   int32_t root = 0;
-  std::vector<int64_t> shape;
+  std::vector<int64_t> shape;   // For rows, that of the table.
   std::vector<int64_t> splits;  // The rows that a reduce-scatter gives each member, if not even.
+  std::optional<Coding> coding;
 
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.kind, self.op, self.type.code, self.type.bits, self.root, self.shape,
-                    self.splits);
+                    self.splits, self.coding);
   }
   bool operator==(const Signature& other) const { return fields(*this) == fields(other); }
 

@@ -1,14 +1,24 @@
 #include "ps_core/data/transfers.h"
 
+#include <cmath>
+
+#include "ps_core/coding/zero_runs.h"
+#include "ps_core/data/parcels.h"
 #include "ps_core/thread.h"
 
 namespace bps {
+namespace {
+
+// A sparser chunk still counts as this. Its time is the processor's, and not the link's.
+constexpr double kLeastDensity = 1.0 / 8;
+
+}  // namespace
 
 void Transfers::start(const std::shared_ptr<Operation>& operation, const Plan& plan) {
   const Order order{~plan.priority, plan.sequence, plan.id};
   const bool loads_all_links = operation->signature.kind == Kind::kAllReduce &&
                                operation->group->size() == post_.topology.ranks() &&
-                               plan.absent.empty();
+                               plan.absent.empty() && operation->recipe.service == Service::kNone;
   Transfer& transfer =
       transfers_
           .emplace(order, Transfer{order, TensorLease(post_.ledger, operation),
@@ -22,6 +32,7 @@ void Transfers::start(const std::shared_ptr<Operation>& operation, const Plan& p
 // An input that is still being written must be neither read nor overwritten.
 bool Transfers::is_supplied(const Transfer& transfer) {
   const Operation& operation = transfer.tensors.operation();
+  if (operation.supplied == operation.bytes) return true;
   const Leg& leg = transfer.itinerary.front();
   if (leg.input != Leg::kNowhere) return leg.input + leg.size <= operation.supplied;
   return operation.output != operation.input ||
@@ -54,8 +65,23 @@ void Transfers::pump() {
 }
 
 void Transfers::send_next(Transfer& transfer, double time) {
-  const Leg leg = transfer.itinerary.front();
+  Leg leg = transfer.itinerary.front();
   transfer.itinerary.pop();
+  const Operation& operation = transfer.tensors.operation();
+  if (Route::of(leg.header).form == Form::kParcel) {
+    const Span span{leg.input, leg.size};
+    Recipe recipe = recipe_for(operation, span);
+    recipe.occasion = leg.header.id;
+    post_.send(leg.relay, leg.header, recipe,
+               parcel_for(operation, recipe, span, transfer.tensors.input(), post_.pool));
+  } else {
+    Buffer piece = piece_for(transfer, leg);
+    if (transfer.density < 1) {
+      const double density = std::max({transfer.density, density_of(piece), kLeastDensity});
+      leg.cost = static_cast<size_t>(std::ceil(static_cast<double>(leg.cost) * density));
+    }
+    post_.mesh.send(leg.relay, leg.header, std::move(piece));
+  }
   flights_.emplace(ChunkKey{leg.header.id, leg.header.chunk},
                    Flight{&transfer, leg, transfer.sent++, time});
   ++transfer.in_flight;
@@ -63,7 +89,6 @@ void Transfers::send_next(Transfer& transfer, double time) {
   if (transfer.charged == 0) charged_transfers_.emplace(transfer.order, &transfer);
   transfer.charged += leg.cost;
   charged_ += leg.cost;
-  post_.mesh.send(leg.relay, leg.header, piece_for(transfer, leg));
 }
 
 Buffer Transfers::piece_for(const Transfer& transfer, const Leg& leg) {
@@ -72,7 +97,7 @@ Buffer Transfers::piece_for(const Transfer& transfer, const Leg& leg) {
   if (leg.header.op == Op::kCopy && leg.output != Leg::kNowhere) {
     operation.write_output(leg.output, leg.size, operation.input + leg.input);
   }
-  if (operation.prescale == 1) return transfer.tensors.input().slice(leg.input, leg.size);
+  if (operation.sends_as_it_is()) return transfer.tensors.input().slice(leg.input, leg.size);
   Buffer scaled = post_.pool.take(leg.size);
   operation.read_input(leg.input, leg.size, scaled.data());
   return scaled;
@@ -83,7 +108,10 @@ Buffer Transfers::output_for(const Header& header) const {
   if (found == flights_.end()) return {};
   const Leg& leg = found->second.leg;
   const TensorLease& tensors = found->second.transfer->tensors;
-  if (!Route::of(leg.header).wants_result || tensors.operation().postscale != 1) return {};
+  const Route route = Route::of(leg.header);
+  if (!route.wants_result || route.form == Form::kParcel ||
+      !tensors.operation().receives_as_it_is())
+    return {};
   return tensors.output().slice(leg.output, leg.size);
 }
 
@@ -93,16 +121,19 @@ void Transfers::on_result(const Header& header, const Buffer& payload) {
   const Flight& flight = entry.mapped();
   const Leg& leg = flight.leg;
   Operation& operation = flight.transfer->tensors.operation();
-  if (Route::of(leg.header).wants_result) {
+  if (Route::of(leg.header).form == Form::kParcel) {
+    take_parcel(operation, {leg.output, leg.size}, payload, post_.services);
+  } else if (Route::of(leg.header).wants_result) {
     if (payload.size() != leg.size) throw Garbled();
     operation.write_output(leg.output, leg.size, payload.data());
   }
   if (leg.output != Leg::kNowhere) post_.ledger.fill(operation, leg.output, leg.size);
-  settle(header, flight);
+  settle(flight);
+  measure(header, flight, payload.size());
   retire_if_done(*flight.transfer);
 }
 
-void Transfers::settle(const Header& header, const Flight& flight) {
+void Transfers::settle(const Flight& flight) {
   Transfer& transfer = *flight.transfer;
   const Leg& leg = flight.leg;
   --transfer.in_flight;
@@ -112,16 +143,30 @@ void Transfers::settle(const Header& header, const Flight& flight) {
     if (transfer.charged == 0) charged_transfers_.erase(transfer.order);
   }
   if (!unsent_.empty()) write_off_behind(flight);
+}
 
-  // A chunk that stayed on this host says nothing about its link.
-  if (Route::of(leg.header).hosts == 1) return;
+void Transfers::measure(const Header& header, const Flight& flight, size_t received) {
+  Transfer& transfer = *flight.transfer;
+  const Leg& leg = flight.leg;
+  const Route route = Route::of(leg.header);
+  if (route.hosts == 1) return;  // It says nothing about this host's link.
   const double time = now();
-  const Delivery delivery{leg.cost,
-                          leg.site,
-                          time - flight.sent_at,
-                          time - std::exchange(clock_, time),
-                          window_full_,
-                          static_cast<double>(header.extra) / 1e9};
+  Delivery delivery{leg.cost,
+                    leg.site,
+                    time - flight.sent_at,
+                    time - std::exchange(clock_, time),
+                    window_full_,
+                    static_cast<double>(header.extra) / 1e9};
+  if (route.form == Form::kParcel) {
+    if (transfer.tensors.operation().recipe.service == Service::kCompress) return;
+    delivery.bytes = received;
+  } else if (header.detail != kDense || transfer.density < 1) {
+    const double density = header.detail / double{kDense};
+    transfer.density = std::max(density, (3 * transfer.density + density) / 4);
+    transfer.loads_all_links = false;
+    if (density < kLeastDensity) return;
+    delivery.bytes = static_cast<size_t>(static_cast<double>(leg.size) * density);
+  }
   pacer_.record(delivery, post_.mesh.round_trip());
   if (transfer.loads_all_links) balancer_.record(delivery, time);
 }

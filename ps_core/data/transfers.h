@@ -40,6 +40,7 @@ class Transfers {
     size_t charged = 0;       // Bytes that count against the window,
     size_t charged_from = 0;  // which are those of the chunks sent after so many.
     double last_sent = 0;
+    double density = 1;  // The share of its latest chunks' bytes that crossed the link.
   };
 
   struct Flight {
@@ -52,7 +53,8 @@ class Transfers {
   static bool is_supplied(const Transfer& transfer);
   void send_next(Transfer& transfer, double time);
   Buffer piece_for(const Transfer& transfer, const Leg& leg);
-  void settle(const Header& header, const Flight& flight);
+  void settle(const Flight& flight);
+  void measure(const Header& header, const Flight& flight, size_t received);
   void write_off_behind(const Flight& flight);
   void retire_if_done(Transfer& transfer);
 

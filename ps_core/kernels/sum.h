@@ -14,6 +14,9 @@ namespace bps {
 
 enum class Fold : uint8_t { kAdd, kMin, kMax, kMultiply };
 
+// Of one input, between fp32 and the 16-bit type that the sum names.
+enum class Recast : uint8_t { kNone, kWiden, kNarrow };
+
 struct Sum {
   DType dtype;
   const std::byte* const* inputs;  // No alignment is needed.
@@ -24,6 +27,7 @@ struct Sum {
   uint32_t divisor = 1;            // Only for floating-point types.
   Fold fold = Fold::kAdd;
   double factor = 1;  // Of the total, after the division. Only for floating-point types.
+  Recast recast = Recast::kNone;
 };
 
 struct SumKernel {
@@ -36,6 +40,9 @@ const std::vector<SumKernel>& sum_kernels();
 
 // `output` may be `input`. Integers are multiplied in fp64, rounded towards zero and clamped.
 void scale(DType dtype, const std::byte* input, std::byte* output, size_t bytes, double factor);
+
+// Between floating-point types, by way of fp32. The two must not overlap.
+void convert(DType from, const std::byte* input, DType to, std::byte* output, size_t elements);
 
 void sum_portable(const Sum& sum);
 void sum_avx2(const Sum& sum);

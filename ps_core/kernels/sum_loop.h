@@ -161,8 +161,34 @@ void sum_type(const Sum& sum) {
   }
 }
 
+template <typename Format>
+__attribute__((always_inline)) inline void recast_some(const Sum& sum, size_t at, size_t count) {
+  typename Format::Stored narrow{};
+  typename Format::Total wide{};
+  if (sum.recast == Recast::kWiden) {
+    __builtin_memcpy(&narrow, sum.inputs[0] + 2 * at, 2 * count);
+    wide = Format::widen(narrow);
+    __builtin_memcpy(sum.output + 4 * at, &wide, 4 * count);
+  } else {
+    __builtin_memcpy(&wide, sum.inputs[0] + 4 * at, 4 * count);
+    narrow = Format::finish(wide, sum);
+    __builtin_memcpy(sum.output + 2 * at, &narrow, 2 * count);
+  }
+}
+
+template <typename Format>
+void recast(const Sum sum) {
+  constexpr size_t kEach = sizeof(typename Format::Stored) / 2;
+  size_t at = 0;
+  for (; at + kEach <= sum.elements; at += kEach) recast_some<Format>(sum, at, kEach);
+  if (at < sum.elements) recast_some<Format>(sum, at, sum.elements - at);
+}
+
 template <typename Isa>
 void sum_with(const Sum& sum) {
+  if (sum.recast != Recast::kNone) {
+    return sum.dtype == DType::kFloat16 ? recast<Halves<Isa>>(sum) : recast<BrainFloats<Isa>>(sum);
+  }
   switch (sum.fold) {
     case Fold::kAdd:
       return sum_type<Isa, Fold::kAdd>(sum);
