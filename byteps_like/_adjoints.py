@@ -28,7 +28,8 @@ class Adjoint(abc.ABC, Generic[T]):
         """`received` has, for each tensor of the call, the rows that came from each rank."""
         self.name = name and f"{name}.grad"
         self.is_linear = call.op in (Op.SUM, Op.AVERAGE)
-        self._call, self._received = call, received
+        self._call = call._replace(codec=None)  # Gradients pass straight through a compressor.
+        self._received = received
 
     @abc.abstractmethod
     def exchange(self, call: Call, parts: Sequence[T]) -> list[T]:

@@ -10,39 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._calls import Compressor
+from ._calls import AnyCompressor, with_compression
+from ._codecs import BFLOAT16
 from ._collectives import Collectives
 from ._errors import UsageError
-from ._operations import Exchange
+from ._operations import Call, Exchange, Kind, start_named
 from ._roles import core
 
 # DLPack's codes, by NumPy's kinds.
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
-_BFLOAT = 4
 _WRITABLE = 0x200
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-
-
-class _Cast:
-    def __init__(self, dtype: type[np.floating[Any]] | None) -> None:
-        self._dtype = dtype
-
-    def compress(self, tensor: Any) -> tuple[Any, Any]:
-        if self._dtype is None or np.dtype(tensor.dtype).kind != "f":
-            return tensor, None
-        return tensor.astype(self._dtype, copy=False), tensor.dtype
-
-    def decompress(self, tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else tensor.astype(ctx, copy=False)
-
-
-class Compression:
-    """What an array becomes on the wire. `fp16` rounds floating-point types to float16."""
-
-    none: Compressor[Any] = _Cast(None)
-    fp16: Compressor[Any] = _Cast(np.float16)
 
 
 def array_at(address: int | None, shape: Sequence[int], dtype: Any) -> NDArray[Any]:
@@ -57,7 +37,7 @@ def _type_code(array: NDArray[Any], name: str) -> int:
     code = _TYPE_CODES.get(array.dtype.kind)
     if code is None and array.dtype.name != "bfloat16":
         raise UsageError(f'"{name}" has type {array.dtype}, which is not a type of numbers.')
-    return _BFLOAT if code is None else code
+    return BFLOAT16 if code is None else code
 
 
 def _plain(array: NDArray[Any]) -> NDArray[Any]:
@@ -68,7 +48,7 @@ def _plain(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _buffer(array: NDArray[Any], code: int) -> NDArray[Any]:
-    return array.view(np.uint16) if code == _BFLOAT else array
+    return array.view(np.uint16) if code == BFLOAT16 else array
 
 
 class _Arrays(Collectives[Any]):
@@ -111,6 +91,29 @@ class _Arrays(Collectives[Any]):
             return np.ndarray((sum(done.received), *source.shape[1:]), source.dtype, memory)
 
         return Exchange(_buffer(source, code), None, result, code)
+
+    def rows(self, ids: Any, values: Any, name: str) -> Exchange:
+        """Its result is the merged rows' ids and values."""
+        ids, source = np.asarray(ids), _plain(np.asarray(values))
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise UsageError(f'The row ids of "{name}" must be a list of whole numbers.')
+        code = _type_code(source, name)
+
+        def result(done: core.Pending) -> tuple[NDArray[Any], NDArray[Any]]:
+            memory: Any = done.take_rows()
+            merged = np.ndarray(len(memoryview(memory[0])) // 8, np.int64, memory[0])
+            return merged, np.ndarray((len(merged), *source.shape[1:]), source.dtype, memory[1])
+
+        return Exchange(_buffer(source, code), np.ascontiguousarray(ids, np.int64), result, code)
+
+    def merge_rows(
+        self, call: Call, name: str | None, ids: Any, values: Any, compression: AnyCompressor
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        call, outer = with_compression(call._replace(kind=Kind.ROWS), compression)
+        packed, context = outer.compress(np.asarray(values))
+        operation, _ = start_named(call, name, lambda name: {name: self.rows(ids, packed, name)})
+        merged, rows = operation.wait()[0]
+        return merged, outer.decompress(rows, context)
 
 
 arrays = _Arrays()

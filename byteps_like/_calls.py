@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
+from ._codecs import Codec
 from ._errors import UsageError
 from ._operations import Call, Kind, Op, whole_number
 from ._process_sets import ProcessSet, circle_of, global_process_set
@@ -26,8 +27,36 @@ class Compressor(Protocol[T]):
     def decompress(self, tensor: T, ctx: Any, /) -> T: ...
 
 
+class _Unchanged:
+    def compress(self, tensor: Any, /) -> tuple[Any, Any]:
+        return tensor, None
+
+    def decompress(self, tensor: Any, ctx: Any, /) -> Any:
+        return tensor
+
+
+UNCHANGED: Compressor[Any] = _Unchanged()
+AnyCompressor = Compressor[Any] | Codec
+
+
+def with_compression(call: Call, compression: AnyCompressor) -> tuple[Call, Compressor[Any]]:
+    """Divides the work between the core and a compressor in Python. Rows are at most cast."""
+    check_compressor(compression)
+    if not isinstance(compression, Codec):
+        return call, compression
+    if call.kind != _ALLREDUCE and hasattr(compression, "compress"):
+        return call, cast(Compressor[Any], compression)
+    return call if call.kind == Kind.ROWS else call._replace(codec=compression), UNCHANGED
+
+
+def is_lossy(compression: AnyCompressor) -> bool:
+    """Whether it does more than round to 16 bits."""
+    return isinstance(compression, Codec) and compression._options is not None
+
+
 def check_compressor(compression: object) -> None:
-    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+    is_own = hasattr(compression, "compress") and hasattr(compression, "decompress")
+    if not is_own and not isinstance(compression, Codec):
         raise UsageError(
             f"compression must be a compressor, such as Compression.fp16, not {compression!r}."
         )
@@ -84,5 +113,6 @@ def gradient_call(op: str, predivide: float, ranks: ProcessSet) -> Call:
     return sum_call(None, op, 1 / predivide, predivide, ranks)
 
 
-def trains_alone(ranks: ProcessSet) -> bool:
-    return ranks.size() == 1 or not ranks.included()
+def trains_alone(ranks: ProcessSet, compression: AnyCompressor = UNCHANGED) -> bool:
+    """One rank compresses too, so that what that costs in accuracy can be tried on one."""
+    return not ranks.included() or (ranks.size() == 1 and not is_lossy(compression))

@@ -9,13 +9,13 @@ from typing import Any, Generic, TypeVar
 
 from ._calls import (
     RESHAPING,
+    AnyCompressor,
     Average,
-    Compressor,
     alltoall_call,
-    check_compressor,
     push_pull_call,
     scatter_call,
     sum_call,
+    with_compression,
 )
 from ._errors import UsageAssertionError, UsageError
 from ._names import by_name
@@ -97,15 +97,15 @@ class Collectives(abc.ABC, Generic[T]):
         return self.begin(call, name, tensors, True)[0].wait()
 
     def _compressed(
-        self, call: Call, name: str | None, tensors: list[T], compression: Compressor[T] | None
+        self, call: Call, name: str | None, tensors: list[T], compression: AnyCompressor | None
     ) -> list[T]:
         if compression is None:
             return self.run(call, name, tensors)[0]
-        check_compressor(compression)
-        packed = [compression.compress(self.accept(one, name or "tensor")) for one in tensors]
+        call, outer = with_compression(call, compression)
+        packed = [outer.compress(self.accept(one, name or "tensor")) for one in tensors]
         results, _ = self.run(call, name, type(tensors)(map(_only, packed)))
         pairs = zip(results, packed, strict=True)
-        return [compression.decompress(result, context) for result, (_, context) in pairs]
+        return [outer.decompress(result, context) for result, (_, context) in pairs]
 
     def push_pull(
         self,
@@ -114,7 +114,7 @@ class Collectives(abc.ABC, Generic[T]):
         name: str | None = None,
         version: int = 0,
         priority: int = 0,
-        compression: Compressor[T] | None = None,
+        compression: AnyCompressor | None = None,
     ) -> T:
         """Return the average or the sum over all ranks of their `tensor` of this name."""
         if name is None:
@@ -159,7 +159,7 @@ class Collectives(abc.ABC, Generic[T]):
         tensor: T,
         average: bool | None = None,
         name: str | None = None,
-        compression: Compressor[T] | None = None,
+        compression: AnyCompressor | None = None,
         op: str | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
@@ -223,7 +223,7 @@ class Collectives(abc.ABC, Generic[T]):
         self,
         tensor: T,
         name: str | None = None,
-        compression: Compressor[T] | None = None,
+        compression: AnyCompressor | None = None,
         op: str = Average,
         process_set: ProcessSet = everybody,
         prescale_factor: float = 1.0,
@@ -250,7 +250,7 @@ class Collectives(abc.ABC, Generic[T]):
         tensors: Iterable[T],
         average: bool | None = None,
         name: str | None = None,
-        compression: Compressor[T] | None = None,
+        compression: AnyCompressor | None = None,
         op: str | None = None,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
@@ -313,7 +313,7 @@ class Collectives(abc.ABC, Generic[T]):
         self,
         tensors: Iterable[T],
         name: str | None = None,
-        compression: Compressor[T] | None = None,
+        compression: AnyCompressor | None = None,
         op: str = Average,
         process_set: ProcessSet = everybody,
         prescale_factor: float = 1.0,

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 class Kind(enum.Enum):
     ALLREDUCE = 0
     REDUCESCATTER = 1
-    BROADCAST = 2
-    ALLGATHER = 3
-    ALLTOALL = 4
-    JOIN = 5
-    PUT = 6
-    GET = 7
+    ROWS = 2
+    BROADCAST = 3
+    ALLGATHER = 4
+    ALLTOALL = 5
+    JOIN = 6
+    PUT = 7
+    GET = 8
 
 class Op(enum.Enum):
     SUM = 0
@@ -22,6 +23,47 @@ class Level(enum.Enum):
     INFO = 0
     WARNING = 1
     SILENT = 2
+
+class Method(enum.Enum):
+    NONE = 0
+    ONEBIT = 1
+    TOPK = 2
+    RANDOMK = 3
+    DITHERING = 4
+
+class Access(enum.Enum):
+    READ = 3
+    WRITE = 4
+    SEED = 5
+    ADD = 6
+    DROP = 7
+
+class Field(enum.Enum):
+    WEIGHTS = 0
+    ERROR = 1
+    MOMENTUM = 2
+    PROGRESS = 3
+
+class Coding:
+    def __init__(
+        self,
+        method: Method,
+        k: float,
+        scaling: bool,
+        natural: bool,
+        l2: bool,
+        seed: int,
+        feedback: bool,
+        momentum: float,
+        threshold: float,
+        partition_bytes: int,
+        least_bytes: int,
+        serial: int,
+        /,
+    ) -> None: ...
+    @property
+    def problem(self) -> str:
+        """Empty if it makes sense."""
 
 class Terms:
     def __init__(self, workers: int, servers: int, van: str, shared_memory: bool, /) -> None: ...
@@ -85,6 +127,13 @@ class Pending:
     def take_memory(self) -> ResultMemory | None:
         """The result, unless it fitted the output that was given."""
 
+    def take_rows(self) -> tuple[ResultMemory, ResultMemory]:
+        """The ids of the merged rows in rising order, and their values."""
+
+    @property
+    def elements(self) -> tuple[int, int] | None:
+        """Of the tensor and of each partition, if it is compressed."""
+
     @property
     def result_bytes(self) -> int: ...
     @property
@@ -132,14 +181,30 @@ class Node:
         prescale: float,
         postscale: float,
         splits: Sequence[int],
+        table_rows: int,
+        losses: tuple[Coding | None, int, float] | None,
         operands: Sequence[tuple[str, object, object | None, int, int]],
         /,
     ) -> list[Pending]:
         """All or none. An operand is a name, input, output, type code and size of a piece.
 
         Tensors are DLPack capsules, or buffers with DLPack's type code. Pieces of 0 bytes mean
-        that the input is all there.
+        that the input is all there. For rows, the output's place holds their ids. The losses are a
+        compressor, the type code of the 16-bit floats on the wire or 0, and the learning rate.
         """
+
+    def access(
+        self,
+        group: Group,
+        how: Access,
+        field: Field,
+        on_host: bool,
+        serial: int,
+        partition_bytes: int,
+        operands: Sequence[tuple[str, object, None, int, int]],
+        /,
+    ) -> list[Pending]:
+        """To what a host or the servers keep under these names. It waits for no other rank."""
 
     def next_notices(self) -> list[tuple[int, int]] | None:
         """Wait for tickets, each with a piece that is final or -1 for the end. None: job over."""

@@ -28,7 +28,7 @@ _watcher: threading.Thread | None = None
 
 class Deferred:
     def __init__(self, call: Call, name: str | None) -> None:
-        self.name = reserve_name(call.process_set) if name is None else name
+        self.name = reserve_name(call) if name is None else name
         self.outcome: Future[tuple[Any, list[int]]] = Future()  # The result, and its rows' sources.
         self._call, self._key = call, (circle_of(call.process_set), self.name)
         self._prepare: Callable[[str], Exchange] | None = None  # From its release to its start.

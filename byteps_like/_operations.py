@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from . import _basics, _notices
+from ._codecs import Codec
 from ._errors import Error, UsageError
 from ._process_sets import ProcessSet, circle_of, global_process_set
 from ._roles import core
@@ -28,7 +29,10 @@ class Call(NamedTuple):
     priority: int = 0
     prescale: float = 1.0
     postscale: float = 1.0
-    splits: Sequence[int] = ()
+    splits: Any = ()  # Whole numbers. In a graph, a tensor of them.
+    table_rows: int = 0
+    codec: Codec | None = None
+    learning_rate: float = 0.0  # For error feedback, if it is known.
 
 
 class Staging(Protocol):
@@ -46,7 +50,7 @@ class Exchange(NamedTuple):
     """A tensor as the core takes it."""
 
     input: object
-    output: object | None = None  # None means in place, or new memory if the shape changes.
+    output: object | None = None  # None means in place, or new memory. Of rows: their ids.
     result: Callable[[core.Pending], Any] = lambda _: None  # Called once, after a success.
     type_code: int = 0
     staging: Staging | None = None
@@ -157,20 +161,35 @@ def declare(name: str) -> None:
 def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
     """Submit all, or none if one is refused."""
     global _started
-    kind, process_set, op, root_rank, priority, prescale, postscale, splits = call
+    kind, process_set, op, root_rank, priority, prescale, postscale, splits, rows, codec, rate = (
+        call
+    )
     operands, is_staged = [], False
     for name, (source, output, _, type_code, staging) in exchanges.items():
         operands.append((name, source, output, type_code, staging.piece_bytes if staging else 0))
         is_staged |= staging is not None
     node, group = _basics.node(), circle_of(process_set).group
+    losses = None if codec is None else codec._losses(rate)
     try:
         pendings = node.submit(
-            group, kind, op, root_rank, priority, prescale, postscale, splits, operands
+            group,
+            kind,
+            op,
+            root_rank,
+            priority,
+            prescale,
+            postscale,
+            splits,
+            rows,
+            losses,
+            operands,
         )
     except TypeError:
         _explain(call, exchanges)
         raise
     _started += 1
+    if codec is not None and codec._serial:
+        codec._note(process_set, exchanges, pendings)
     operation = Operation(pendings, list(exchanges.values()))
     if is_staged:
         operation.stage(root_rank == _basics.rank() if kind == Kind.BROADCAST else None)
@@ -187,6 +206,7 @@ def _explain(call: Call, names: Iterable[str]) -> None:
 def check_numbers(call: Call) -> None:
     whole_number(call.root_rank, "root_rank", 32)
     whole_number(call.priority, "priority", 64)
+    whole_number(call.table_rows, "The number of the table's rows", 64)
     for factor in (call.prescale, call.postscale):
         if not hasattr(factor, "__float__"):
             raise UsageError(f"A scale factor must be a number, not {factor!r}.")
@@ -204,6 +224,7 @@ def start_named(
     if name is not None:
         declare(name)
         return start(call, prepare(name)), name
+    check_needs_no_name(call)
     circle = circle_of(call.process_set)
     with _naming:
         name = circle.next_name
@@ -212,9 +233,15 @@ def start_named(
     return operation, name
 
 
-def reserve_name(process_set: ProcessSet) -> str:
+def check_needs_no_name(call: Call) -> None:
+    if call.codec is not None and call.codec._serial:
+        raise UsageError("This compressor keeps state for each tensor, so the call needs name=...")
+
+
+def reserve_name(call: Call) -> str:
     """The place in that order, for a call that starts later."""
-    circle = circle_of(process_set)
+    check_needs_no_name(call)
+    circle = circle_of(call.process_set)
     with _naming:
         name = circle.next_name
         circle.unnamed += 1

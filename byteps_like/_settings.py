@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
 from ._errors import ConfigError
@@ -123,6 +124,13 @@ class Settings:
     server_threads: int | None = _variable("BYTEPS_SERVER_ENGINE_THREAD", whole_number(1, 64))
     log_level: str = _variable("BYTEPS_LOG_LEVEL", _log_level, "WARNING")
 
+    partition_bytes: int = _variable("BYTEPS_PARTITION_BYTES", whole_number(64, 1 << 40), 4096000)
+    min_compress_bytes: int = _variable(
+        "BYTEPS_MIN_COMPRESS_BYTES", whole_number(0, 1 << 40), 65536
+    )
+    is_async: bool = _variable("BYTEPS_ENABLE_ASYNC", switch, False)
+    staleness: int | None = _variable("BYTEPS_ASYNC_STALENESS", whole_number(0, 1 << 30))
+
     # From a launcher to its ranks.
     launch: str = _variable("_BYTEPS_LAUNCH", str, "")
     launcher_pipe: str = _variable("_BYTEPS_LAUNCHER_PIPE", str, "")
@@ -154,20 +162,22 @@ RANK_OF_PARENT = "_BYTEPS_RANK_OF_PARENT"
 
 # Ignoring these would give the user something other than what they asked for.
 UNSUPPORTED = {
-    "BYTEPS_ENABLE_ASYNC": "asynchronous training",
     "BYTEPS_JOB_TOKEN": "authentication",
     "DMLC_ENABLE_UCX": "UCX van",
 }
 
 
+def _read_field(environ: Mapping[str, str], entry: Field[Any]) -> Any:
+    return read_variable(environ, entry.metadata["name"], entry.metadata["parse"], entry.default)
+
+
+def setting(name: str) -> Any:
+    """One of the settings, for what may be made before init()."""
+    return _read_field(os.environ, Settings.__dataclass_fields__[name])
+
+
 def read_settings(environ: Mapping[str, str]) -> Settings:
-    values: dict[str, Any] = {
-        entry.name: read_variable(
-            environ, entry.metadata["name"], entry.metadata["parse"], entry.default
-        )
-        for entry in fields(Settings)
-    }
-    settings = Settings(**values)
+    settings = Settings(**{entry.name: _read_field(environ, entry) for entry in fields(Settings)})
     given = {name for name, value in environ.items() if value.strip()}
     _check_complete(settings, given)
     _check_consistent(settings)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from ._arrays import Compression
+from typing import Any
+
+from numpy.typing import NDArray
+
 from ._arrays import arrays as _arrays
+from ._async import AsyncWeights, finish_async
 from ._basics import (
     cross_rank,
     cross_size,
@@ -14,7 +18,8 @@ from ._basics import (
     shutdown,
     size,
 )
-from ._calls import Adasum, Average, Max, Min, Product, Sum
+from ._calls import Adasum, AnyCompressor, Average, Max, Min, Product, Sum, sum_call
+from ._compression import Compression
 from ._meetings import barrier, join
 from ._objects import allgather_object, broadcast_object
 from ._operations import declare, poll, synchronize
@@ -22,6 +27,7 @@ from ._process_sets import ProcessSet, add_process_set, global_process_set, init
 
 __all__ = [
     "Adasum",
+    "AsyncWeights",
     "Average",
     "Compression",
     "Max",
@@ -50,6 +56,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "declare",
+    "finish_async",
     "global_process_set",
     "grouped_allgather",
     "grouped_allgather_async",
@@ -69,6 +76,7 @@ __all__ = [
     "push_pull_async",
     "push_pull_async_inplace",
     "push_pull_inplace",
+    "push_pull_rows",
     "rank",
     "reducescatter",
     "reducescatter_async",
@@ -106,3 +114,20 @@ reducescatter = _arrays.reducescatter
 reducescatter_async = _arrays.reducescatter_async
 byteps_push_pull = push_pull_async_inplace
 broadcast_parameters = _arrays.broadcast_parameters
+
+
+def push_pull_rows(
+    ids: Any,
+    values: Any,
+    table_rows: int,
+    average: bool = True,
+    name: str | None = None,
+    compression: AnyCompressor = Compression.none,
+    process_set: ProcessSet = global_process_set,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Average or sum tables of which each rank has some rows. Ids may repeat.
+
+    Return the ids that any rank has, in rising order, and their rows.
+    """
+    call = sum_call(average, None, 1.0, 1.0, process_set)._replace(table_rows=table_rows)
+    return _arrays.merge_rows(call, name, ids, values, compression)

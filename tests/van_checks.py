@@ -45,8 +45,22 @@ def train():
     return hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()
 
 
+def train_and_send_less():
+    """Zeros left out, rows, a payload in fragments, and asynchronous weights."""
+    random = np.random.default_rng(bps.rank())
+    patchy = np.repeat(random.random(400, np.float32) * (random.random(400) < 0.1), 500)
+    results = [bps.push_pull(patchy, name="patchy")]
+    results += bps.push_pull_rows(random.integers(5000, size=900), random.random((900, 8)), 5000)
+    dense = random.random(150_000, np.float32)
+    results.append(bps.push_pull(dense, name="topk", compression=bps.Compression.topk(0.5)))
+    results.append(np.zeros(50_000))
+    bps.AsyncWeights({"shared": results[-1]}).add({"shared": np.arange(50_000)})
+    bps.finish_async()
+    return train(), hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
+
+
 def trained_bits(ranks, servers, **variables):
-    return jobs.run(train, ranks=ranks, servers=servers, **variables)
+    return jobs.run(train_and_send_less, ranks=ranks, servers=servers, **variables)
 
 
 def fork_while_summing():

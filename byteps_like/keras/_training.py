@@ -35,6 +35,7 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
+    merge_rows: bool | None = None,
 ) -> Any:
     """As that of byteps_like.tensorflow. `optimizer` may also be a name, such as "adam"."""
     return plugin.DistributedOptimizer(
@@ -47,6 +48,7 @@ def DistributedOptimizer(
         gradient_predivide_factor=gradient_predivide_factor,
         average_aggregated_gradients=average_aggregated_gradients,
         process_set=process_set,
+        merge_rows=merge_rows,
     )
 
 

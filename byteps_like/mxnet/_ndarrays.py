@@ -7,9 +7,9 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from .._arrays import Compression, arrays
-from .._calls import Compressor, check_compressor
-from .._collectives import Several
+from .._arrays import arrays
+from .._calls import AnyCompressor, with_compression
+from .._compression import Compression
 from .._errors import UsageError
 from .._operations import Call, Kind, Op
 from . import _engine
@@ -28,22 +28,22 @@ def check(array: Any, name: str | None, takes_rows: bool = False) -> None:
 
 
 def overwrite(
-    call: Call, name: str | None, array: Any, compression: Compressor[Any] = Compression.none
+    call: Call, name: str | None, array: Any, compression: AnyCompressor = Compression.none
 ) -> Any:
     """Returns the array at once, unless it is sparse."""
     check(array, name, call.kind == Kind.ALLREDUCE and call.op in (Op.SUM, Op.AVERAGE))
-    check_compressor(compression)
     with mx.autograd.pause():
         if array.stype == "row_sparse":
             _sum_of_rows(call, name, array, compression).copyto(array)
             return array
-        packed, context = compression.compress(array)
+        call, outer = with_compression(call, compression)
+        packed, context = outer.compress(array)
         if packed.ctx.device_type not in IN_HOST_MEMORY:
             packed = packed.copyto(mx.cpu_pinned(packed.ctx.device_id))
         _engine.push(call, name, packed)
         if packed is not array:
             packed = packed if packed.ctx == array.ctx else packed.copyto(array.ctx)
-            compression.decompress(packed, context).copyto(array)
+            outer.decompress(packed, context).copyto(array)
     return array
 
 
@@ -71,21 +71,12 @@ def reshape(call: Call, name: str | None, array: Any) -> tuple[Any, list[int]]:
     return like(array, result), operation.pendings[0].received
 
 
-def _sum_of_rows(call: Call, name: str | None, array: Any, compression: Compressor[Any]) -> Any:
+def _sum_of_rows(call: Call, name: str | None, array: Any, compression: AnyCompressor) -> Any:
     """It has the rows that any rank has, so a lazy optimizer updates just what it would alone."""
     ids = array.indices.asnumpy()
     own = array.data.asnumpy() if len(ids) else np.empty((0, *array.shape[1:]), array.dtype)
-    packed, context = compression.compress(own)
-    # The last has no elements. It is there so that the ranks' shapes are compared.
-    parts = Several([ids, packed, np.empty((0, *array.shape))])
-    gather = Call(Kind.ALLGATHER, call.process_set, priority=call.priority)
-    (ids, values, _), _ = arrays.run(gather, name, parts)
+    call = call._replace(table_rows=array.shape[0])
+    ids, rows = arrays.merge_rows(call, name, ids, own, compression)
     if not len(ids):
         return array.zeros_like()
-    order = np.argsort(ids, kind="stable")
-    rows, firsts = np.unique(ids[order], return_index=True)
-    ranks = call.process_set.size() if call.op == Op.AVERAGE else 1
-    values = compression.decompress(values, context)[order]
-    wide = np.result_type(values, np.float32)
-    total = np.add.reduceat(values, firsts, dtype=wide) * (call.prescale * call.postscale / ranks)
-    return mx.nd.sparse.row_sparse_array((total, rows), array.shape, array.ctx, array.dtype)
+    return mx.nd.sparse.row_sparse_array((rows, ids), array.shape, array.ctx, array.dtype)

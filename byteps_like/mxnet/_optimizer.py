@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import mxnet as mx
 
-from .._calls import Average, gradient_call, trains_alone
+from .. import _async
+from .._calls import UNCHANGED, Average, gradient_call, trains_alone
 from .._errors import UsageError
 from .._operations import Call
 from .._process_sets import ProcessSet, global_process_set
+from ._async import Sharing
 from ._broadcast import names_by_index
 from ._ndarrays import overwrite
 
@@ -19,6 +22,7 @@ class Distributed(mx.optimizer.Optimizer):
     """Goes before the user's optimizer class in the bases of a new class."""
 
     _call: Call
+    _sharing: Sharing | None
     _names: dict[Any, str]
     _is_updating = False  # One of the two methods may call the other.
 
@@ -31,17 +35,22 @@ class Distributed(mx.optimizer.Optimizer):
     def _update_by(
         self, plain: Callable[..., None], index: Any, weight: Any, grad: Any, state: Any
     ) -> None:
-        was_updating = self._is_updating
-        if not was_updating and not trains_alone(self._call.process_set):
-            is_several = isinstance(index, tuple | list)
-            for key, gradient in zip(index, grad, strict=True) if is_several else [(index, grad)]:
-                call = self._call._replace(priority=-key if isinstance(key, int) else 0)
-                overwrite(call, f"Gradient.{self._name_of(key)}", gradient)
-        self._is_updating = True
-        try:
-            plain(index, weight, grad, state)
-        finally:
-            self._is_updating = was_updating
+        if self._is_updating or trains_alone(self._call.process_set):
+            return plain(index, weight, grad, state)
+        lists = (one if isinstance(index, tuple | list) else [one] for one in (index, weight, grad))
+        keys, weights, gradients = lists
+        names = [self._name_of(key) for key in keys]
+        with ExitStack() as stack:
+            if self._sharing is not None:
+                copies = {name: [one] for name, one in zip(names, weights, strict=True)}
+                stack.enter_context(self._sharing.step(copies, are_all=False))
+            else:
+                for key, name, gradient in zip(keys, names, gradients, strict=True):
+                    call = self._call._replace(priority=-key if isinstance(key, int) else 0)
+                    overwrite(call, f"Gradient.{name}", gradient)
+            self._is_updating = True
+            stack.callback(setattr, self, "_is_updating", False)
+            return plain(index, weight, grad, state)
 
     def _name_of(self, index: Any) -> str:
         if index not in self._names:
@@ -58,7 +67,7 @@ class Distributed(mx.optimizer.Optimizer):
 
 def make_plain(optimizer: Distributed) -> Any:
     optimizer.__class__ = type(optimizer).__bases__[1]
-    for name in ("_call", "_names", "_is_updating"):
+    for name in ("_call", "_sharing", "_names", "_is_updating"):
         optimizer.__dict__.pop(name, None)
     return optimizer
 
@@ -75,6 +84,7 @@ def DistributedOptimizer(
     if isinstance(optimizer, Distributed):
         raise UsageError("This optimizer is a DistributedOptimizer already.")
     optimizer._call = gradient_call(Average, gradient_predivide_factor, process_set)
+    optimizer._sharing = Sharing(process_set) if _async.applies(process_set, UNCHANGED) else None
     optimizer._names = {}
     optimizer.__class__ = type(type(optimizer).__name__, (Distributed, type(optimizer)), {})
     return optimizer

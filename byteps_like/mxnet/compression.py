@@ -1,5 +1,5 @@
-"""What an array becomes on the wire. MXNet's arrays are cast as NumPy's are."""
+"""What an array becomes on the wire. It is the same as for NumPy's."""
 
-from .._arrays import Compression
+from .._compression import Compression
 
 __all__ = ["Compression"]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._async import finish_async
 from .._basics import (
     cross_rank,
     cross_size,
@@ -21,7 +22,9 @@ from .._basics import (
     size,
 )
 from .._calls import (
+    UNCHANGED,
     Adasum,
+    AnyCompressor,
     Average,
     Max,
     Min,
@@ -32,8 +35,8 @@ from .._calls import (
     scatter_call,
     sum_call,
 )
+from .._codecs import Codec
 from .._collectives import Several
-from .._errors import UsageError
 from .._meetings import barrier, join
 from .._objects import allgather_object, broadcast_object
 from .._operations import Call, Kind, declare
@@ -44,6 +47,7 @@ from .._process_sets import (
     init,
     remove_process_set,
 )
+from ._compression_params import from_declaration
 from ._ndarrays import copy, like, overwrite, reshape
 
 __all__ = [
@@ -68,6 +72,7 @@ __all__ = [
     "byteps_push_pull",
     "cross_rank",
     "cross_size",
+    "finish_async",
     "global_process_set",
     "grouped_allreduce",
     "grouped_allreduce_",
@@ -83,12 +88,15 @@ __all__ = [
     "size",
 ]
 
+_compressors: dict[str | None, Codec] = {}
+
 
 def byteps_declare_tensor(name: str, **kwargs: Any) -> None:
-    """Check a tensor's name. Ranks match tensors by name alone, so none needs declaring."""
+    """Choose a compressor for `byteps_push_pull` of this name. Otherwise none needs declaring."""
     declare(name)
-    if options := sorted(key for key in kwargs if key.startswith("byteps_")):
-        raise UsageError(f"This version has no compressors, so it cannot honour {options[0]}.")
+    codec, known = from_declaration(kwargs), _compressors.get(name)
+    if codec is not None and (known is None or known._options != codec._options):
+        _compressors[name] = codec
 
 
 def byteps_push_pull(
@@ -97,9 +105,11 @@ def byteps_push_pull(
     priority: int = 0,
     name: str | None = None,
     is_average: bool = True,
+    compression: AnyCompressor | None = None,
 ) -> None:
     """Average or sum `tensor` in place. A higher `priority` goes first."""
-    overwrite(push_pull_call(is_average, priority), name, tensor)
+    compression = compression or _compressors.get(name, UNCHANGED)
+    overwrite(push_pull_call(is_average, priority), name, tensor, compression)
 
 
 def allreduce_(

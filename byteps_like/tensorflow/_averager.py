@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from .._calls import check_compressor, trains_alone
+from .._codecs import Codec
 from .._errors import MismatchError, UsageError
 from .._operations import Call, Kind, Op
 from ._exchange import Request, exchange
@@ -19,7 +20,7 @@ from .compression import Compressor
 
 _HINT = (
     'Here it is for "{}". A gradient that is None counts as shape (0,), and an IndexedSlices as '
-    "an allgather. In a graph, every rank needs the same form: use "
+    "rows or an allgather. In a graph, every rank needs the same form: use "
     "unconnected_gradients=tf.UnconnectedGradients.ZERO, or sparse_as_dense=True."
 )
 
@@ -55,6 +56,8 @@ class Averager:
     compression: Compressor
     sparse_as_dense: bool
     name: str | None
+    merges_rows: bool
+    learning_rate: Callable[[], Any] = float  # 0 if it is unknown.
     differentiable: bool = False
 
     def __post_init__(self) -> None:
@@ -63,7 +66,7 @@ class Averager:
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         if self.sparse_as_dense:
             gradients = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
-        if trains_alone(self.call.process_set):
+        if trains_alone(self.call.process_set, self.compression):
             return list(gradients)
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise UsageError(
@@ -87,20 +90,25 @@ class Averager:
 
     def _exchange(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """A None travels too, as an empty tensor, so that ranks that differ find out at once."""
-        terms = []
+        terms, prefix, common = [], f"{self.name or 'Gradient'}.", self.call
+        if isinstance(self.compression, Codec):
+            prefix += self.compression._prefix_for(frozenset(map(id, variables)))
+            common = common._replace(learning_rate=self.learning_rate())
         for index, name in enumerate(names_of(variables)):
-            call, variable = self.call._replace(priority=-index), variables[index]
+            call, variable = common._replace(priority=-index), variables[index]
             if getattr(variable, "overwrite_with_gradient", False):  # A float8 layer's range.
                 call = Call(Kind.ALLREDUCE, call.process_set, Op.MAX)
             value = tf.zeros([0]) if gradients[index] is None else gradients[index]
             terms.append(
                 Term(
                     call,
-                    f"{self.name or 'Gradient'}.{name}",
+                    prefix + name,
                     value,
                     _HINT.format(path_of(variable)),
                 )
             )
         # The backward pass yields the last layer's first.
-        results = combine(terms[::-1], self.compression, self.differentiable, cautious=True)[::-1]
+        results = combine(terms[::-1], self.compression, self.differentiable, self.merges_rows)[
+            ::-1
+        ]
         return [None if g is None else result for g, result in zip(gradients, results, strict=True)]

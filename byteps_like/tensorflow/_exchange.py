@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,13 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from .._adjoints import Adjoint
-from .._arrays import arrays
-from .._calls import RESHAPING
 from .._collectives import Several
 from .._errors import Error, MismatchError, UsageError
-from .._operations import Call, Exchange, Operation, check_numbers, declare, start_named
+from .._operations import Call, Exchange, Kind, Operation, check_numbers, declare, start_named
 from .._process_sets import circle_of
-from . import _graphs, _kernels, _speed
+from . import _graphs, _kernels
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,7 +35,7 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     tensor: tf.Tensor
-    received: Any  # The rows that came from each rank.
+    received: Any  # How many rows came from each rank, or the ids of merged rows.
 
 
 def accept(value: Any, name: str | None) -> tf.Tensor:
@@ -52,20 +49,19 @@ def accept(value: Any, name: str | None) -> tf.Tensor:
     return tensor
 
 
-def _stage(request: Request, name: str) -> dict[str, Exchange]:
-    tensor = request.tensor
+def _start(request: Request) -> Operation:
+    call, tensor = request.call, request.tensor
+    if tf.is_tensor(call.splits):
+        splits = np.ravel(call.splits)
+        call = call._replace(splits=splits if call.kind == Kind.ROWS else splits.tolist())
+    call = call._replace(table_rows=int(call.table_rows), learning_rate=float(call.learning_rate))
     # A view, if it is on the CPU. TensorFlow cannot give one of every type of scalar.
     values = np.asarray(tensor if tensor.shape.rank else tensor.numpy())
-    _speed.count(values.nbytes)
-    stage = arrays.reshaped if request.call.kind in RESHAPING else arrays.out_of_place
-    return {name: stage(values, name)}
 
+    def prepare(name: str) -> dict[str, Exchange]:
+        return {name: _kernels.stage(call, values, name, None)}
 
-def _start(request: Request) -> Operation:
-    call = request.call
-    if tf.is_tensor(call.splits):
-        call = call._replace(splits=np.ravel(call.splits).tolist())
-    return start_named(call, request.name, functools.partial(_stage, request))[0]
+    return start_named(_kernels.for_core(call), request.name, prepare)[0]
 
 
 def _eagerly(requests: Sequence[Request]) -> list[Reply]:
@@ -78,8 +74,8 @@ def _eagerly(requests: Sequence[Request]) -> list[Reply]:
         failures.append(error)
     for request, operation in zip(requests, operations, strict=False):
         try:
-            (result,) = operation.wait()
-            replies.append(Reply(tf.convert_to_tensor(result), operation.pendings[0].received))
+            result, received = _kernels.unpack(operation.wait()[0], operation.pendings[0].received)
+            replies.append(Reply(tf.convert_to_tensor(result), received))
         except MismatchError as error:
             failures.append(_kernels.with_hint(error, request.hint))
         except Error as error:
@@ -93,7 +89,7 @@ def exchange(requests: Sequence[Request], differentiable: bool = False) -> list[
     """They leave in this order, and none waits for another's result."""
     for call, name, *_ in requests:
         circle_of(call.process_set)
-        check_numbers(call)
+        check_numbers(call._replace(table_rows=0))
         if name is not None:
             declare(name)
     if tf.executing_eagerly():
@@ -129,7 +125,10 @@ class _Adjoint(Adjoint[tf.Tensor]):
 def _tie(request: Request, reply: Reply) -> Reply:
     if not request.tensor.dtype.is_floating:
         return reply
-    adjoint = _Adjoint(request.call, request.name, [reply.received])
+    call = request.call
+    # Every rank gets the same merged rows, so their gradient is that of a dense sum.
+    dense = call._replace(kind=Kind.ALLREDUCE, splits=(), table_rows=0)
+    adjoint = _Adjoint(dense if call.kind == Kind.ROWS else call, request.name, [reply.received])
 
     def tied(result: tf.Tensor, source: tf.Tensor) -> Any:
         shape = tf.shape(source)
@@ -137,6 +136,8 @@ def _tie(request: Request, reply: Reply) -> Reply:
 
         def backward(gradient: Any) -> Any:
             (carried,) = adjoint.carry([tf.convert_to_tensor(gradient)], inputs)
+            if call.kind == Kind.ROWS:
+                carried = tf.gather(carried, tf.searchsorted(reply.received, call.splits))
             return None, tf.reshape(carried, shape)
 
         return result, backward

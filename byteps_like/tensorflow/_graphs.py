@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from .._calls import RESHAPING
 from .._errors import UsageError
-from .._operations import Call, Kind
+from .._operations import Call, Kind, check_needs_no_name
 from . import _kernels
 
 # XLA quotes a node's name when it meets a function that was traced before, outside of it.
@@ -39,7 +39,7 @@ def unique(name: str, graph: tf.Graph) -> str:
 
 
 def _shape_of_result(call: Call, shape: tf.TensorShape) -> tf.TensorShape:
-    if call.kind not in RESHAPING or shape.rank is None:
+    if call.kind not in (*RESHAPING, Kind.ROWS) or shape.rank is None:
         return shape
     rows, ranks = None, call.process_set
     is_shared_equally = isinstance(call.splits, tuple) and shape.rank
@@ -49,7 +49,7 @@ def _shape_of_result(call: Call, shape: tf.TensorShape) -> tf.TensorShape:
     return tf.TensorShape([rows]).concatenate(shape[1:])
 
 
-def _check_place(graph: tf.Graph) -> None:
+def check_place(graph: tf.Graph) -> None:
     if tf.__internal__.get_enclosing_xla_context() is not None:
         raise UsageError(
             "XLA cannot compile an exchange between ranks. Set jit_compile=False in "
@@ -70,17 +70,28 @@ def _check_place(graph: tf.Graph) -> None:
         graph = graph.outer_graph if graph.building_function else None
 
 
+def _as(dtype: tf.DType, value: Any) -> tf.Tensor:
+    return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(value, dtype)
+
+
 def add(call: Call, name: str | None, tensor: tf.Tensor, hint: str) -> tuple[tf.Tensor, tf.Tensor]:
     """The result, and the rows that came from each rank."""
     graph = tf.compat.v1.get_default_graph()
-    _check_place(graph)
+    check_place(graph)
+    if name is None:
+        check_needs_no_name(call)
     if (unordered := _outermost_unordered(graph)) is not None:
         name = unique(name or "unnamed in a graph", unordered)
     description = np.frombuffer(_kernels.describe(call, name, hint), np.uint8)
     attributes = {"T": tf.compat.v1.AttrValue(type=tensor.dtype.base_dtype.as_datatype_enum)}
     with graph.colocate_with(None, ignore_existing=True), tf.device("/cpu:0"):
-        splits = call.splits if tf.is_tensor(call.splits) else np.array(call.splits, np.int64)
-        inputs = [tf.constant(description), tensor, tf.reshape(tf.cast(splits, tf.int64), [-1])]
+        inputs = [
+            tf.constant(description),
+            tensor,
+            tf.reshape(_as(tf.int64, call.splits), [-1]),
+            _as(tf.int64, call.table_rows),
+            _as(tf.float64, call.learning_rate),
+        ]
         start = graph.create_op(_kernels.START, inputs, name=_NOT_FOR_XLA, attrs=attributes)
         finish = graph.create_op(_kernels.FINISH, start.outputs[:1], attrs=attributes)
     if orderer := _orderer(graph):

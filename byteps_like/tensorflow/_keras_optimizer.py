@@ -11,9 +11,11 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from .._errors import UsageError
 from ._exchange import unconverted
-from ._passes import Passes, when
+from ._passes import Passes
 
 _PASSES = "_byteps_like_passes"
 _stepping = threading.local()  # Inside the outermost of the methods, the gradients are averaged.
@@ -23,6 +25,16 @@ def _innermost(optimizer: Any) -> Any:
     while hasattr(optimizer, "inner_optimizer"):
         optimizer = optimizer.inner_optimizer
     return optimizer
+
+
+def is_linear(optimizer: Any) -> bool:
+    """Whether merging the rows of an IndexedSlices leaves its step as it is.
+
+    Most of Keras's optimizers square or clip each row as it comes, though several have one id.
+    """
+    inner = _innermost(optimizer)
+    clips = any(getattr(inner, name, 0) for name in ("clipnorm", "clipvalue", "global_clipnorm"))
+    return type(inner) is tf.keras.optimizers.SGD and not clips
 
 
 def is_distributed(optimizer: Any) -> bool:
@@ -39,7 +51,7 @@ def _step(
     is_due, averages = passes.add(gradients, variables)
     active.add(passes)
     try:
-        outcome = when(is_due, lambda: plain(averages))
+        outcome = passes.step(is_due, variables, lambda: plain(averages))
     finally:
         active.remove(passes)
     return outcome if is_due is True else optimizer.iterations

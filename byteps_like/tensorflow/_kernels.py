@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from .._arrays import arrays
 from .._calls import RESHAPING
+from .._codecs import Codec
 from .._deferred import Deferred
 from .._errors import MismatchError
 from .._operations import Call, Exchange, Kind, Op
@@ -33,21 +35,24 @@ class _Started(NamedTuple):
 
 
 _started: dict[int, _Started] = {}
+_codecs: dict[int, Codec] = {}  # Those that graphs refer to.
 _tickets = itertools.count()
 
 
 def describe(call: Call, name: str | None, hint: str) -> bytes:
-    """All but the splits. A graph holds this as a constant, and so refers to no Python object."""
+    """What is no input of its own. A graph holds this as a constant."""
     ranks = None if call.process_set is global_process_set else call.process_set.ranks
     numbers = int(call.root_rank), int(call.priority), float(call.prescale), float(call.postscale)
-    return json.dumps([name, hint, call.kind.name, ranks, call.op.name, *numbers]).encode()
+    codec = call.codec and id(_codecs.setdefault(id(call.codec), call.codec))
+    return json.dumps([name, hint, codec, call.kind.name, ranks, call.op.name, *numbers]).encode()
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _parse(description: bytes) -> tuple[Call, str | None, str]:
-    name, hint, kind, ranks, op, *numbers = json.loads(description)
+    name, hint, codec, kind, ranks, op, *numbers = json.loads(description)
     process_set = global_process_set if ranks is None else in_this_order(ranks)
-    return Call(getattr(Kind, kind), process_set, getattr(Op, op), *numbers), name, hint
+    call = Call(getattr(Kind, kind), process_set, getattr(Op, op), *numbers)
+    return call._replace(codec=codec and _codecs[codec]), name, hint
 
 
 def with_hint(error: MismatchError, hint: str) -> MismatchError:
@@ -56,28 +61,43 @@ def with_hint(error: MismatchError, hint: str) -> MismatchError:
 
 def _start(run: Run) -> None:
     call, name, hint = _parse(run.read(0).tobytes())
-    if call.kind in RESHAPING:
-        call, room = call._replace(splits=run.read(2).tolist()), None
-        run.write(1, [])
+    room = None
+    if call.kind == Kind.ROWS:
+        call = call._replace(splits=run.read(2), table_rows=int(run.read(3)))
+    elif call.kind in RESHAPING:
+        call = call._replace(splits=run.read(2).tolist())
     else:
         room = run.room_like(1, 1)
+    if room is None:
+        run.write(1, [])
+    if call.codec is not None:
+        call = call._replace(learning_rate=float(run.read(4)))
     source, ticket = run.input(1), next(_tickets)
     run.write(0, ticket)
-    deferred = Deferred(call, name)
+    deferred = Deferred(for_core(call), name)
     _started[ticket] = _Started(deferred.outcome, source, room, hint)
-    deferred.release(_preparer(source, room))
+    output = None if room is None else room.view()
+    deferred.release(lambda name: stage(call, source.view(), name, output))
     run.end()
 
 
-def _preparer(source: Tensor, room: Tensor | None) -> Callable[[str], Exchange]:
-    def prepare(name: str) -> Exchange:
-        values = source.view()
-        _speed.count(values.nbytes)
-        if room is None:
-            return arrays.reshaped(values, name)
-        return arrays.into(values, room.view(), name)
+def for_core(call: Call) -> Call:
+    """This plugin keeps the ids of rows in the place of the splits."""
+    return call._replace(splits=()) if call.kind == Kind.ROWS else call
 
-    return prepare
+
+def stage(call: Call, values: NDArray[Any], name: str, room: NDArray[Any] | None) -> Exchange:
+    _speed.count(values.nbytes)
+    if call.kind == Kind.ROWS:
+        return arrays.rows(call.splits, values, name)
+    if call.kind in RESHAPING:
+        return arrays.reshaped(values, name)
+    return arrays.out_of_place(values, name) if room is None else arrays.into(values, room, name)
+
+
+def unpack(result: Any, received: list[int]) -> tuple[NDArray[Any], Any]:
+    """Merged rows come with their ids, and other results with how many rows each rank gave."""
+    return (result[1], result[0]) if isinstance(result, tuple) else (result, received)
 
 
 def _finish(run: Run) -> None:
@@ -87,7 +107,7 @@ def _finish(run: Run) -> None:
     def deliver() -> None:
         started = _started.pop(ticket)
         try:
-            result, received = started.outcome.result()
+            result, received = unpack(*started.outcome.result())
         except MismatchError as error:
             raise with_hint(error, started.hint) from None
         if started.room is None:
@@ -101,7 +121,7 @@ def _finish(run: Run) -> None:
 
 _c_api.register(
     START,
-    ["description: uint8", "tensor: T", "splits: int64"],
+    ["description: uint8", "tensor: T", "splits: int64", "table_rows: int64", "rate: float64"],
     ["ticket: int64", "room: T"],
     _start,
 )

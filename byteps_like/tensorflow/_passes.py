@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from .._calls import check_passes
 from .._errors import UsageError
+from ._async import Sharing
 from ._averager import Averager
 from ._variables import path_of
 
@@ -107,9 +108,11 @@ class _Cycle:
 
 
 class Passes:
-    def __init__(self, averager: Averager, passes: int, takes_mean: bool) -> None:
+    def __init__(
+        self, averager: Averager, passes: int, takes_mean: bool, sharing: Sharing | None
+    ) -> None:
         check_passes(passes)
-        self._average, self._passes = averager, passes
+        self._average, self._passes, self._sharing = averager, passes, sharing
         self._factor = 1 / passes if takes_mean else 1
         self._cycles: dict[tuple[int, ...], _Cycle] = {}
 
@@ -142,8 +145,13 @@ class Passes:
         run = count_pass if tf.executing_eagerly() else tf.function(count_pass, autograph=False)
         return run()
 
+    def step(self, is_due: Any, variables: Sequence[Any], plain: Callable[[], Any]) -> Any:
+        if self._sharing is not None:
+            plain = functools.partial(self._sharing.around, variables, plain)
+        return _when(is_due, plain)
 
-def when(is_due: Any, step: Callable[[], Any]) -> Any:
+
+def _when(is_due: Any, step: Callable[[], Any]) -> Any:
     """What `step` returns, if it is always due. Otherwise an op, in a graph."""
     if is_due is True:
         return step()

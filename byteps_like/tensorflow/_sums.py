@@ -1,8 +1,4 @@
-"""Sums of tensors and of IndexedSlices, through a compressor.
-
-Every rank gets all ranks' rows, in rank order and not merged. That is the very IndexedSlices that
-one process gets from the whole batch, which matters: Keras clips and squares rows as they come.
-"""
+"""Sums of tensors and of IndexedSlices, through a compressor."""
 
 from __future__ import annotations
 
@@ -11,11 +7,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .._calls import check_compressor
+from .._calls import with_compression
 from .._errors import UsageError
 from .._operations import Call, Kind, Op
 from ._exchange import Request, accept, exchange
 from .compression import Compressor
+
+_ANY_ROWS = 1 << 62
 
 
 class Term(NamedTuple):
@@ -24,16 +22,6 @@ class Term(NamedTuple):
     value: Any
     hint: str = ""
 
-    @property
-    def is_rows(self) -> bool:
-        return isinstance(self.value, tf.IndexedSlices) and self.call.kind == Kind.ALLREDUCE
-
-    @property
-    def gather(self) -> Call:
-        if self.call.op not in (Op.SUM, Op.AVERAGE):
-            raise UsageError("The op of an IndexedSlices must be Sum or Average.")
-        return Call(Kind.ALLGATHER, self.call.process_set, priority=self.call.priority)
-
 
 def _scaled(values: tf.Tensor, call: Call) -> tf.Tensor:
     ranks = call.process_set.size() if call.op == Op.AVERAGE else 1
@@ -41,33 +29,45 @@ def _scaled(values: tf.Tensor, call: Call) -> tf.Tensor:
     return values if factor == 1 else values * factor
 
 
+def _rows_call(call: Call, rows: tf.IndexedSlices) -> Call:
+    if call.op not in (Op.SUM, Op.AVERAGE):
+        raise UsageError("The op of an IndexedSlices must be Sum or Average.")
+    table_rows = _ANY_ROWS if rows.dense_shape is None else rows.dense_shape[0]
+    ids = tf.cast(rows.indices, tf.int64)
+    return call._replace(kind=Kind.ROWS, splits=ids, table_rows=table_rows)
+
+
 def combine(
-    terms: Sequence[Term], compression: Compressor, differentiable: bool, cautious: bool = False
+    terms: Sequence[Term], compression: Compressor, differentiable: bool, merges: bool = True
 ) -> list[Any]:
-    """If `cautious`, another rank may have a dense tensor where this one has rows. The indices then
-    wait until the values have been matched, since they would never be."""
-    check_compressor(compression)
-    requests, contexts, indices = [], [], []
-    for term in terms:
-        call, name, value, hint = term
-        if term.is_rows:
-            if not value.dtype.is_floating and call.op == Op.AVERAGE:
-                raise UsageError("The op of an IndexedSlices of integers must be Sum.")
-            ids = tf.cast(value.indices, tf.int64)
-            indices.append(Request(term.gather, name and f"{name}.indices", ids))
-            call, value = term.gather, value.values
-        packed, context = compression.compress(accept(value, name))
+    """Unless it `merges`, every rank gets all ranks' rows as they are, in rank order.
+
+    Their indices then wait until the values have been matched. They would never be, if another rank
+    had a dense tensor in that place.
+    """
+    requests: list[Request] = []
+    indices, unpackers = [], []
+    for call, name, value, hint in terms:
+        if isinstance(value, tf.IndexedSlices) and call.kind == Kind.ALLREDUCE:
+            call, value = _rows_call(call, value), value.values
+        call, outer = with_compression(call, compression)
+        if call.kind == Kind.ROWS and not merges:
+            gather = Call(Kind.ALLGATHER, call.process_set, priority=call.priority)
+            indices.append((len(requests), Request(gather, f"{name}.indices", call.splits)))
+            call = gather
+        packed, context = outer.compress(accept(value, name))
         requests.append(Request(call, name, packed, hint))
-        contexts.append(context)
+        unpackers.append((outer, context))
     replies = exchange(requests, differentiable)
-    matched = [r.tensor for r, term in zip(replies, terms, strict=True) if term.is_rows]
-    with tf.control_dependencies(matched if cautious else []):
-        gathered = iter(exchange(indices))
+    with tf.control_dependencies([replies[place].tensor for place, _ in indices]):
+        gathered = dict(zip(dict(indices), exchange([one for _, one in indices]), strict=True))
     results = []
-    for term, reply, context in zip(terms, replies, contexts, strict=True):
-        result = compression.decompress(reply.tensor, context)
-        if term.is_rows:
-            ids = tf.cast(next(gathered).tensor, term.value.indices.dtype)
-            result = tf.IndexedSlices(_scaled(result, term.call), ids, term.value.dense_shape)
+    for place, (outer, context) in enumerate(unpackers):
+        result, ids = outer.decompress(replies[place].tensor, context), replies[place].received
+        if place in gathered:
+            result, ids = _scaled(result, terms[place].call), gathered[place].tensor
+        if place in gathered or requests[place].call.kind == Kind.ROWS:
+            own = terms[place].value
+            result = tf.IndexedSlices(result, tf.cast(ids, own.indices.dtype), own.dense_shape)
         results.append(result)
     return results

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import tensorflow as tf
 
 from .._errors import UsageError
 from ._exchange import unconverted
-from ._passes import Passes, when
+from ._passes import Passes
 
 
 def _values_of(gradient: Any) -> Any:
@@ -56,7 +57,7 @@ class _Methods:
     def apply_gradients(self, grads_and_vars: Any, *arguments: Any, **options: Any) -> Any:
         """Gradients that come from elsewhere, such as tf.gradients, are averaged here."""
         pairs, unrelated = list(grads_and_vars), set[tf.Operation]()
-        found = [self._when_due(*pair, unrelated) for pair in pairs]
+        found = [self._when_due(gradient, variable, unrelated) for gradient, variable in pairs]
         own = [index for index, is_due in enumerate(found) if is_due is None]
         is_due = next((one for one in found if one is not None), None)
         if is_due is None or any(pairs[index][0] is not None for index in own):
@@ -64,7 +65,8 @@ class _Methods:
             for index, pair in zip(own, averaged, strict=True):
                 pairs[index] = pair
         plain = type(self._optimizer).apply_gradients
-        return when(is_due, lambda: plain(self._optimizer, pairs, *arguments, **options))
+        step = functools.partial(plain, self._optimizer, pairs, *arguments, **options)
+        return self._passes.step(is_due, [variable for _, variable in pairs], step)
 
 
 def distribute(optimizer: Any, passes: Passes) -> None:

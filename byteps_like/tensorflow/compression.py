@@ -7,18 +7,19 @@ from typing import Any
 import tensorflow as tf
 
 from .. import _calls
+from .._compression import Codecs
 
 __all__ = ["Compression", "Compressor"]
 
-Compressor = _calls.Compressor[tf.Tensor]
+Compressor = _calls.AnyCompressor
 
 
 class _Cast:
-    def __init__(self, dtype: tf.DType | None) -> None:
+    def __init__(self, dtype: tf.DType) -> None:
         self._dtype = dtype
 
     def compress(self, tensor: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        if self._dtype is None or not tensor.dtype.is_floating:
+        if not tensor.dtype.is_floating:
             return tensor, None
         return tf.cast(tensor, self._dtype), tensor.dtype
 
@@ -26,8 +27,9 @@ class _Cast:
         return tensor if ctx is None else tf.cast(tensor, ctx)
 
 
-class Compression:
-    """`none` sends a tensor as it is. `fp16` rounds floating-point types to float16."""
+class Compression(Codecs):
+    """`none` sends a tensor as it is. `fp16` and `bf16` round floats, on their device."""
 
-    none: Compressor = _Cast(None)
-    fp16: Compressor = _Cast(tf.float16)
+    none = _calls.UNCHANGED
+    fp16 = _Cast(tf.float16)
+    bf16 = _Cast(tf.bfloat16)

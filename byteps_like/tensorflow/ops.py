@@ -35,6 +35,7 @@ from .._process_sets import (
     remove_process_set,
 )
 from . import _graphs
+from ._async import finish_async
 from ._exchange import exchange, named, requests_for, unconverted
 from ._speed import get_pushpull_speed
 from ._sums import Term, combine
@@ -58,6 +59,7 @@ __all__ = [
     "broadcast_object",
     "cross_rank",
     "cross_size",
+    "finish_async",
     "get_pushpull_speed",
     "global_process_set",
     "grouped_allgather",
@@ -113,7 +115,9 @@ def push_pull(
 ) -> Any:
     """Return the ranks' tensors or IndexedSlices combined by `op`, by default their average."""
     if enable_async:
-        raise UsageError("This version has no asynchronous training, so enable_async must be off.")
+        raise UsageError(
+            "enable_async must be off. Set BYTEPS_ENABLE_ASYNC=1, and use a DistributedOptimizer."
+        )
     call = sum_call(average, op, 1.0, 1.0, global_process_set)
     return _combine(call, _in_scope(scope, name), [tensor], compression)[0]
 

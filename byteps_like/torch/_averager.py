@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .. import _operations
-from .._calls import check_passes
+from .._calls import check_passes, trains_alone
 from .._errors import UsageError
 from . import _census, _traps
 from ._census import Stage
@@ -78,7 +78,7 @@ class Averager:
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         """Take on those that are new, and let go of those that are missing."""
         ranks = self.policy.process_set
-        rounds = rounds_of(ranks) if ranks.size() > 1 and ranks.included() else None
+        rounds = None if trains_alone(ranks, self.policy.compression) else rounds_of(ranks)
         if rounds is not self.rounds:
             self.clear_traps()
             self.rounds, self._hooks = rounds, {}

@@ -217,8 +217,8 @@ class Group(_ProcessGroup):
         if not _the_one(tensors).is_sparse:
             return self.allreduce_coalesced(tensors, opts)
         op = _reduction(opts, tensors[0].dtype)["op"]
-        operation, add_up = self._next(lambda name: _sparse.begin(tensors[0], name, op, self._set))
-        return self._work(operation, tensors, lambda results: tensors[0].copy_(add_up(results)))
+        operation = self._next(lambda name: _sparse.begin(tensors[0], name, op, self._set))
+        return self._work(operation, tensors, lambda results: tensors[0].copy_(results[0]))
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         _check_alike(tensors)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
-from .. import _basics
+from .. import _async, _basics
 from .._errors import UsageError
 from .._process_sets import global_process_set
 from . import _traps
@@ -141,6 +141,7 @@ def CrossBarrier(
     `num_steps` on, it waits.
     """
     check_plain(optimizer)
+    _async.refuse("CrossBarrier")
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"model must be a PyTorch module, not {type(model).__name__}.")
     own_step = type(optimizer).step.__module__.startswith("torch.optim.")

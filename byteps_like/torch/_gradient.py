@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .._calls import check_compressor
+from .._calls import check_compressor, with_compression
 from .._errors import UsageError
 from .._operations import Call, Kind, Op, Operation, start
 from .._process_sets import ProcessSet
@@ -30,6 +30,7 @@ class Policy:
     sums: bool = False  # Each contribution then counts as often as there are ranks.
     predivide: float = 1.0
     sparse_as_dense: bool = False
+    learning_rate: Callable[[], float] = float  # 0 if it is unknown.
 
     def __post_init__(self) -> None:
         check_compressor(self.compression)
@@ -191,16 +192,19 @@ class Gradient:
     def _send_dense(self, tensor: torch.Tensor, name: str, root_rank: int | None) -> Flight:
         policy, values = self.policy, tensor.data
         values = torch.view_as_real(values) if values.is_complex() else values
-        packed, context = policy.compression.compress(values)
         call = Call(Kind.ALLREDUCE, policy.process_set, Op.AVERAGE, priority=self.priority)
+        call, outer = with_compression(call, policy.compression)
+        packed, context = outer.compress(values)
         if root_rank is not None:
-            call = call._replace(kind=Kind.BROADCAST, root_rank=root_rank)
+            call = call._replace(kind=Kind.BROADCAST, root_rank=root_rank, codec=None)
         elif policy.predivide != 1:
             call = call._replace(prescale=1 / policy.predivide, postscale=policy.predivide)
+        if call.codec is not None:
+            call = call._replace(learning_rate=policy.learning_rate())
         operation = start(call, {name: _tensors.in_place(packed, name)})
 
         def land() -> torch.Tensor:
-            result = policy.compression.decompress(operation.wait()[0], context)
+            result = outer.decompress(operation.wait()[0], context)
             if result is not values:
                 _tensors.overwrite(values, result)
             return tensor
@@ -216,8 +220,8 @@ class Gradient:
                 indices, rows, self.parameter.shape, check_invariants=False
             )
         op = Op.AVERAGE if root_rank is None else Op.SUM
-        operation, add_up = _sparse.begin(tensor, name, op, ranks)
-        return Flight(operation, lambda: add_up(operation.wait()))
+        operation = _sparse.begin(tensor, name, op, ranks)
+        return Flight(operation, lambda: operation.wait()[0])
 
     def receive(self) -> None:
         flight, self._flight, self.sent = self._flight, None, False

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
-from .._basics import is_initialized
+from .. import _async
+from .._basics import is_initialized, rank
 from .._calls import Average, gradient_call
 from .._errors import UsageError
 from .._operations import Call, Kind, Op
 from .._process_sets import ProcessSet, global_process_set
+from ._async import Sharing
 from ._autograd import tensors
 from ._averager import Averager, name_parameters
 from ._census import Stage
@@ -123,6 +127,23 @@ class Distributed(torch.optim.Optimizer):
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
 
+class _Asynchronous(Distributed):
+    """It steps on this rank's own gradients: its averager has no other rank."""
+
+    _sharing: Sharing
+
+    @quiet
+    def step(self, *arguments: Any, **options: Any) -> Any:
+        with self._sharing.step(parameters_of(self)):
+            return super().step(*arguments, **options)
+
+
+def _learning_rate(held: weakref.ref[torch.optim.Optimizer]) -> float:
+    """Error feedback needs only its changes, which a scheduler makes alike in all groups."""
+    optimizer = held()
+    return float(optimizer.param_groups[0].get("lr") or 0) if optimizer else 0.0
+
+
 def check_plain(optimizer: torch.optim.Optimizer) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f"optimizer must be a PyTorch optimizer, not {type(optimizer).__name__}.")
@@ -160,7 +181,15 @@ def DistributedOptimizer(
     """
     check_plain(optimizer)
     call = gradient_call(op, gradient_predivide_factor, process_set)
-    policy = Policy(process_set, compression, call.op == Op.SUM, call.postscale, sparse_as_dense)
-    averager = Averager(name_parameters(named_parameters or ()), policy, has_steps=True)
+    names, sums = name_parameters(named_parameters or ()), call.op == Op.SUM
+    rate = functools.partial(_learning_rate, weakref.ref(optimizer))
+    policy = Policy(process_set, compression, sums, call.postscale, sparse_as_dense, rate)
+    is_async = _async.applies(process_set, compression)
+    if is_async:
+        policy = replace(policy, process_set=ProcessSet([rank()]))
+    averager = Averager(dict(names), policy, has_steps=True)
     averager.set_passes_per_step(backward_passes_per_step)
-    return convert(optimizer, Distributed, averager)
+    if not is_async:
+        return convert(optimizer, Distributed, averager)
+    vars(optimizer)["_sharing"] = Sharing(names, process_set)
+    return convert(optimizer, _Asynchronous, averager)

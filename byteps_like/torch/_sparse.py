@@ -1,43 +1,57 @@
-"""Sums of sparse tensors: every rank gathers the others' entries, and adds them up."""
+"""Sums of sparse tensors. Their entries go by id to the servers, which merge them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._calls import Average, op_named
-from .._collectives import Several
 from .._errors import UsageError
-from .._operations import Call, Kind, Op, Operation
+from .._operations import Call, Exchange, Kind, Op, Operation, start_named
 from .._process_sets import ProcessSet, global_process_set
-from ._autograd import tensors
+from .._roles import core
 
 
-def begin(
-    tensor: torch.Tensor, name: str | None, op: Op, process_set: ProcessSet
-) -> tuple[Operation, Callable[[list[torch.Tensor]], torch.Tensor]]:
-    """The operation, and what makes the sum out of its results."""
+def _adopt(memory: core.ResultMemory, dtype: torch.dtype) -> torch.Tensor:
+    if not len(memoryview(memory)):
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype).data
+
+
+def begin(tensor: torch.Tensor, name: str | None, op: Op, process_set: ProcessSet) -> Operation:
+    """Its one result is coalesced."""
     if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
         raise UsageError(f'"{name}" must be a sparse tensor in the COO layout.')
-    if op not in (Op.SUM, Op.AVERAGE):
-        raise UsageError(f'"{name}" is sparse, so its op must be Sum or Average.')
-    merged = tensor.detach().coalesce()
-    # The last has no elements. It is there so that the ranks' shapes are compared.
-    parts = [merged.indices().t(), merged.values(), torch.empty(0, *merged.shape, device="cpu")]
-    operation, _ = tensors.begin(Call(Kind.ALLGATHER, process_set), name, Several(parts))
+    shape, device, dtype = tensor.shape, tensor.device, tensor.dtype
+    outer, inner = shape[: tensor.sparse_dim()], shape[tensor.sparse_dim() :]
+    indices, values = tensor._indices().cpu(), tensor._values().detach().cpu().contiguous()
+    ids = torch.zeros(len(values), dtype=torch.int64, device="cpu")
+    for axis, length in zip(indices, outer, strict=True):
+        if len(outer) > 1 and ((axis < 0) | (axis >= length)).any():
+            raise UsageError(f'"{name}" has an index outside its shape {tuple(shape)}.')
+        ids = ids * length + axis
+    values = torch.view_as_real(values) if values.is_complex() else values
+    row, stored = values.shape[1:], values.dtype
 
-    def add_up(results: list[torch.Tensor]) -> torch.Tensor:
-        indices, values, _ = results
-        if op == Op.AVERAGE and values.is_floating_point():
-            values = values / process_set.size()
-        total = torch.sparse_coo_tensor(indices.t(), values, merged.shape, check_invariants=False)
-        total = total.coalesce()
-        if op == Op.AVERAGE and not values.is_floating_point():
-            total.values().floor_divide_(process_set.size())
-        return total
+    def result(done: core.Pending) -> torch.Tensor:
+        memory = done.take_rows()
+        rest = _adopt(memory[0], torch.int64)
+        rows = _adopt(memory[1], stored).view(len(rest), *row)
+        found = torch.empty(len(outer), len(rest), dtype=torch.int64, device="cpu")
+        for axis in reversed(range(len(outer))):
+            found[axis], rest = rest % max(outer[axis], 1), rest // max(outer[axis], 1)
+        rows = torch.view_as_complex(rows) if dtype.is_complex else rows
+        total = torch.sparse_coo_tensor(
+            found, rows, (*outer, *inner), is_coalesced=True, check_invariants=False
+        )
+        return total.to(device)
 
-    return operation, add_up
+    call = Call(Kind.ROWS, process_set, op, table_rows=math.prod(outer))
+    exchange = Exchange(to_dlpack(values), to_dlpack(ids), result)
+    return start_named(call, name, lambda name: {name: exchange})[0]
 
 
 def sparse_allreduce_async(
@@ -47,5 +61,5 @@ def sparse_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[], torch.Tensor]:
     """Start to average or sum a sparse tensor. Return a function that waits for the result."""
-    operation, add_up = begin(tensor, name, op_named(op), process_set)
-    return lambda: add_up(operation.wait())
+    operation = begin(tensor, name, op_named(op), process_set)
+    return lambda: operation.wait()[0]

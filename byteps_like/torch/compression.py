@@ -7,18 +7,19 @@ from typing import Any
 import torch
 
 from .. import _calls
+from .._compression import Codecs
 
 __all__ = ["Compression", "Compressor"]
 
-Compressor = _calls.Compressor[torch.Tensor]
+Compressor = _calls.AnyCompressor
 
 
 class _Cast:
-    def __init__(self, dtype: torch.dtype | None) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
     def compress(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        if self._dtype is None or not tensor.is_floating_point():
+        if not tensor.is_floating_point():
             return tensor, None
         return tensor.to(self._dtype), tensor.dtype
 
@@ -26,8 +27,9 @@ class _Cast:
         return tensor if ctx is None else tensor.to(ctx)
 
 
-class Compression:
-    """`none` sends a tensor as it is. `fp16` rounds floating-point types to float16."""
+class Compression(Codecs):
+    """`none` sends a tensor as it is. `fp16` and `bf16` round floats, on their device."""
 
-    none: Compressor = _Cast(None)
-    fp16: Compressor = _Cast(torch.float16)
+    none = _calls.UNCHANGED
+    fp16 = _Cast(torch.float16)
+    bf16 = _Cast(torch.bfloat16)

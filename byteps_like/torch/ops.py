@@ -4,6 +4,7 @@ Ranks match tensors by `name`, in any order and from any thread. Leave a tensor 
 handle has been synchronized.
 """
 
+from .._async import finish_async
 from .._basics import (
     cross_rank,
     cross_size,
@@ -56,6 +57,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "declare",
+    "finish_async",
     "global_process_set",
     "grouped_allgather",
     "grouped_allgather_async",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from .. import _async
 from .._basics import size
 from .._errors import UsageError
 from .._operations import Call, Kind, start
@@ -38,6 +39,7 @@ class DistributedDataParallel(torch.nn.Module):
         compression: Compressor = Compression.none,
     ) -> None:
         super().__init__()
+        _async.refuse("DistributedDataParallel")
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"module must be a PyTorch module, not {type(module).__name__}.")
         if device_ids is not None and len(device_ids) > 1:

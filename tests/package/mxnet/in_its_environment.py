@@ -8,6 +8,7 @@ import re
 import sys
 import time
 
+import definitions
 import jobs
 import mxnet as mx
 import numpy as np
@@ -138,7 +139,7 @@ def errors():
         (P(bps.byteps_push_pull, np.ones(1), name="x"), "NDArray"),
         (P(bps.byteps_push_pull, nd.ones(1), name=7), "name"),
         (P(bps.byteps_push_pull, nd.ones((1, 1)).tostype("csr")), "csr"),
-        (P(bps.byteps_declare_tensor, "x", byteps_compressor_type="onebit"), "compressor"),
+        (P(bps.byteps_declare_tensor, "x", byteps_compressor_type="twobit"), "twobit"),
         (P(bps.broadcast_parameters, nd.ones(1)), "dict"),
         (P(bps.DistributedOptimizer, "sgd"), "MXNet optimizer"),
         (P(bps.DistributedOptimizer, bps.DistributedOptimizer(sgd())), "already"),
@@ -382,6 +383,71 @@ def test_ranks_end_with_the_weights_of_one_process(results, case):
         assert_array_equal(one, other)
         assert np.isfinite(wanted).all()
         assert_allclose(one, wanted, 1e-4, 1e-5)
+
+
+def with_compression_params():
+    """BytePS's rules: the momentum and, with onebit, the decay leave the optimizer."""
+    params = {"compressor": "onebit", "scaling": True, "ef": "vanilla", "momentum": "nesterov"}
+    options, size = {"learning_rate": 0.5, "momentum": 0.9, "wd": 0.01}, bps.size()
+    lengths = {"large": 20_000, "small": 3}
+    weights = [gluon.Parameter(name, shape=(n,), init="ones") for name, n in lengths.items()]
+    wanted, defined = [np.ones(n) for n in lengths.values()], definitions.Job(params, size, 0.9)
+    decay, momentum, trainer = 0, 0, None
+    for weight in weights:
+        weight.initialize()
+    for step in range(4):
+        if step % 2 == 0:  # The second trainer goes on from the first one's state.
+            state = trainer and trainer.compression.state_dict()
+            trainer = bps.DistributedTrainer(weights, "sgd", options, compression_params=params)
+            if state:
+                trainer.compression.load_state_dict(state)
+        trainer.set_learning_rate(rate := 0.5 / (1 + step))
+        slopes = np.random.default_rng(step).normal(size=(size, 20_000)).astype(np.float32)
+        own = nd.array(slopes[bps.rank()])
+        with autograd.record():
+            loss = sum((one.data() * own[: one.shape[0]]).sum() for one in weights)
+        loss.backward()
+        trainer.step(4)
+        slopes /= 4 * size
+        decay, small = 0.9 * (decay + 0.01 * wanted[0]), slopes[:, :3].sum(0)
+        wanted[0] -= rate * (defined(slopes, rate) + decay + 0.01 * wanted[0])
+        momentum = 0.9 * momentum + small
+        wanted[1] -= rate * (small + 0.9 * momentum + 0.01 * wanted[1])
+    for weight, other in zip(weights, wanted, strict=True):
+        assert np.mean(np.isclose(weight.data().asnumpy(), other, 1e-4, 1e-5)) > 0.999
+
+    declared = {"byteps_compressor_type": "randomk", "byteps_compressor_k": "7", "byteps_seed": "3"}
+    bps.byteps_declare_tensor("declared", **declared)
+    bps.byteps_push_pull(array := nd.array(slopes[bps.rank()]), name="declared", is_average=False)
+    defined = definitions.Job({"compressor": "randomk", "k": 7, "seed": 3}, size)
+    assert_allclose(array.asnumpy(), defined(slopes), 1e-6)
+    bps.byteps_push_pull(array := nd.array([1 / 3]), compression=bps.Compression.bf16)
+    assert array.asscalar() == 171 / 512
+
+
+@pytest.mark.parametrize("ranks", [[1, 1], 1], ids=str)
+def test_compression_follows_its_definition(ranks):
+    jobs.run(with_compression_params, ranks=ranks)
+
+
+def asynchronous():
+    """Every step of every rank counts in full, however many each takes."""
+    for kind, wrap in ((bps.DistributedTrainer, None), (gluon.Trainer, bps.DistributedOptimizer)):
+        weight = gluon.Parameter("weight", shape=(3,), init="ones")
+        weight.initialize()
+        optimizer = mx.optimizer.SGD(learning_rate=1)
+        trainer = kind([weight], wrap(optimizer) if wrap else optimizer)
+        for _ in range(3 + 2 * bps.rank()):
+            with autograd.record():
+                loss = weight.data() * (1 + bps.rank())
+            loss.backward()
+            trainer.step(1)
+        bps.finish_async()
+        assert weight.data().asnumpy().tolist() == [1 - 3 - 5 * 2] * 3
+
+
+def test_asynchronous_steps():
+    jobs.run(asynchronous, ranks=[1, 1], BYTEPS_ENABLE_ASYNC=1)
 
 
 def ending(how):

@@ -73,8 +73,8 @@ def values(run):
         (
             rows,
             [
-                np.r_[own(1, 1), own(2, 2)] * np.float32(1 / 3),
-                np.int32([0, 0, 1]),
+                np.stack([own(1)[0] + own(2)[0], own(2)[1]]) / 3,
+                np.int32([0, 1]),
                 np.int32([9, 2]),
             ],
         ),
@@ -168,7 +168,7 @@ def refusals(run):
     for build, text in (
         (lambda: bps.push_pull(1.0, average=True, op=bps.Sum), "not both"),
         (lambda: bps.push_pull(1.0, op=bps.Adasum), "Adasum"),
-        (lambda: bps.push_pull(1.0, enable_async=True), "enable_async"),
+        (lambda: bps.push_pull(1.0, enable_async=True), "BYTEPS_ENABLE_ASYNC"),
         (lambda: bps.push_pull("text"), "type string"),
         (lambda: bps.push_pull(None), "dense tensor"),
         (lambda: bps.push_pull(1.0, compression="fp16"), "compressor"),

@@ -186,6 +186,7 @@ def session(style, resources=True):
             optimizer = v1.train.AdamOptimizer(v1.train.exponential_decay(0.1, step, 1, 0.5))
             if distributed:
                 options = {"backward_passes_per_step": count, "average_aggregated_gradients": True}
+                options["merge_rows"] = style in ("minimize", "elsewhere")  # Clipping counts rows.
                 optimizer = bps.DistributedOptimizer(optimizer, **options)
             if style in ("elsewhere", "passes"):
                 optimizer.compute_gradients(2 * loss, variables)  # Never run.

@@ -1,0 +1,84 @@
+"""BytePS's ways of choosing a compressor, and the options that it takes from the optimizer."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from .._codecs import Codec
+from .._compression import Compression
+from .._errors import UsageError
+
+_DECLARED = {
+    "byteps_compressor_type": "compressor",
+    "byteps_compressor_k": "k",
+    "byteps_compressor_onebit_scaling": "scaling",
+    "byteps_ef_type": "ef",
+    "byteps_momentum_type": "momentum",
+    "byteps_momentum_mu": "mu",
+    "byteps_seed": "seed",
+    "byteps_dithering_partition": "partition",
+    "byteps_dithering_normalize": "normalize",
+}
+_BY_NUMBER = {"partition": {0: "linear", 1: "natural"}, "normalize": {0: "max", 1: "l2"}}
+
+
+def from_declaration(options: Mapping[str, Any]) -> Codec | None:
+    """Of `byteps_declare_tensor`. Values may be strings, and other keys mean nothing."""
+    params: dict[str, Any] = {}
+    for key, value in options.items():
+        if not key.startswith("byteps_"):
+            continue
+        if key not in _DECLARED:
+            raise UsageError(f"There is no option {key}. They are {', '.join(_DECLARED)}.")
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(value.capitalize()) if isinstance(value, str) else value
+        params[_DECLARED[key]] = _BY_NUMBER.get(_DECLARED[key], {}).get(value, value)
+    momentum = params.pop("mu", 0.0)
+    return Compression.from_params(params, momentum) if params else None
+
+
+class Decay:
+    """Weight decay with a momentum of its own, which onebit would otherwise squash."""
+
+    def __init__(self, rate: float, momentum: float, least_bytes: int) -> None:
+        self._rate, self._momentum, self._least_bytes = rate, momentum, least_bytes
+        self._velocities: dict[str, Any] = {}
+
+    def add(self, name: str, gradient: Any, weight: Any, multiplier: float) -> None:
+        gradient, weight = (
+            one.as_nd_ndarray() if isinstance(one, mx.np.ndarray) else one
+            for one in (gradient, weight)
+        )
+        pull = weight * (self._rate * multiplier)
+        if gradient.size * np.dtype(gradient.dtype).itemsize >= self._least_bytes:
+            before = self._velocities.get(name, pull * 0)
+            before = before.reshape(pull.shape).astype(pull.dtype).as_in_context(pull.ctx)
+            self._velocities[name] = self._momentum * (before + pull)
+            pull = pull + self._velocities[name]
+        gradient += pull
+
+    def save(self) -> dict[str, bytes]:
+        return {name: u.asnumpy().astype("<f4").tobytes() for name, u in self._velocities.items()}
+
+    def load(self, saved: Mapping[str, bytes]) -> None:
+        self._velocities = {name: mx.nd.array(np.frombuffer(u, "<f4")) for name, u in saved.items()}
+
+
+def from_optimizer(params: Mapping[str, Any], optimizer: Any) -> tuple[Codec, Decay | None]:
+    """What the compressor takes over is set to zero in the optimizer."""
+    codec = Compression.from_params(params, getattr(optimizer, "momentum", 0.0))
+    options = codec._options
+    if options is None or not options.momentum:
+        return codec, None
+    optimizer.momentum = 0.0
+    if options.method != "onebit" or not optimizer.wd:
+        return codec, None
+    codec._attachment = decay = Decay(optimizer.wd, options.momentum, options.least_bytes)
+    optimizer.wd = 0.0
+    return codec, decay

@@ -1,0 +1,79 @@
+"""What BYTEPS_ENABLE_ASYNC=1 adds to an optimizer's step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from .. import _async
+from .._errors import UsageError
+from .._process_sets import ProcessSet
+from . import _graphs
+from ._variables import names_of, plain
+
+_session: ContextVar[Any] = ContextVar("session", default=None)
+
+
+def finish_async(session: Any = None) -> None:
+    """Wait until every rank has ended its asynchronous steps, and give all the same weights.
+
+    The variables of a v1 graph need their session.
+    """
+    if tf.inside_function():
+        raise UsageError("Call finish_async() outside the tf.function.")
+    token = _session.set(session)
+    try:
+        _async.finish_async()
+    finally:
+        _session.reset(token)
+
+
+def _read(variable: tf.Variable) -> tf.Tensor:
+    """The servers hold 16-bit weights in float32, in which small changes still add up."""
+    values = tf.raw_ops.DeepCopy(x=variable.read_value())  # A v1 variable's read is no copy.
+    return tf.cast(values, tf.float32) if values.dtype.size == 2 else values
+
+
+class Sharing:
+    def __init__(self, ranks: ProcessSet) -> None:
+        self._variables: dict[str, tf.Variable] = {}
+        self._shared = _async.SharedWeights(ranks, self._assign)
+
+    def _assign(self, name: str, values: NDArray[Any]) -> None:
+        variable = self._variables[name]
+        if variable.initializer is None:
+            variable.assign(tf.cast(values, variable.dtype))
+        else:
+            variable.load(values, _session.get())
+
+    def around(self, variables: Sequence[Any], step: Callable[[], Any]) -> Any:
+        """What the step does to the variables is added to the servers' weights."""
+        if not tf.executing_eagerly():
+            _graphs.check_place(tf.compat.v1.get_default_graph())
+        names, variables = names_of(variables), [plain(variable) for variable in variables]
+        for name, variable in zip(names, variables, strict=True):
+            if self._variables.setdefault(name, variable) is not variable:
+                raise UsageError(f'Two variables count as "{name}". Give each its own optimizer.')
+
+        def exchange(*values: NDArray[Any]) -> list[NDArray[Any]]:
+            halves = values[: len(names)], values[len(names) :]
+            before, after = (dict(zip(names, map(np.asarray, one), strict=True)) for one in halves)
+            return list(self._shared.exchange(before, after).values())
+
+        old = [_read(variable) for variable in variables]
+        with tf.control_dependencies(old):
+            outcome = step()
+        is_op = isinstance(outcome, tf.Operation)
+        with tf.control_dependencies([outcome] if is_op else []):
+            new = [_read(variable) for variable in variables]
+        shared = tf.numpy_function(exchange, old + new, [one.dtype for one in old])
+        assignments = [
+            variable.assign(tf.cast(tf.reshape(values, variable.shape), variable.dtype.base_dtype))
+            for variable, values in zip(variables, tf.nest.flatten(shared), strict=True)
+        ]
+        return tf.group(assignments) if is_op else outcome

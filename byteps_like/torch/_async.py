@@ -1,0 +1,48 @@
+"""What BYTEPS_ENABLE_ASYNC=1 adds to an optimizer's step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from .._async import SharedWeights
+from .._process_sets import ProcessSet
+
+
+def _real(parameter: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
+
+
+def _values(parameter: torch.Tensor, copy: bool) -> NDArray[Any]:
+    """The servers hold 16-bit weights in float32, in which small changes still add up."""
+    real = _real(parameter)
+    return real.to("cpu", torch.promote_types(real.dtype, torch.float32), copy=copy).numpy()
+
+
+class Sharing:
+    def __init__(self, names: dict[torch.Tensor, str], ranks: ProcessSet) -> None:
+        self._names = names
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._shared = SharedWeights(ranks, self._assign)
+
+    def _assign(self, name: str, values: NDArray[Any]) -> None:
+        _real(self._parameters[name]).copy_(torch.from_numpy(values))
+
+    @contextmanager
+    def step(self, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+        """What the block does to the parameters is added to the servers' weights."""
+        trained = {
+            self._names.get(parameter, f"parameter#{index}"): parameter
+            for index, parameter in enumerate(parameters)
+            if parameter.requires_grad
+        }
+        self._parameters |= trained
+        before = {name: _values(parameter, True) for name, parameter in trained.items()}
+        yield
+        after = {name: _values(parameter, False) for name, parameter in trained.items()}
+        for name, values in self._shared.exchange(before, after).items():
+            self._assign(name, values)
