@@ -15,6 +15,7 @@ import adaptation
 import frameworks
 import rdma
 import resources
+import sending_less
 import speed
 import training
 
@@ -27,6 +28,11 @@ SECTIONS = {
         training.wrapper,
         frameworks.tensorflow,
         frameworks.plugins,
+        sending_less.zeros,
+        sending_less.rows,
+        sending_less.compression,
+        sending_less.accuracy,
+        sending_less.asynchronous,
         speed.push_and_pull,
         speed.limit,
         speed.sizes,

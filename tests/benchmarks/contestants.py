@@ -72,9 +72,12 @@ def _best(runs):
     return [min(case, key=lambda timing: timing.median) for case in zip(*runs, strict=True)]
 
 
-def ours(lab, work, spares=0, library="ours", python=sys.executable):
+def ours(lab, work, spares=0, library="ours", python=sys.executable, **options):
     """With the default settings. The servers' whole CPU time counts, start-up included."""
-    with _prepared(work, library, python) as (command, read), Job(work.hosts, spares, lab) as job:
+    with (
+        _prepared(work, library, python, **options) as (command, read),
+        Job(work.hosts, spares, lab) as job,
+    ):
         job.start_all(command, work.ranks_per_host)
         for worker in job.workers:
             worker.succeed(PATIENCE)
@@ -97,7 +100,7 @@ def _congestion_control(lab, name):
         lab.use_congestion_control(default)
 
 
-def _gloo_once(lab, work, algorithm, **options):
+def gloo_once(lab, work, algorithm, **options):
     with _prepared(work, "gloo", **options) as (command, read), ExitStack() as stack:
         stack.enter_context(_congestion_control(lab, algorithm))
         size = work.hosts * work.ranks_per_host
@@ -117,8 +120,8 @@ def _gloo_once(lab, work, algorithm, **options):
 def gloo(lab, work):
     """The best of: CUBIC or BBR; one call or eight at once; DDP's buckets of 25 MB or of 4."""
     finer = {"bucket_mb": 4} if work.task == "steps" else {"pieces": 8}
-    settings = [("cubic", {}), ("cubic", finer), ("bbr", {})]
-    return _best([_gloo_once(lab, work, algorithm, **options) for algorithm, options in settings])
+    settings = [("cubic", {}), *[("cubic", finer)] * (work.task != "rows"), ("bbr", {})]
+    return _best([gloo_once(lab, work, algorithm, **options) for algorithm, options in settings])
 
 
 def _multi_worker_once(lab, work, algorithm, pack):

@@ -15,7 +15,8 @@ class Ours:
 
         bps.init()
         self.bps, self.rank, self.size = bps, bps.rank(), bps.size()
-        self.nothing = torch.zeros(0)
+        self.nothing, self.params = torch.zeros(0), work.get("compression")
+        self.gathers = work.get("gathers")
 
     def barrier(self):
         self.bps.push_pull(self.nothing, name="barrier")
@@ -33,7 +34,18 @@ class Ours:
             self.bps.synchronize(handle)
 
     def wrap(self, model, optimizer):
-        return model, self.bps.DistributedOptimizer(optimizer, model.named_parameters())
+        Compression = self.bps.Compression
+        compression = Compression.from_params(self.params) if self.params else Compression.none
+        return model, self.bps.DistributedOptimizer(
+            optimizer, model.named_parameters(), compression
+        )
+
+    def sparse_sum(self, tensor):
+        if not self.gathers:
+            return self.bps.sparse_allreduce_async(tensor, op=self.bps.Sum)()
+        own = tensor.coalesce()
+        ids, values = self.bps.grouped_allgather([own.indices()[0], own.values()])
+        return torch.sparse_coo_tensor(ids[None], values, own.shape).coalesce()
 
     def collective(self, name, tensor, _output):
         if name == "broadcast":
@@ -71,7 +83,7 @@ class Gloo(Peer):
 
     def __init__(self, work):
         super().__init__(work)
-        self.bucket_mb = work.get("bucket_mb", 25)
+        self.bucket_mb, self.hook = work.get("bucket_mb", 25), work.get("hook")
         torch.distributed.init_process_group(self.backend)
         self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self.barrier = torch.distributed.barrier
@@ -84,7 +96,18 @@ class Gloo(Peer):
         wrapped = torch.nn.parallel.DistributedDataParallel(
             model, bucket_cap_mb=self.bucket_mb, gradient_as_bucket_view=True
         )
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+        if self.hook == "fp16":
+            wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        elif self.hook == "PowerSGD":
+            state = powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=2)
+            wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         return wrapped, optimizer
+
+    def sparse_sum(self, tensor):
+        torch.distributed.all_reduce(tensor)
+        return tensor
 
     def collective(self, name, tensor, output):
         dist = torch.distributed
@@ -152,6 +175,43 @@ def sums(library, lengths, rounds):
         expected = pattern * size + (size * (size - 1) // 2 + size * (number % 7))
         for block in flat.split(len(pattern)):
             assert torch.equal(block, expected[: len(block)]), "wrong sum"
+
+
+def blocks(library, case, rounds):
+    """So many floats, in blocks of that length, of which each rank has set its own share."""
+    length, block, share = case
+    count = length // block
+
+    def chosen(rank):
+        return torch.rand(count, generator=torch.Generator().manual_seed(rank)) < share
+
+    flat, holders = torch.zeros(length), sum(chosen(rank).float() for rank in range(library.size))
+    table, tensors = flat[: count * block].view(count, block), library.split(flat, [length])
+    for _ in range(rounds):
+        table.copy_(chosen(library.rank)[:, None])
+        yield timed(library, lambda: library.sum(tensors))
+        assert torch.equal(table, holders[:, None].expand_as(table)), "wrong sum"
+
+
+def zipf_rows(rank, count, table_rows):
+    """Distinct ones. The chance of the r-th most common row goes as 1 / r."""
+    chances = 1 / torch.arange(1.0, table_rows + 1)
+    return torch.multinomial(chances, count, generator=torch.Generator().manual_seed(rank))
+
+
+def rows(library, case, rounds):
+    count, width, table_rows = case
+    ids, results = [zipf_rows(rank, count, table_rows) for rank in range(library.size)], []
+    wanted, holders = torch.cat(ids).unique(return_counts=True)
+    for _ in range(rounds):
+        own = torch.sparse_coo_tensor(
+            ids[library.rank][None], torch.ones(count, width), (table_rows, width)
+        )
+        yield timed(library, lambda own=own: results.append(library.sparse_sum(own)))
+        total = results.pop().coalesce()
+        assert (
+            torch.equal(total.indices()[0], wanted) and (total.values() == holders[:, None]).all()
+        )
 
 
 def collectives(library, case, rounds):
@@ -237,6 +297,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     libraries = {"ours": Ours, "crossing": Crossing, "unwrapped": Unwrapped, "backend": Backend}
     libraries.update({"gloo": Gloo, "horovod": Horovod, "openmpi": OpenMpi})
-    measure(libraries, {"sums": sums, "collectives": collectives, "steps": steps})
+    measure(libraries, {task.__name__: task for task in (sums, blocks, rows, collectives, steps)})
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -5,7 +5,7 @@ import re
 from jobs import ROOT
 
 PAGE = ROOT / "docs/performance.md"
-PLOT = ROOT / "docs/performance.svg"
+PLOTS = ROOT / "docs"
 
 
 def size_text(size):
@@ -57,8 +57,8 @@ class Table:
         PAGE.write_text(page)
 
 
-def plot(sizes, series):
-    """`series` maps a set-up's name to Gloo's time over ours, for each size."""
+def plot(file, ticks, series, baseline, **labels):
+    """`ticks` maps places on a logarithmic axis to their texts, and `series` names to ratios."""
     import matplotlib
 
     matplotlib.use("svg")
@@ -67,12 +67,12 @@ def plot(sizes, series):
 
     figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
     for (name, ratios), marker in zip(series.items(), "osD^", strict=False):
-        axes.plot(sizes, ratios, marker=marker, label=name)
-    axes.axhline(1, color="gray", linestyle="--", label="Gloo")
+        axes.plot(list(ticks), ratios, marker=marker, label=name)
+    axes.axhline(1, color="gray", linestyle="--", label=baseline)
     axes.set_xscale("log")
-    axes.set_xticks(sizes, [size_text(size) for size in sizes], rotation=45)
+    axes.set_xticks(list(ticks), list(ticks.values()), rotation=45)
     axes.minorticks_off()
-    axes.set(xlabel="Tensor size", ylabel="Times as fast as Gloo", ylim=(0, None))
+    axes.set(ylim=(0, None), **labels)
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
+    figure.savefig(PLOTS / file, metadata={"Date": None, "Creator": None})

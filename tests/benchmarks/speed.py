@@ -40,7 +40,7 @@ class Comparisons(Table):
             f"{peer_name}: {peer.setting}",
             time_text(peer),
             f"{gain:.2f}",
-            self.judge(target, gain >= target),
+            self.judge(target or "", gain >= target),
         )
 
 
@@ -174,5 +174,7 @@ def sizes(options):
         ]
         table.add(size_text(size), *(text for pair in texts for text in pair))
     if options.write:
-        plot(all_sizes, {name: [gain for _, gain in cells] for name, cells in columns.items()})
+        series = {name: [gain for _, gain in cells] for name, cells in columns.items()}
+        labels = {"xlabel": "Tensor size", "ylabel": "Times as fast as Gloo"}
+        plot("performance.svg", {n: size_text(n) for n in all_sizes}, series, "Gloo", **labels)
     return table

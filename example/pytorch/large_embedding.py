@@ -1,0 +1,55 @@
+"""Train a table of a million rows on made-up ratings, of which a few rows get the most.
+
+    bps run -np 2 python example/pytorch/large_embedding.py
+
+With sparse=True, only the rows of a batch travel. The servers merge them, and the gradient that
+comes back is sparse, so SparseAdam updates just those.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+import numpy as np
+import torch
+
+import byteps_like.torch as bps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train a large embedding table.")
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--batch-size", type=int, default=4096, help="for each rank")
+    parser.add_argument("--steps", type=int, default=300)
+    args = parser.parse_args()
+
+    bps.init()
+    torch.manual_seed(0)  # The same table on every rank, so it needs no broadcast.
+    ratings = torch.randn(args.rows)
+    table, head = (
+        torch.nn.Embedding(args.rows, args.width, sparse=True),
+        torch.nn.Linear(args.width, 1),
+    )
+    torch.nn.init.normal_(table.weight, std=0.01)
+    optimizers = [
+        bps.DistributedOptimizer(torch.optim.SparseAdam(table.parameters(), 0.02)),
+        bps.DistributedOptimizer(torch.optim.Adam(head.parameters(), 0.01)),
+    ]
+
+    random = np.random.default_rng(bps.rank())
+    for step in range(args.steps):
+        items = torch.from_numpy(random.zipf(1.2, args.batch_size) % args.rows)
+        loss = torch.nn.functional.mse_loss(head(table(items)).squeeze(1), ratings[items])
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        if bps.rank() == 0 and (step == 0 or step % 50 == 49) and table.weight.grad is not None:
+            touched = len(table.weight.grad.coalesce().values())
+            print(f"Step {step + 1}: loss {loss.item():.3f} with {touched} of {args.rows} rows")
+
+
+if __name__ == "__main__":
+    main()
