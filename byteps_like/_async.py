@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import time
+import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -26,7 +28,8 @@ _PARTITION_BYTES = 128 << 10
 _STEPS, _NAMES = "the ranks' steps", "the weights' names"
 _DONE = 1 << 40  # Added to a rank's steps, so that nobody waits for it any more.
 _serials = itertools.count(1 << 31)  # Apart from those of compressors.
-_active: dict[int, SharedWeights] = {}
+_made: weakref.WeakSet[SharedWeights] = weakref.WeakSet()
+_active: dict[int, SharedWeights] = {}  # Those that the servers hold weights for.
 
 
 def is_enabled() -> bool:
@@ -63,6 +66,19 @@ class SharedWeights:
         self._staleness: int | None = setting("staleness")
         self._forms: dict[str, tuple[tuple[int, ...], np.dtype[Any]]] = {}
         self._steps = np.zeros(ranks.size(), np.int64)  # As this rank last saw them.
+        self._held: dict[int, object] = {}
+        _made.add(self)
+
+    def hold(self, parameters: Mapping[str, object]) -> None:
+        """With two copies on the servers, each would overwrite what was added to the other."""
+        others = [one for one in _active.values() if one is not self]
+        for name, parameter in parameters.items():
+            if any(id(parameter) in other._held for other in others):
+                raise UsageError(
+                    f'Two optimizers train "{name}" asynchronously. Call finish_async() between '
+                    "them, or give it to only one."
+                )
+            self._held[id(parameter)] = parameter
 
     def seed(self, weights: Arrays, are_all: bool = True) -> None:
         """The servers start from the values of whichever rank comes first."""
@@ -81,14 +97,13 @@ class SharedWeights:
         self._forms |= forms
         _active[self._place.serial] = self
 
-    def add(self, changes: Arrays) -> None:
+    def add(self, changes: Arrays, is_step: bool = True) -> None:
         """Afterwards each of the arrays holds the servers' weights."""
         for name, change in changes.items():
             if (change.shape, change.dtype) != self._forms.get(name):
                 raise UsageError(
                     f'"{name}" is not among the weights, or has another shape or type.'
                 )
-        is_step = next(iter(self._forms), None) in changes  # A step may come in several parts.
         if is_step:
             self._wait_for_slowest()
         self._place.access(Access.ADD, changes)
@@ -98,8 +113,13 @@ class SharedWeights:
     def exchange(self, before: Arrays, after: Arrays, are_all: bool = True) -> Arrays:
         """Takes the weights around a local step, and returns the servers'."""
         self.seed(before, are_all)
-        changes = {name: np.asarray(after[name] - before[name]) for name in before}
-        self.add(changes)
+        changes = {
+            name: np.subtract(after[name], old, out=np.zeros_like(old), where=after[name] != old)
+            for name, old in before.items()
+        }
+        self.add(
+            changes, are_all or next(iter(self._forms)) in changes
+        )  # A step may come in parts.
         return changes
 
     def _count(self, steps: int) -> None:
@@ -111,15 +131,19 @@ class SharedWeights:
     def _wait_for_slowest(self) -> None:
         ranks, began = self._place.process_set, time.monotonic()
         lead = math.inf if self._staleness is None else self._staleness
+        next_warning = setting("stall_warning") or math.inf
         while self._steps[ranks.rank()] - self._steps.min() > lead:
             waited = time.monotonic() - began
+            text = (
+                f"Rank {ranks.ranks[self._steps.argmin()]} has taken no step for {waited:.0f} s, "
+                f"and BYTEPS_ASYNC_STALENESS={lead} keeps rank {_basics.rank()} waiting for it. "
+                "A rank that has no more steps must call finish_async()."
+            )
             if 0 < setting("stall_timeout") < waited:
-                slowest = ranks.ranks[self._steps.argmin()]
-                raise StallError(
-                    f"Rank {slowest} has taken no step for {waited:.0f} s, and "
-                    f"BYTEPS_ASYNC_STALENESS={lead} keeps rank {_basics.rank()} waiting for it. "
-                    "A rank that has no more steps must call finish_async()."
-                )
+                raise StallError(text)
+            if waited > next_warning:
+                next_warning *= 2
+                warnings.warn(text, RuntimeWarning, stacklevel=2)
             time.sleep(min(waited / 8, 0.02))
             self._count(0)
 
@@ -140,11 +164,11 @@ class SharedWeights:
 
     def _forget(self) -> None:
         _active.pop(self._place.serial, None)
-        self._forms, self._steps[:] = {}, 0
+        self._forms, self._held, self._steps[:] = {}, {}, 0
 
 
 def _release_the_others() -> None:
-    for shared in _active.values():
+    for shared in list(_made):
         shared._count(_DONE)
 
 
@@ -169,7 +193,7 @@ def finish_async() -> None:
 
 
 def _forget_all() -> None:
-    for shared in list(_active.values()):
+    for shared in list(_made):
         shared._forget()
 
 

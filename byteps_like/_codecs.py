@@ -31,6 +31,14 @@ class Options(NamedTuple):
     least_bytes: int = 0
 
 
+class Form(NamedTuple):
+    """Of a tensor that has state."""
+
+    elements: int
+    partition: int  # In elements.
+    is_averaged: bool
+
+
 class Attachment(Protocol):
     """State that a plugin keeps along with a compressor's. It is the same on every rank."""
 
@@ -41,7 +49,7 @@ class Attachment(Protocol):
 class Codec:
     def __init__(self, options: Options | None = None, wire: int = 0) -> None:
         self._options, self._wire, self._serial = options, wire, 0
-        self._tensors: dict[tuple[tuple[int, ...], str], tuple[int, int]] = {}
+        self._tensors: dict[tuple[tuple[int, ...], str], Form] = {}
         self._owners: dict[Hashable, int] = {}
         self._attachment: Attachment | None = None
         if options is not None:
@@ -50,14 +58,16 @@ class Codec:
             if options.ef or options.momentum or options.seed:
                 self._serial = next(_serials)
 
-    def _losses(self, learning_rate: float) -> tuple[core.Coding | None, int, float]:
-        return self._options and _coding(self._options, self._serial), self._wire, learning_rate
+    def _losses(self, rate: float, scale: float) -> tuple[core.Coding | None, int, float, float]:
+        return self._options and _coding(self._options, self._serial), self._wire, rate, scale
 
-    def _note(self, ranks: ProcessSet, names: Iterable[str], pendings: list[core.Pending]) -> None:
+    def _note(
+        self, ranks: ProcessSet, averages: bool, names: Iterable[str], pendings: list[core.Pending]
+    ) -> None:
         """Which tensors have state, for `state_dict`."""
         for name, pending in zip(names, pendings, strict=True):
             if elements := pending.elements:
-                self._tensors[tuple(ranks.ranks), name] = elements
+                self._tensors[tuple(ranks.ranks), name] = Form(*elements, averages)
 
     def _prefix_for(self, owner: Hashable) -> str:
         """Keeps apart the state of models that share this and name their parameters alike."""

@@ -112,13 +112,13 @@ class Codecs:
         """From BytePS's `compression_params`. Its "nesterov" takes the value of `momentum`."""
         if not isinstance(params, Mapping):
             raise UsageError(f"compression_params must be a dict, not {params!r}.")
-        given = {key: value for key, value in params.items() if value is not None}
-        if unknown := [key for key in given if key not in _KEYS]:
+        given = {key: value for key, value in params.items() if value not in (None, "")}
+        if unknown := [key for key in params if key not in _KEYS]:
             raise UsageError(
                 f"compression_params has no option {unknown[0]!r}. It takes {', '.join(_KEYS)}."
             )
         wire = FLOAT16 * _choice("fp16", given.pop("fp16", False), False, True)
-        if not given:
+        if not given or ("compressor" in params and "compressor" not in given):
             return Lossy(wire=wire)
         name = given.get("compressor")
         _choice("compressor", name, *_OPTIONS_OF)

@@ -182,7 +182,7 @@ class Node:
         postscale: float,
         splits: Sequence[int],
         table_rows: int,
-        losses: tuple[Coding | None, int, float] | None,
+        losses: tuple[Coding | None, int, float, float] | None,
         operands: Sequence[tuple[str, object, object | None, int, int]],
         /,
     ) -> list[Pending]:
@@ -190,7 +190,8 @@ class Node:
 
         Tensors are DLPack capsules, or buffers with DLPack's type code. Pieces of 0 bytes mean
         that the input is all there. For rows, the output's place holds their ids. The losses are a
-        compressor, the type code of the 16-bit floats on the wire or 0, and the learning rate.
+        compressor, the type code of the 16-bit floats on the wire or 0, the learning rate
+        and the loss scale.
         """
 
     def access(

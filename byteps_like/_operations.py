@@ -32,7 +32,7 @@ class Call(NamedTuple):
     splits: Any = ()  # Whole numbers. In a graph, a tensor of them.
     table_rows: int = 0
     codec: Codec | None = None
-    learning_rate: float = 0.0  # For error feedback, if it is known.
+    factors: Any = (0.0, 0.0)  # The learning rate and the loss scale, for a codec. 0 is unknown.
 
 
 class Staging(Protocol):
@@ -161,15 +161,13 @@ def declare(name: str) -> None:
 def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
     """Submit all, or none if one is refused."""
     global _started
-    kind, process_set, op, root_rank, priority, prescale, postscale, splits, rows, codec, rate = (
-        call
-    )
+    kind, process_set, op, root_rank, priority, prescale, postscale, splits, rows, codec, _ = call
     operands, is_staged = [], False
     for name, (source, output, _, type_code, staging) in exchanges.items():
         operands.append((name, source, output, type_code, staging.piece_bytes if staging else 0))
         is_staged |= staging is not None
     node, group = _basics.node(), circle_of(process_set).group
-    losses = None if codec is None else codec._losses(rate)
+    losses = None if codec is None else codec._losses(*call.factors)
     try:
         pendings = node.submit(
             group,
@@ -189,7 +187,7 @@ def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
         raise
     _started += 1
     if codec is not None and codec._serial:
-        codec._note(process_set, exchanges, pendings)
+        codec._note(process_set, op == Op.AVERAGE, exchanges, pendings)
     operation = Operation(pendings, list(exchanges.values()))
     if is_staged:
         operation.stage(root_rank == _basics.rank() if kind == Kind.BROADCAST else None)

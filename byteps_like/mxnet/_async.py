@@ -15,7 +15,7 @@ from .._process_sets import ProcessSet
 
 
 def _values(array: Any) -> NDArray[Any]:
-    """The servers hold 16-bit weights in float32, in which small changes still add up."""
+    """In float32 at least, so that the difference and the servers' sum are not rounded again."""
     return np.asarray(array.asnumpy(), np.promote_types(array.dtype, np.float32))
 
 
@@ -32,6 +32,7 @@ class Sharing:
     @contextmanager
     def step(self, weights: Mapping[str, Sequence[Any]], are_all: bool) -> Iterator[None]:
         """What the block does to the weights is added to the servers'. Each has a copy or more."""
+        self._shared.hold({name: copies[0] for name, copies in weights.items()})
         self._weights |= weights
         before = {name: _values(copies[0]) for name, copies in weights.items()}
         yield

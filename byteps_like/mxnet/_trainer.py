@@ -146,7 +146,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         trained = self._trained()
         fresh = [any(data._fresh_grad for data in one.list_data()) for _, _, one in trained]
         samples, *users = self._totals("the gradients of step()", [batch_size, *fresh])
-        call = self._call._replace(learning_rate=self.learning_rate)
+        call = self._call._replace(factors=(self.learning_rate, 1 / (self._scale or 1)))
         divisor = float(samples) / call.process_set.size()
         if samples and is_lossy(self.compression):  # As in BytePS: unscaled onebit has no scale.
             call, divisor = call._replace(op=Op.SUM, prescale=1 / samples, postscale=1.0), 1.0

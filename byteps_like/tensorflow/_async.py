@@ -34,7 +34,7 @@ def finish_async(session: Any = None) -> None:
 
 
 def _read(variable: tf.Variable) -> tf.Tensor:
-    """The servers hold 16-bit weights in float32, in which small changes still add up."""
+    """In float32 at least, so that the difference and the servers' sum are not rounded again."""
     values = tf.raw_ops.DeepCopy(x=variable.read_value())  # A v1 variable's read is no copy.
     return tf.cast(values, tf.float32) if values.dtype.size == 2 else values
 
@@ -61,6 +61,7 @@ class Sharing:
                 raise UsageError(f'Two variables count as "{name}". Give each its own optimizer.')
 
         def exchange(*values: NDArray[Any]) -> list[NDArray[Any]]:
+            self._shared.hold(dict(zip(names, variables, strict=True)))
             halves = values[: len(names)], values[len(names) :]
             before, after = (dict(zip(names, map(np.asarray, one), strict=True)) for one in halves)
             return list(self._shared.exchange(before, after).values())

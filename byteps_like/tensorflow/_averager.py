@@ -57,7 +57,7 @@ class Averager:
     sparse_as_dense: bool
     name: str | None
     merges_rows: bool
-    learning_rate: Callable[[], Any] = float  # 0 if it is unknown.
+    factors: Callable[[], Any] = lambda: (0.0, 0.0)  # As a Call has them.
     differentiable: bool = False
 
     def __post_init__(self) -> None:
@@ -93,7 +93,7 @@ class Averager:
         terms, prefix, common = [], f"{self.name or 'Gradient'}.", self.call
         if isinstance(self.compression, Codec):
             prefix += self.compression._prefix_for(frozenset(map(id, variables)))
-            common = common._replace(learning_rate=self.learning_rate())
+            common = common._replace(factors=self.factors())
         for index, name in enumerate(names_of(variables)):
             call, variable = common._replace(priority=-index), variables[index]
             if getattr(variable, "overwrite_with_gradient", False):  # A float8 layer's range.

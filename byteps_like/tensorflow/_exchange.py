@@ -54,7 +54,7 @@ def _start(request: Request) -> Operation:
     if tf.is_tensor(call.splits):
         splits = np.ravel(call.splits)
         call = call._replace(splits=splits if call.kind == Kind.ROWS else splits.tolist())
-    call = call._replace(table_rows=int(call.table_rows), learning_rate=float(call.learning_rate))
+    call = call._replace(table_rows=int(call.table_rows), factors=np.ravel(call.factors).tolist())
     # A view, if it is on the CPU. TensorFlow cannot give one of every type of scalar.
     values = np.asarray(tensor if tensor.shape.rank else tensor.numpy())
 

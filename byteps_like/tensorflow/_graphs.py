@@ -90,7 +90,7 @@ def add(call: Call, name: str | None, tensor: tf.Tensor, hint: str) -> tuple[tf.
             tensor,
             tf.reshape(_as(tf.int64, call.splits), [-1]),
             _as(tf.int64, call.table_rows),
-            _as(tf.float64, call.learning_rate),
+            _as(tf.float64, call.factors),
         ]
         start = graph.create_op(_kernels.START, inputs, name=_NOT_FOR_XLA, attrs=attributes)
         finish = graph.create_op(_kernels.FINISH, start.outputs[:1], attrs=attributes)

@@ -41,6 +41,12 @@ def is_distributed(optimizer: Any) -> bool:
     return _PASSES in vars(_innermost(optimizer))
 
 
+def loss_scale() -> Any:
+    """Of the gradients that are being averaged, or 0. Only the outermost optimizer knows it."""
+    scale = getattr(getattr(_stepping, "optimizer", None), "scale_loss", None)
+    return scale(1.0) if scale else 0.0
+
+
 def _step(
     optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], plain: Callable[..., Any]
 ) -> Any:
@@ -48,7 +54,11 @@ def _step(
     active = vars(_stepping).setdefault("passes", set())
     if passes is None or passes in active or len(gradients) != len(variables):
         return plain(gradients)
-    is_due, averages = passes.add(gradients, variables)
+    _stepping.optimizer = optimizer
+    try:
+        is_due, averages = passes.add(gradients, variables)
+    finally:
+        _stepping.optimizer = None
     active.add(passes)
     try:
         outcome = passes.step(is_due, variables, lambda: plain(averages))

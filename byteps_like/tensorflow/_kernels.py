@@ -71,7 +71,7 @@ def _start(run: Run) -> None:
     if room is None:
         run.write(1, [])
     if call.codec is not None:
-        call = call._replace(learning_rate=float(run.read(4)))
+        call = call._replace(factors=run.read(4).tolist())
     source, ticket = run.input(1), next(_tickets)
     run.write(0, ticket)
     deferred = Deferred(for_core(call), name)
@@ -121,7 +121,7 @@ def _finish(run: Run) -> None:
 
 _c_api.register(
     START,
-    ["description: uint8", "tensor: T", "splits: int64", "table_rows: int64", "rate: float64"],
+    ["description: uint8", "tensor: T", "splits: int64", "table_rows: int64", "factors: float64"],
     ["ticket: int64", "room: T"],
     _start,
 )

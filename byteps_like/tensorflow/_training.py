@@ -29,6 +29,11 @@ def _learning_rate(optimizer: Any) -> Any:
     return 0.0
 
 
+def _factors(optimizer: Any) -> tf.Tensor:
+    both = _learning_rate(optimizer), _keras_optimizer.loss_scale()
+    return tf.stack([tf.cast(one, tf.float64) for one in both])
+
+
 def DistributedOptimizer(
     optimizer: Any,
     name: str | None = None,
@@ -61,8 +66,8 @@ def DistributedOptimizer(
     if sharing is not None:
         call = call._replace(process_set=ProcessSet([rank()]))
     merges = (is_v1 or _keras_optimizer.is_linear(optimizer)) if merge_rows is None else merge_rows
-    rate = functools.partial(_learning_rate, optimizer)
-    averager = Averager(call, compression, sparse_as_dense, name, merges, rate)
+    factors = functools.partial(_factors, optimizer)
+    averager = Averager(call, compression, sparse_as_dense, name, merges, factors)
     passes = Passes(averager, backward_passes_per_step, average_aggregated_gradients, sharing)
     (_v1_optimizer if is_v1 else _keras_optimizer).distribute(optimizer, passes)
     return optimizer

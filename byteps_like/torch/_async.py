@@ -18,7 +18,7 @@ def _real(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _values(parameter: torch.Tensor, copy: bool) -> NDArray[Any]:
-    """The servers hold 16-bit weights in float32, in which small changes still add up."""
+    """In float32 at least, so that the difference and the servers' sum are not rounded again."""
     real = _real(parameter)
     return real.to("cpu", torch.promote_types(real.dtype, torch.float32), copy=copy).numpy()
 
@@ -40,6 +40,7 @@ class Sharing:
             for index, parameter in enumerate(parameters)
             if parameter.requires_grad
         }
+        self._shared.hold(trained)
         self._parameters |= trained
         before = {name: _values(parameter, True) for name, parameter in trained.items()}
         yield

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .. import _operations
-from .._calls import check_passes, trains_alone
+from .._calls import check_passes, is_lossy, trains_alone
 from .._errors import UsageError
 from . import _census, _traps
 from ._census import Stage
@@ -61,6 +61,7 @@ class Averager:
         self._hooks: dict[torch.Tensor, Hooks] = {}
         self._number = 0
         self._passes, self._passes_per_step = 0, 1
+        self._exchanges = 0  # Since the last step, or one that a scaler has skipped.
         self._trapped: list[torch.Tensor] = []
         self._crossed_at: int | None = None
         self._bystanders: Averager | None = None
@@ -140,6 +141,14 @@ class Averager:
             return False
         due, self._crossed_at = self.is_due, None
         self._passes = 0 if due else self._passes + 1
+        self._exchanges += due
+        if due and self._exchanges == 2 and self.has_steps and is_lossy(self.policy.compression):
+            warnings.warn(
+                "The gradients were compressed twice before one step, which also advances the "
+                "compressor's momentum twice. Set backward_passes_per_step.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         if due and (self._waits or any(map(has_view_for_gradient, self._hooks))):
             return True
         self.set_traps()
@@ -188,6 +197,7 @@ class Averager:
         self, stage: Stage, leave_in_flight: bool = False, learning_rates: Iterable[Any] = ()
     ) -> None:
         self.clear_traps()
+        self._exchanges = 0
         if self.rounds is None:
             return
         visit = Visit(stage, self.gradients, self._number, False, leave_in_flight)

@@ -30,7 +30,7 @@ class Policy:
     sums: bool = False  # Each contribution then counts as often as there are ranks.
     predivide: float = 1.0
     sparse_as_dense: bool = False
-    learning_rate: Callable[[], float] = float  # 0 if it is unknown.
+    factors: Callable[[], tuple[float, float]] = lambda: (0.0, 0.0)  # As a Call has them.
 
     def __post_init__(self) -> None:
         check_compressor(self.compression)
@@ -200,7 +200,7 @@ class Gradient:
         elif policy.predivide != 1:
             call = call._replace(prescale=1 / policy.predivide, postscale=policy.predivide)
         if call.codec is not None:
-            call = call._replace(learning_rate=policy.learning_rate())
+            call = call._replace(factors=policy.factors())
         operation = start(call, {name: _tensors.in_place(packed, name)})
 
         def land() -> torch.Tensor:

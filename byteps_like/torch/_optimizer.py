@@ -44,6 +44,7 @@ class Distributed(torch.optim.Optimizer):
 
     _averager: Averager
     _skipping = False
+    _scaler: Any = None  # A compressor's state follows its scale.
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise UsageError(f"Make a plain {type(self).__name__}, and wrap that.")
@@ -107,8 +108,12 @@ class Distributed(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler.step() asks this before it looks at the gradients, and may skip step()."""
-        if not self._skipping and sys._getframe(1).f_code.co_name == "step":
-            self.synchronize()
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "step":
+            if hasattr(scaler := caller.f_locals.get("self"), "get_scale"):
+                self._scaler = scaler
+            if not self._skipping:
+                self.synchronize()
         name = "_step_supports_amp_scaling"
         return bool(vars(self).get(name, getattr(super(), name, False)))
 
@@ -138,10 +143,12 @@ class _Asynchronous(Distributed):
             return super().step(*arguments, **options)
 
 
-def _learning_rate(held: weakref.ref[torch.optim.Optimizer]) -> float:
-    """Error feedback needs only its changes, which a scheduler makes alike in all groups."""
-    optimizer = held()
-    return float(optimizer.param_groups[0].get("lr") or 0) if optimizer else 0.0
+def _factors(held: weakref.ref[Any]) -> tuple[float, float]:
+    """Only their changes count, and a scheduler changes the rates of all groups alike."""
+    if (optimizer := held()) is None:
+        return 0.0, 0.0
+    scale = optimizer._scaler.get_scale() if optimizer._scaler else 0.0
+    return float(optimizer.param_groups[0].get("lr") or 0), scale
 
 
 def check_plain(optimizer: torch.optim.Optimizer) -> None:
@@ -182,8 +189,8 @@ def DistributedOptimizer(
     check_plain(optimizer)
     call = gradient_call(op, gradient_predivide_factor, process_set)
     names, sums = name_parameters(named_parameters or ()), call.op == Op.SUM
-    rate = functools.partial(_learning_rate, weakref.ref(optimizer))
-    policy = Policy(process_set, compression, sums, call.postscale, sparse_as_dense, rate)
+    factors = functools.partial(_factors, weakref.ref(optimizer))
+    policy = Policy(process_set, compression, sums, call.postscale, sparse_as_dense, factors)
     is_async = _async.applies(process_set, compression)
     if is_async:
         policy = replace(policy, process_set=ProcessSet([rank()]))

@@ -22,8 +22,8 @@ using Owners = std::array<py::object, 2>;
 // A name, the input, the output, the type's code and the size of a piece. With rows, the output's
 // place holds their ids.
 using Operand = std::tuple<std::string, py::object, py::object, uint8_t, size_t>;
-// The settings, the code of the 16-bit type on the wire or 0, and the learning rate.
-using Losses = std::tuple<std::optional<Coding>, uint8_t, double>;
+// The settings, the code of the 16-bit type on the wire or 0, the learning rate and the loss scale.
+using Losses = std::tuple<std::optional<Coding>, uint8_t, double, double>;
 
 struct GroupHandle {
   std::shared_ptr<const Group> group;
@@ -238,10 +238,11 @@ void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_ty
              Request common;
              common.table_rows = table_rows;
              if (losses) {
-               const auto& [coding, wire_code, learning_rate] = *losses;
+               const auto& [coding, wire_code, learning_rate, loss_scale] = *losses;
                common.signature.coding = coding;
                if (wire_code != 0) common.wire = ElementType{wire_code, 16};
                common.recipe.learning_rate = learning_rate;
+               common.recipe.loss_scale = loss_scale;
              }
              common.signature.kind = kind;
              common.signature.op = op;

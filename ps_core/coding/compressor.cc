@@ -1,5 +1,6 @@
 #include "ps_core/coding/compressor.h"
 
+#include <cmath>
 #include <limits>
 
 #include "ps_core/coding/vectors.h"
@@ -14,6 +15,7 @@ namespace {
 struct Progress {
   Random random;
   double learning_rate = 0;
+  double loss_scale = 0;
 };
 
 std::byte* bytes_of(float* values) { return reinterpret_cast<std::byte*>(values); }
@@ -57,8 +59,31 @@ const float* Compressor::sum_of_ranks(const Recipe& recipe, const std::vector<Bu
   return values;
 }
 
+// The state is in the units of the gradients, which change with the loss scale.
+void Compressor::follow_scale(const Recipe& recipe, bool on_host) {
+  const bool has_momentum = on_host && recipe.coding.momentum != 0;
+  if (!std::isnormal(recipe.loss_scale) || !(recipe.coding.feedback || has_momentum)) return;
+  std::byte* kept = progress_of(recipe, on_host);
+  auto progress = load<Progress>(kept);
+  const double before = std::exchange(progress.loss_scale, recipe.loss_scale);
+  store(kept, progress);
+  if (before == 0 || before == recipe.loss_scale) return;
+  for (const Slot::Field field : {Slot::kError, Slot::kMomentum}) {
+    if (field == Slot::kError ? !recipe.coding.feedback : !has_momentum) continue;
+    std::byte* values = bytes_of(state(recipe, field, on_host));
+    scale(DType::kFloat32, values, values, recipe.elements * sizeof(float),
+          recipe.loss_scale / before);
+  }
+}
+
+std::byte* Compressor::progress_of(const Recipe& recipe, bool on_host) {
+  const Slot slot{recipe.slot.tensor, recipe.slot.partition, Slot::kProgress, on_host};
+  return slots_.open(slot, sizeof(Progress));
+}
+
 Buffer Compressor::on_host(const Recipe& recipe, const std::vector<Buffer>& ranks) {
   const size_t count = recipe.elements;
+  follow_scale(recipe, true);
   const float* values = sum_of_ranks(recipe, ranks);
   if (!all_finite(values, count)) return spoilt(recipe, true);
   if (const auto share = static_cast<float>(recipe.coding.momentum); share != 0) {
@@ -75,6 +100,7 @@ Buffer Compressor::on_host(const Recipe& recipe, const std::vector<Buffer>& rank
 }
 
 Buffer Compressor::across_hosts(const Recipe& recipe, const std::vector<Buffer>& hosts) {
+  follow_scale(recipe, false);
   total_.resize(std::max<size_t>(total_.size(), recipe.elements));
   std::fill_n(total_.data(), recipe.elements, 0.0F);
   const auto quantizer = make_quantizer(recipe.coding, recipe.elements);
@@ -109,8 +135,7 @@ Buffer Compressor::compress(const Recipe& recipe, const float* values, bool on_h
   Random random = unseeded(recipe);
   if (!coding.feedback && coding.seed == 0) return quantizer->encode(values, random, pool_);
 
-  const Slot slot{recipe.slot.tensor, recipe.slot.partition, Slot::kProgress, on_host};
-  std::byte* kept = slots_.open(slot, sizeof(Progress));
+  std::byte* kept = progress_of(recipe, on_host);
   auto progress = load<Progress>(kept);
   if ((progress.random.a | progress.random.b) == 0) progress.random = {coding.seed, coding.seed};
   float* error = coding.feedback ? state(recipe, Slot::kError, on_host) : nullptr;

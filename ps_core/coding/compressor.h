@@ -24,6 +24,8 @@ class Compressor {
  private:
   float* state(const Recipe& recipe, Slot::Field field, bool on_host);
   const float* sum_of_ranks(const Recipe& recipe, const std::vector<Buffer>& ranks);
+  std::byte* progress_of(const Recipe& recipe, bool on_host);
+  void follow_scale(const Recipe& recipe, bool on_host);
   Buffer spoilt(Recipe recipe, bool on_host);
   Random unseeded(const Recipe& recipe);
   Buffer compress(const Recipe& recipe, const float* values, bool on_host);

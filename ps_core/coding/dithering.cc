@@ -61,7 +61,7 @@ class Dithering final : public Quantizer {
  private:
   size_t per_word() const { return 64 / bits_; }
   size_t offset_of(size_t element) const {
-    return sizeof(float) + element / per_word() * sizeof(uint64_t);
+    return sizeof(float) + element * bits_ / 64 * sizeof(uint64_t);
   }
 
   float norm_of(const float* values) const {

@@ -27,8 +27,7 @@ std::string problem_with_k(const Coding& coding) {
   if (coding.method == Method::kDithering && !(is_whole && k <= most)) {
     return start + "a whole number of levels from 1 to " + number_text(most) + ".";
   }
-  const bool selects = coding.method == Method::kTopK || coding.method == Method::kRandomK;
-  if (selects && !is_whole && !(k > 0 && k < 1)) {
+  if (coding.selects() && !is_whole && !(k > 0 && k < 1)) {
     return start + "a fraction between 0 and 1, or a whole number of a partition's elements.";
   }
   return "";

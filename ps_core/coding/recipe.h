@@ -38,6 +38,7 @@ struct Coding {
   }
   bool operator==(const Coding& other) const { return fields(*this) == fields(other); }
 
+  bool selects() const { return method == Method::kTopK || method == Method::kRandomK; }
   std::string problem() const;  // Empty if it makes sense.
   std::string text() const;
 };
@@ -79,6 +80,7 @@ struct Recipe {
   uint64_t table_rows = 0;
   uint32_t divisor = 1;
   double learning_rate = 0;  // 0 if it is unknown.
+  double loss_scale = 0;     // The same.
   uint64_t occasion = 0;     // The same for all who take part, and new for each sum.
   Coding coding;
   Slot slot;
@@ -86,7 +88,7 @@ struct Recipe {
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.service, self.dtype, self.elements, self.table_rows, self.divisor,
-                    self.learning_rate, self.occasion, self.coding, self.slot);
+                    self.learning_rate, self.loss_scale, self.occasion, self.coding, self.slot);
   }
 
   size_t bytes() const { return elements * size_of(dtype); }

@@ -4,7 +4,7 @@
 #include "ps_core/coding/vectors.h"
 #include "ps_core/data/group.h"
 #include "ps_core/data/result_memory.h"
-#include "ps_core/kernels/integers.h"
+#include "ps_core/kernels/sum.h"
 #include "transports/van.h"
 
 namespace bps {
@@ -57,11 +57,7 @@ Buffer add_up(const Recipe& recipe, std::vector<Row>& rows, uint32_t divisor, Po
     store(std::exchange(id, id + sizeof(int64_t)), rows[i].id);
     sum.inputs = inputs.data();
     sum.input_count = inputs.size();
-    if (is_integer(recipe.dtype) && divisor != 1) {
-      average_integers(sum, false);
-    } else {
-      run(sum);
-    }
+    run(sum);
     sum.output += recipe.bytes();
     inputs.clear();
   }

@@ -1,6 +1,7 @@
 #include "ps_core/coding/threshold.h"
 
 #include <array>
+#include <limits>
 
 #include "ps_core/coding/vectors.h"
 #include "ps_core/kernels/sum.h"
@@ -8,7 +9,8 @@
 namespace bps {
 
 void clear_small_blocks(DType dtype, std::byte* data, size_t bytes, double threshold) {
-  const auto limit = static_cast<float>(threshold);
+  const auto limit =
+      static_cast<float>(std::min<double>(threshold, std::numeric_limits<float>::max()));
   const size_t width = size_of(dtype);
   std::array<float, kThresholdBlock> block{};
   for (size_t offset = 0; offset < bytes; offset += kThresholdBlock * width) {

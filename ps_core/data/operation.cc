@@ -130,6 +130,9 @@ void Operation::prepare_rows() {
     refuse("has " + to_string(ids.size()) + " row ids for values of shape " +
            tuple_text(signature.shape) + ".");
   }
+  if (is_integer(stored) && signature.op == Op::kAverage) {
+    refuse("has rows of " + signature.type.name() + ", whose average could overflow. Use Sum.");
+  }
   if (signature.row_bytes() > kMaxPartitionBytes) refuse("has rows of more than 64 MiB.");
   if (table_rows < 0) refuse("is for a table of " + to_string(table_rows) + " rows.");
   for (const int64_t id : ids) {
@@ -156,13 +159,12 @@ void Operation::prepare_compression(const Coding& coding) {
   recipe.coding.momentum = coding.momentum;
   recipe.coding.serial = coding.serial;
   const size_t width = size_of(signature.dtype());
-  const size_t most = std::clamp<size_t>(coding.partition_bytes, width, kMaxPartitionBytes) / width;
+  const size_t limit = kMaxPartitionBytes / std::max(width, sizeof(float));  // Its state is floats.
+  const size_t most = std::clamp<size_t>(coding.partition_bytes / width, 1, limit);
   const size_t elements = bytes / width;
   const size_t partitions = (elements + most - 1) / most;
   partition_bytes = (elements + partitions - 1) / partitions * width;
-  const bool selects =
-      recipe.coding.method == Method::kTopK || recipe.coding.method == Method::kRandomK;
-  if (selects && coding.k > static_cast<double>(elements)) {
+  if (recipe.coding.selects() && coding.k > static_cast<double>(elements)) {
     refuse("has " + to_string(elements) + " elements, fewer than the k of " + coding.text() + ".");
   }
 }

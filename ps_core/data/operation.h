@@ -32,7 +32,7 @@ struct Request {
   std::vector<int64_t> ids;         // Of the input's rows in a table,
   int64_t table_rows = 0;           // which has so many.
   // An access gives the service, the slot's field and side, the serial and the partitions' size.
-  // A compressed sum gives only the learning rate.
+  // A compressed sum gives only the learning rate and the loss scale.
   Recipe recipe;
   size_t partition_bytes = 0;
 };

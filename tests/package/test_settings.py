@@ -71,5 +71,5 @@ def test_the_manual_lists_exactly_the_variables_that_are_read():
 
 def test_variables_with_no_effect_are_accepted_whatever_they_hold():
     _, idle = manual()
-    assert "BYTEPS_PARTITION_BYTES" in idle
+    assert "BYTEPS_SCHEDULING_CREDIT" in idle
     assert read_settings(JOB | dict.fromkeys(idle, "anything")) == read_settings(JOB)

@@ -156,12 +156,12 @@ def checkpoints():
 
 
 def a_stored_state():
-    """Version 1, from two hosts that had each summed arange(20) once. It opens on any number."""
+    """Version 1, from two hosts that had averaged arange(20) once. It opens on any number."""
     compression = Compression.topk(2)
     stored = pickle.loads(Path(__file__).with_name("compressor-state-1.pickle").read_bytes())
     compression.load_state_dict(stored)
-    rest = sum(total(np.zeros(20, np.float32), compression) for _ in range(30))
-    assert_allclose(rest, np.r_[np.arange(18) * 2, 0, 0], 1e-6)
+    rest = sum(bps.push_pull(np.zeros(20, "f4"), True, "x", 0, 0, compression) for _ in range(30))
+    assert_allclose(rest, np.r_[np.arange(18), 0, 0], 1e-6)
 
 
 def refusals():
@@ -190,6 +190,8 @@ def everything(hosts):
     other_types_and_sizes(hosts)
     nothing_is_lost()
     overflows()
+    unset = {"compressor": "", "ef": None, "momentum": "", "k": 1, "scaling": False}
+    assert total(np.ones(LENGTH), Compression.from_params(unset)).all()
     checkpoints()
     refusals()
     with pytest.MonkeyPatch.context() as patch:

@@ -80,8 +80,9 @@ def rows():
         ids, values = bps.push_pull_rows(*everybody[bps.rank()], 10**12, average=False)
         assert_array_equal(ids, wanted_ids, strict=True)
         assert_array_equal(values, total, strict=True)
-        _, mean = bps.push_pull_rows(*everybody[bps.rank()], 10**12, name="mean")
-        assert_allclose(mean, total // size if dtype == "i4" else total / size, 2e-3, 4e-3)
+        if dtype != "i4":
+            _, mean = bps.push_pull_rows(*everybody[bps.rank()], 10**12, name="mean")
+            assert_allclose(mean, total / size, 2e-3, 4e-3)
     assert bps.push_pull_rows([4], np.float16([60000]), 5)[1] == 60000
     assert bps.push_pull_rows([0], [1 / 3], 1, compression=bps.Compression.fp16)[1] != 1 / 3
 
@@ -99,6 +100,7 @@ def rows():
         (([1, 2], [1.0], 5), r"2 row ids for values of shape \(1,\)"),
         (([0.5], [1.0], 5), "whole numbers"),
         (([0], [1.0], "5"), "table's rows"),
+        (([0], [100], 5), "could overflow"),
         (([0], [True], 5), "type bool"),
     ):
         with pytest.raises(byteps_like.UsageError, match=text):

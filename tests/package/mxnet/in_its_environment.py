@@ -134,7 +134,8 @@ def errors():
     with pytest.raises(byteps_like.UsageError, match="root rank 5"):
         bps.broadcast(nd.ones(1), 5).asnumpy()
     sgd, weights = mx.optimizer.SGD, {"w": gluon.Parameter("w", shape=(2, 2), stype="row_sparse")}
-    weights["w"].initialize()
+    dense = [gluon.Parameter("dense", shape=(2,))]
+    weights["w"].initialize(), dense[0].initialize()
     for refused, text in (
         (P(bps.byteps_push_pull, np.ones(1), name="x"), "NDArray"),
         (P(bps.byteps_push_pull, nd.ones(1), name=7), "name"),
@@ -143,7 +144,10 @@ def errors():
         (P(bps.broadcast_parameters, nd.ones(1)), "dict"),
         (P(bps.DistributedOptimizer, "sgd"), "MXNet optimizer"),
         (P(bps.DistributedOptimizer, bps.DistributedOptimizer(sgd())), "already"),
-        (P(bps.DistributedTrainer, [], "sgd", compression_params={"compressor": "topk"}), "topk"),
+        (
+            P(bps.DistributedTrainer, dense, "sgd", compression_params={"compressor": "topk"}),
+            "topk",
+        ),
         (P(bps.DistributedTrainer, [], "sgd", root_rank=7), "root_rank"),
         (P(bps.DistributedTrainer, weights, "sgd"), "sparse_grad"),
     ):

@@ -40,6 +40,24 @@ def compressed(wrap):
     assert wrap(bps.push_pull)(1 / 3, compression=bps.Compression.bf16) == 171 / 512
 
 
+def scaled(wrap):
+    """A scale that doubles again and again changes nothing."""
+
+    def train(scaling):
+        weight, compression = tf.Variable(tf.zeros(LENGTH)), bps.Compression.onebit(momentum=0.5)
+        optimizer = scaling(
+            bps.DistributedOptimizer(keras.optimizers.SGD(), compression=compression)
+        )
+        optimizer.build([weight])
+        step = wrap(lambda own: optimizer.apply([optimizer.scale_loss(own)], [weight]))
+        for number in range(5):
+            step(tf.constant(slope(bps.rank(), number)))
+        return weight
+
+    doubling = train(lambda one: keras.optimizers.LossScaleOptimizer(one, 4.0, 1))
+    assert_allclose(doubling, train(lambda one: one), 1e-6)
+
+
 def rows(wrap):
     def merged(ids):
         values = tf.constant([1.0, 2.0, 4.0])
@@ -67,6 +85,7 @@ def rows(wrap):
 def synchronous():
     for wrap in (lambda function: function, tf.function):
         compressed(wrap)
+        scaled(wrap)
         rows(wrap)
 
 

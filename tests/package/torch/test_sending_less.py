@@ -50,9 +50,33 @@ def compressed():
     assert (leaf.grad == 1).all()
 
 
+def scaled():
+    """A scale that doubles again and again changes nothing."""
+    results = []
+    for is_enabled in (False, True):
+        weight = torch.nn.Parameter(torch.zeros(LENGTH))
+        compression = bps.Compression.from_params(PARAMS, 0.9)
+        optimizer = bps.DistributedOptimizer(torch.optim.SGD([weight], 1), compression=compression)
+        scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=2, enabled=is_enabled)
+        for step in range(7):
+            optimizer.zero_grad()
+            scaler.scale(weight @ slope(bps.rank(), step)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        results.append(weight)
+    assert torch.equal(*results) and scaler.get_scale() == 32
+    with pytest.warns(RuntimeWarning, match="backward_passes_per_step"):
+        weight.sum().backward(), weight.sum().backward()
+
+
+def compressed_and_scaled():
+    compressed()
+    scaled()
+
+
 @pytest.mark.parametrize("ranks", [[1, 1], 1], ids=str)
 def test_compression_follows_its_definition(ranks):
-    jobs.run(compressed, ranks=ranks)
+    jobs.run(compressed_and_scaled, ranks=ranks)
 
 
 def entries():
@@ -80,6 +104,8 @@ def asynchronous():
         optimizer.zero_grad()
         (sum(weight.sum() for weight in weights) * (1 + bps.rank())).backward()
         optimizer.step()
+    with pytest.raises(byteps_like.UsageError, match="Two optimizers"):
+        bps.DistributedOptimizer(torch.optim.SGD(weights, 1)).step()
     bps.finish_async()
     assert [weight.tolist() for weight in weights] == [[1 - 3 - 5 * 2] * 3] * 2
     model, plain = torch.nn.Linear(1, 1), torch.optim.SGD(weights, 1)
