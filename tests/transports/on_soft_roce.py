@@ -69,7 +69,7 @@ def test_roles_on_different_devices(bits_over_tcp):
             job.start("worker", program.command, DMLC_WORKER_ID=worker, BYTEPS_RDMA_DEVICES=device)
         job.succeed()
         assert "uses rxe1:1 (RoCE v2 on IPv4, GID 1, 198.18.0.2)." in job.roles[-1].output
-    assert program.results() == bits_over_tcp
+    assert program.results() == [dense for dense, _ in bits_over_tcp]
     assert all(
         (now - then) * MTU > SUMMED_BYTES for now, then in zip(packets(), before, strict=True)
     )
@@ -105,7 +105,7 @@ def test_a_low_limit_on_locked_memory_gives_fewer_ports_and_threads_and_a_smalle
             for text in ("only 1 of its ports", "1 of its 2 I/O threads", "a smaller pool"):
                 assert worker.output.count(text) == 1, worker.output
             assert "may lock 2 MiB" in worker.output
-    assert program.results() == bits_over_tcp
+    assert program.results() == [dense for dense, _ in bits_over_tcp]
 
 
 def test_too_low_a_limit_on_locked_memory():
