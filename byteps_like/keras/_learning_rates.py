@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .._basics import size
 from .._errors import UsageError
+from ..tensorflow._keras_optimizer import innermost
 from ._ops import evaluated
 
 
@@ -77,15 +78,15 @@ class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
     def _set_rate(self, multiplier: Any) -> None:
         before = self._rate
         evaluated(self.model.optimizer.learning_rate.assign(self.initial_lr * multiplier))
-        if self.momentum_correction and before not in (0, self._rate):
+        if self.momentum_correction and before not in (0, after := self._rate):
             # The same as scaling `momentum` for one batch, which is a constant in the graph.
             for velocity in _velocities(self.model.optimizer):
-                velocity.assign(velocity * (self._rate / before))
+                velocity.assign(velocity * (after / before))
 
 
 def _velocities(optimizer: Any) -> list[Any]:
     """The state of the optimizers that add the rate into their momentum."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = innermost(optimizer)
     if not isinstance(optimizer, tf.keras.optimizers.SGD | tf.keras.optimizers.RMSprop):
         return []
     found = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ())

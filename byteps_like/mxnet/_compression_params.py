@@ -13,6 +13,7 @@ import numpy as np
 from .._codecs import Codec
 from .._compression import Compression
 from .._errors import UsageError
+from ._ndarrays import classic
 
 _DECLARED = {
     "byteps_compressor_type": "compressor",
@@ -51,10 +52,7 @@ class Decay:
         self._velocities: dict[str, Any] = {}
 
     def add(self, name: str, gradient: Any, weight: Any, multiplier: float) -> None:
-        gradient, weight = (
-            one.as_nd_ndarray() if isinstance(one, mx.np.ndarray) else one
-            for one in (gradient, weight)
-        )
+        gradient, weight = classic(gradient), classic(weight)
         pull = weight * (self._rate * multiplier)
         if gradient.size * np.dtype(gradient.dtype).itemsize >= self._least_bytes:
             before = self._velocities.get(name, pull * 0)

@@ -53,9 +53,14 @@ def copy(array: Any, name: str | None) -> Any:
         return array.copy()
 
 
+def classic(array: Any) -> Any:
+    """The same memory, with the methods that an array of mx.np lacks."""
+    return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
+
+
 def clear(array: Any) -> None:
-    classic = array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
-    classic.zeros_like().copyto(classic)
+    array = classic(array)
+    array.zeros_like().copyto(array)
 
 
 def like(model: Any, values: Any) -> Any:

@@ -21,7 +21,7 @@ _PASSES = "_byteps_like_passes"
 _stepping = threading.local()  # Inside the outermost of the methods, the gradients are averaged.
 
 
-def _innermost(optimizer: Any) -> Any:
+def innermost(optimizer: Any) -> Any:
     while hasattr(optimizer, "inner_optimizer"):
         optimizer = optimizer.inner_optimizer
     return optimizer
@@ -32,13 +32,9 @@ def is_linear(optimizer: Any) -> bool:
 
     Most of Keras's optimizers square or clip each row as it comes, though several have one id.
     """
-    inner = _innermost(optimizer)
+    inner = innermost(optimizer)
     clips = any(getattr(inner, name, 0) for name in ("clipnorm", "clipvalue", "global_clipnorm"))
     return type(inner) is tf.keras.optimizers.SGD and not clips
-
-
-def is_distributed(optimizer: Any) -> bool:
-    return _PASSES in vars(_innermost(optimizer))
 
 
 def loss_scale() -> Any:
@@ -50,7 +46,7 @@ def loss_scale() -> Any:
 def _step(
     optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], plain: Callable[..., Any]
 ) -> Any:
-    passes: Passes | None = vars(_innermost(optimizer)).get(_PASSES)
+    passes: Passes | None = vars(innermost(optimizer)).get(_PASSES)
     active = vars(_stepping).setdefault("passes", set())
     if passes is None or passes in active or len(gradients) != len(variables):
         return plain(gradients)
@@ -110,13 +106,13 @@ def _average_before_the_check(scaler: type) -> None:
 
 
 def distribute(optimizer: Any, passes: Passes) -> None:
-    if is_distributed(optimizer):
+    inner = innermost(optimizer)
+    if _PASSES in vars(inner):
         raise UsageError("This optimizer is a DistributedOptimizer already.")
     for package in sys.modules.keys() & {"keras", "tf_keras"}:
         scaler = sys.modules[package].mixed_precision.LossScaleOptimizer
         for kind in (scaler, *scaler.__subclasses__()):
             _average_before_the_check(kind)
-    inner = _innermost(optimizer)
     vars(inner)[_PASSES] = passes
     for one in (inner, optimizer):
         for name, method in _METHODS.items():
