@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from . import _basics, _meetings
 from ._calls import UNCHANGED, AnyCompressor, trains_alone
+from ._codecs import Codec
 from ._errors import MismatchError, StallError, UsageError
 from ._objects import allgather_object
 from ._process_sets import ProcessSet, circle_of, global_process_set
@@ -46,7 +47,10 @@ def refuse(what: str) -> None:
 
 def applies(ranks: ProcessSet, compression: AnyCompressor) -> bool:
     """Whether an optimizer with these settings trains asynchronously."""
-    if compression is not UNCHANGED:
+    does_nothing = isinstance(compression, Codec) and not (
+        compression._options or compression._wire
+    )
+    if compression is not UNCHANGED and not does_nothing:
         refuse("Compression")
     return is_enabled() and not trains_alone(ranks)
 
@@ -153,10 +157,10 @@ class SharedWeights:
         self._place.access(Access.READ, weights)
         ranks = self._place.process_set
         _meetings.barrier(ranks)
-        if ranks.rank() == 0:
-            self._place.access(Access.DROP, weights)
-            notes = {name: _digest(None) for name in (*weights, _NAMES)}
-            self._notes.access(Access.DROP, notes | {_STEPS: self._steps})
+        # On every rank, so that each host knows that it can do without any server again.
+        self._place.access(Access.DROP, weights)
+        notes = {name: _digest(None) for name in (*weights, _NAMES)}
+        self._notes.access(Access.DROP, notes | {_STEPS: self._steps})
         _meetings.barrier(ranks)
         self._forget()
         for name, values in weights.items():

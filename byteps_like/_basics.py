@@ -37,6 +37,7 @@ def abandon(node: core.Node, error: BaseException) -> None:
 class _Membership:
     node: core.Node
     scheduler: core.Scheduler | None
+    settings: Settings
     idle: bool = False  # The script exchanges through another library, and may never use this.
 
     def wait_ended(self) -> None:
@@ -70,15 +71,19 @@ _lock = threading.Lock()
 # A rank has both. A rank's child process knows the place, but is no member.
 _place: _Place | None = None
 _membership: _Membership | None = None
+_aside: _Membership | None = None  # In place of both, between two generations of a job.
 _jobs_joined = 0
 # For what belongs to one job. The first run while it can still exchange, the others after its end.
 before_leaving: list[Callable[[], None]] = []
 after_leaving: list[Callable[[], None]] = []
 
 
-def enter(meeting: _torchrun.Meeting | None = None) -> None:
-    """Join the job, unless it is running. The meeting describes it if the environment does not."""
-    global _place, _membership, _jobs_joined
+def enter(meeting: _torchrun.Meeting | None = None, resumes: bool = False) -> None:
+    """Join the job, unless it is running. The meeting describes it if the environment does not.
+
+    If this rank `resumes`, its variables give the size of the job's next generation.
+    """
+    global _place, _membership
     with _lock:
         if _place is None and os.environ.get(RANK_OF_PARENT):
             # A spawned DataLoader worker imports the script again, with its call to init().
@@ -90,14 +95,8 @@ def enter(meeting: _torchrun.Meeting | None = None) -> None:
         settings, scheduler = _torchrun.organise(os.environ, meeting, _jobs_joined)
         _check_can_join(settings)
         scheduler = scheduler or _roles.start_local_scheduler(settings, _jobs_joined)
-        joining = _Membership(_roles.join(settings, _jobs_joined), scheduler)
-        _jobs_joined += 1
-        try:
-            joining.node.wait_started()
-        except BaseException as error:
-            joining.scheduler = None  # It would wait for ranks that may never come.
-            joining.abandon(error)
-            raise
+        resumes |= _aside is not None and not settings.min_ranks
+        joining = _join(settings, scheduler, resumes)
         _membership, member = joining, joining.node.member
         _place = _Place(member.rank, joining.node.ranks, member.local_rank, member.local_size)
         if _place.size > 1:
@@ -105,6 +104,55 @@ def enter(meeting: _torchrun.Meeting | None = None) -> None:
         if settings.launcher_pipe:  # A launcher can only guess these for a job of several hosts.
             os.environ.update(RANK=str(_place.rank), WORLD_SIZE=str(_place.size))
         _leave_with_multiprocessing()
+
+
+def _join(settings: Settings, scheduler: core.Scheduler | None, resumes: bool) -> _Membership:
+    """An elastic job's generation may lose a rank before it has begun. Then there is another."""
+    global _aside, _jobs_joined
+    while True:
+        former = _aside.node if _aside else None
+        node = _roles.join(settings, _jobs_joined, former, resumes)
+        joining = _Membership(node, scheduler, settings)
+        _jobs_joined += 1
+        try:
+            node.wait_started()
+        except BaseException as error:
+            joining.scheduler = _aside = None  # It would wait for ranks that may never come.
+            joining.abandon(error)
+            raise
+        _aside, resumes = joining if node.in_recess else None, False
+        if _aside is None:
+            return joining
+
+
+def step_aside() -> None:
+    """Leave this generation of the job. A scheduler that is a role of its own awaits the next."""
+    global _aside
+    leaving = _current()
+    if not (leaving.settings.distributed and _has_lasting_scheduler()):
+        shutdown()
+        return
+    with _lock:
+        try:
+            _finish_errands()
+            leaving.node.suspend()
+            leaving.node.wait_for_recess()
+            _aside = leaving
+        except KeyboardInterrupt as error:
+            leaving.abandon(error)
+            raise
+        finally:
+            _forget()
+
+
+def _has_lasting_scheduler() -> bool:
+    return bool(os.environ.get("DMLC_PS_ROOT_URI", "").strip())
+
+
+def _finish_errands() -> None:
+    for errand in before_leaving:
+        with suppress(Error):  # The job's own outcome says more.
+            errand()
 
 
 @contextmanager
@@ -140,7 +188,7 @@ def _check_can_join(settings: Settings) -> None:
                     "process would train alone. Start the job with `bps run`, `bpslaunch` or "
                     "`torchrun`, or set DMLC_NUM_WORKER=1 if that is meant."
                 )
-    if settings.distributed and _jobs_joined and "DMLC_PS_ROOT_URI" in given:
+    if settings.distributed and _jobs_joined and _has_lasting_scheduler() and _aside is None:
         raise UsageError("This rank's job has ended, and its scheduler with it.")
 
 
@@ -149,14 +197,14 @@ def shutdown() -> None:
 
     It also happens by itself when the script ends.
     """
+    global _aside
     with _lock:
-        if _membership is None:
+        leaving, _aside = _membership or _aside, None
+        if leaving is None:
             return
-        leaving = _membership
         try:
-            for errand in before_leaving:
-                with suppress(Error):  # The job's own outcome says more.
-                    errand()
+            if leaving is _membership:
+                _finish_errands()
             leaving.node.finish()
             leaving.wait_ended()
         except KeyboardInterrupt as error:
@@ -210,6 +258,10 @@ def _current() -> _Membership:
 
 def node() -> core.Node:
     return _current().node
+
+
+def is_elastic() -> bool:
+    return _membership is not None and _membership.settings.min_ranks > 0
 
 
 def is_initialized() -> bool:
@@ -266,19 +318,19 @@ def _failure_of_multiprocessing_child() -> BaseException | None:
 
 @atexit.register
 def leave_at_exit(uncaught: BaseException | None = None) -> None:
-    if _membership is None:
+    if (leaving := _membership or _aside) is None:
         return
     if uncaught is None and not hasattr(sys, "ps1"):
         uncaught = getattr(sys, "last_value", None)
     if uncaught is not None:
-        _membership.abandon(uncaught)
+        leaving.abandon(uncaught)
         _forget()
         return
     for stream in (sys.stdout, sys.stderr):  # The wait for the other ranks may be long.
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
     # Others may wait for this rank in that other library, where only its exit can end the wait.
-    if _membership.idle and core.leave_as_the_status_says(_membership.node):
+    if leaving.idle and core.leave_as_the_status_says(leaving.node):
         return
     try:
         shutdown()
@@ -296,8 +348,8 @@ def _leave_with_multiprocessing() -> None:
 
 
 def _after_fork() -> None:
-    global _lock, _membership
-    _lock, _membership = threading.Lock(), None
+    global _lock, _membership, _aside
+    _lock, _membership, _aside = threading.Lock(), None, None
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar, cast
 
+from . import _basics
 from ._codecs import Codec
 from ._errors import UsageError
 from ._operations import Call, Kind, Op, whole_number
@@ -114,5 +115,9 @@ def gradient_call(op: str, predivide: float, ranks: ProcessSet) -> Call:
 
 
 def trains_alone(ranks: ProcessSet, compression: AnyCompressor = UNCHANGED) -> bool:
-    """One rank compresses too, so that what that costs in accuracy can be tried on one."""
-    return not ranks.included() or (ranks.size() == 1 and not is_lossy(compression))
+    """One rank compresses too, so that what that costs in accuracy can be tried on one.
+
+    An elastic job's only rank exchanges all the same, since a graph would keep the answer.
+    """
+    is_alone = ranks.size() == 1 and not _basics.is_elastic()
+    return not ranks.included() or (is_alone and not is_lossy(compression))

@@ -66,7 +66,9 @@ class Coding:
         """Empty if it makes sense."""
 
 class Terms:
-    def __init__(self, workers: int, servers: int, van: str, shared_memory: bool, /) -> None: ...
+    def __init__(
+        self, workers: int, servers: int, van: str, shared_memory: bool, min_ranks: int, /
+    ) -> None: ...
 
 class Timeouts:
     def __init__(
@@ -79,7 +81,7 @@ class DeviceOptions:
     ) -> None: ...
 
 class ControlAddress:
-    def __init__(self, van: str, address: str, /) -> None: ...
+    def __init__(self, van: str, address: str, key: bytes, /) -> None: ...
 
 class Member:
     def __init__(
@@ -92,6 +94,7 @@ class Member:
         launch: str,
         machine: str,
         place: str,
+        process: str,
     ) -> None: ...
     @property
     def rank(self) -> int: ...
@@ -99,6 +102,13 @@ class Member:
     def local_rank(self) -> int: ...
     @property
     def local_size(self) -> int: ...
+    @property
+    def first_generation(self) -> int: ...
+
+class Application:
+    def __init__(
+        self, terms: Terms, member: Member, timeout: float, problem: str, resumes: bool, /
+    ) -> None: ...
 
 class Group: ...
 
@@ -123,6 +133,9 @@ class Pending:
     def be_patient(self) -> None:
         """It counts as stalled only once somebody waits for it."""
 
+    def await_elsewhere(self) -> None:
+        """Somebody needs it, though no thread waits for it here."""
+
     def follow(self, ticket: int, /) -> None: ...
     def take_memory(self) -> ResultMemory | None:
         """The result, unless it fitted the output that was given."""
@@ -143,20 +156,30 @@ class Pending:
 class Node:
     def __init__(
         self,
-        terms: Terms,
-        member: Member,
+        application: Application,
         timeouts: Timeouts,
         scheduler: ControlAddress,
         scheduler_name: str,
         lane_addresses: list[str],
         launcher_pipe: str,
         devices: DeviceOptions,
-        problem: str,
         /,
     ) -> None: ...
-    def wait_started(self) -> None: ...
+    def wait_started(self) -> None:
+        """This and the next two also return at any later stage, and raise the job's failure."""
+
+    def wait_for_recess(self) -> None: ...
     def wait_ended(self) -> None: ...
     def finish(self) -> None: ...
+    def suspend(self) -> None: ...
+    @property
+    def in_recess(self) -> bool:
+        """Its generation is over, but the job goes on. It must live until the next has begun."""
+
+    @property
+    def cause_of_recess(self) -> bytes: ...
+    @property
+    def has_newcomers(self) -> bool: ...
     def abandon(self, what_happened: str, /) -> None: ...
     @property
     def member(self) -> Member: ...

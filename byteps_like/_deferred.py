@@ -17,13 +17,9 @@ from . import _basics, _meetings
 from ._operations import Call, Exchange, Operation, reserve_name, start
 from ._process_sets import circle_of
 
-_LOOK_SECONDS = 0.1
-
 _lock = threading.Lock()
-_busy = threading.Condition(_lock)
 _lines: dict[tuple[object, str], deque[Deferred]] = {}  # By ranks and name. The first may run.
 _running: dict[Operation, None] = {}  # Oldest first.
-_watcher: threading.Thread | None = None
 
 
 class Deferred:
@@ -67,7 +63,9 @@ class Deferred:
             self._end(operation)
             self._advance()
 
-        _watch(operation)
+        operation.pendings[0].await_elsewhere()
+        with _lock:
+            _running[operation] = None
         operation.when_ended(go_on)
         return True
 
@@ -89,29 +87,9 @@ class Deferred:
             self.outcome.set_result((result, operation.pendings[0].received))
 
 
-def _watch(operation: Operation) -> None:
-    global _watcher
-    with _lock:
-        _running[operation] = None
-        if _watcher is None:
-            _watcher = threading.Thread(target=_keep_watch, name="bps-watch", daemon=True)
-            _watcher.start()
-        _busy.notify()
-
-
 def _oldest() -> Operation | None:
     with _lock:
         return next(iter(_running), None)
-
-
-def _keep_watch() -> None:
-    """The core asks whether a missing rank has finished only on behalf of somebody who waits."""
-    while True:
-        with _lock:
-            _busy.wait_for(lambda: _running)
-        time.sleep(_LOOK_SECONDS)
-        if (oldest := _oldest()) is not None:
-            oldest.pendings[0].wait_for(_LOOK_SECONDS)
 
 
 def _wait_for_all(gives_up: bool) -> None:

@@ -14,9 +14,18 @@ class ConfigError(Error):
 
 
 class PeerLostError(Error):
-    """Another role died, fell silent, never came, or left while it was needed. The job is over."""
+    """Another role died, fell silent, never came, or left while it was needed.
+
+    The job is over, unless it is elastic.
+    """
 
     __module__ = "byteps_like"
+
+
+class HostsUpdatedInterrupt(Error):
+    """New workers wait to join an elastic job. `elastic.run` catches this and takes them in."""
+
+    __module__ = "byteps_like.elastic"
 
 
 class MismatchError(Error):

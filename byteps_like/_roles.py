@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import errno
+import functools
+import hashlib
 import os
+import resource
 import socket
 import sys
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 
 from . import _network
 from ._errors import ConfigError, Error
@@ -32,11 +36,30 @@ __all__ = [
 
 _EARLY_FAILURE_PATIENCE = 5.0
 _LEAST_MB_FOR_A_LANE = 4
+_KEY_ROUNDS = 20_000  # They slow down the guessing of a weak token from an overheard proof.
+
+
+@functools.cache
+def _key(token: str) -> bytes:
+    if not token:
+        return b""
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(token), b"byteps_like job", _KEY_ROUNDS)
+
+
+@functools.cache
+def _identity(pid: int) -> str:
+    return f"{uuid.uuid4().hex}-{pid}"
+
+
+def _over_tcp(settings: Settings, ip: str) -> core.ControlAddress:
+    return core.ControlAddress("tcp", f"{ip}:{settings.scheduler_port}", _key(settings.token))
 
 
 def _terms(settings: Settings) -> core.Terms:
     servers = settings.servers if settings.distributed else 0
-    return core.Terms(settings.workers, servers, settings.van, settings.shared_memory)
+    return core.Terms(
+        settings.workers, servers, settings.van, settings.shared_memory, settings.min_ranks
+    )
 
 
 def _timeouts(settings: Settings) -> core.Timeouts:
@@ -73,7 +96,8 @@ def _device_options(settings: Settings) -> core.DeviceOptions:
 
 def _local_scheduler(settings: Settings, generation: int) -> core.ControlAddress:
     launch = settings.launch or f"port{settings.scheduler_port}"
-    return core.ControlAddress("shm", f"byteps_like-{os.geteuid()}-{launch}-{generation}")
+    name = f"byteps_like-{os.geteuid()}-{launch}-{generation}"
+    return core.ControlAddress("shm", name, _key(settings.token))
 
 
 def start_local_scheduler(settings: Settings, generation: int) -> core.Scheduler | None:
@@ -93,9 +117,9 @@ def start_local_scheduler(settings: Settings, generation: int) -> core.Scheduler
 
 
 def _member(settings: Settings, place: str) -> core.Member:
-    machine = _network.machine_identity()
+    machine, process = _network.machine_identity(), _identity(os.getpid())
     if settings.role == "server":
-        return core.Member(True, -1, -1, 0, 1, "", machine, place)
+        return core.Member(True, -1, -1, 0, 1, "", machine, place, process)
     on_its_own = settings.local_size == 1 and settings.worker_id is None
     return core.Member(
         is_server=False,
@@ -103,9 +127,10 @@ def _member(settings: Settings, place: str) -> core.Member:
         rank=-1 if settings.global_rank is None else settings.global_rank,
         local_rank=settings.local_rank,
         local_size=settings.local_size,
-        launch=settings.launch or (uuid.uuid4().hex if on_its_own else machine),
+        launch=settings.launch or (process if on_its_own else machine),
         machine=machine,
         place=place,
+        process=process,
     )
 
 
@@ -119,34 +144,41 @@ def _lane_addresses(settings: Settings, address: str) -> list[str]:
     return [f"{address}:{first + lane}" for lane in range(count)]
 
 
-def join(settings: Settings, generation: int = 0) -> core.Node:
-    """Begin to join the job as a rank or a server. `generation` counts earlier jobs here."""
+def join(
+    settings: Settings, generation: int = 0, former: core.Node | None = None, resumes: bool = False
+) -> core.Node:
+    """Begin to join the job as a rank or a server. `generation` counts earlier jobs here.
+
+    `former` is this process's node in the job's last generation. If it `resumes`, its settings
+    give the size of the next.
+    """
+    if former is not None:
+        former.wait_for_recess()  # This raises if the job has ended since.
+        settings = replace(settings, start_timeout=settings.timeout)  # It was just there.
     core.set_log_level(getattr(core.Level, settings.log_level))
     place = socket.gethostname()
     if settings.distributed:
         scheduler_ip = _network.scheduler_address(settings)
         address = _network.own_address(settings, scheduler_ip)
         where = f"{scheduler_ip}:{settings.scheduler_port}"
-        scheduler = core.ControlAddress("tcp", where)
+        scheduler = _over_tcp(settings, scheduler_ip)
         name = f"the scheduler at {where} (DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT)"
         place, lanes = f"{place}, {address}", _lane_addresses(settings, address)
     elif settings.local_size > 1:
         scheduler = _local_scheduler(settings, generation)
         name, lanes = f"worker rank 0 ({place})", [""] * _lanes(settings)
     else:
-        scheduler, name, lanes = core.ControlAddress("", ""), "", []
-    member = _member(settings, place)
+        scheduler, name, lanes = core.ControlAddress("", "", b""), "", []
+    member, problem = _member(settings, place), _van_problem(settings)
     try:
         return core.Node(
-            _terms(settings),
-            member,
+            core.Application(_terms(settings), member, settings.timeout, problem, resumes),
             _timeouts(settings),
             scheduler,
             name,
             lanes,
             settings.launcher_pipe,
             _device_options(settings),
-            _van_problem(settings),
         )
     except OSError as error:
         raise _listening_error(error, "DMLC_PORT", "DMLC_NODE_HOST") from None
@@ -156,15 +188,13 @@ def _listening_error(error: OSError, port_variable: str, address_variable: str) 
     problem = f"This role {error.strerror}."
     if error.errno in (errno.EADDRINUSE, errno.EACCES):
         return ConfigError(f"{problem} Choose another {port_variable}.")
-    if error.errno == errno.EADDRNOTAVAIL:
-        return ConfigError(f"{problem} {address_variable} must be an address of this host.")
-    return Error(problem)
+    return ConfigError(f"{problem} {address_variable} must be an address of this host.")
 
 
 def start_scheduler(settings: Settings) -> core.Scheduler:
     core.set_log_level(getattr(core.Level, settings.log_level))
     address = "0.0.0.0" if settings.listen_everywhere else _network.scheduler_address(settings)
-    where = core.ControlAddress("tcp", f"{address}:{settings.scheduler_port}")
+    where = _over_tcp(settings, address)
     try:
         return core.Scheduler(_terms(settings), where, _timeouts(settings), settings.van_problem)
     except OSError as error:
@@ -184,15 +214,24 @@ def serve(settings: Settings) -> None:
             file=sys.stderr,
         )
         return
+    with suppress(ValueError, OSError):  # Each peer takes a descriptor.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if settings.role == "scheduler":
         start_scheduler(settings).wait_ended()
-    else:
-        join(settings).wait_ended()
+        return
+    node = join(settings)
+    node.wait_for_recess()
+    while node.in_recess:
+        former, node = node, join(settings, former=node)
+        node.wait_for_recess()
+        del former
+    node.wait_ended()
 
 
 def report_early_failure(settings: Settings, message: str) -> None:
     """Spare the other hosts the wait for a worker whose ranks will never join."""
     with suppress(ConfigError):
         address = _network.resolve("DMLC_PS_ROOT_URI", settings.scheduler_host)
-        scheduler = core.ControlAddress("tcp", f"{address}:{settings.scheduler_port}")
+        scheduler = _over_tcp(settings, address)
         core.report_early_failure(scheduler, message, _EARLY_FAILURE_PATIENCE)

@@ -86,8 +86,10 @@ def read_variable(
         raise ConfigError(f"{name} is {text!r}, but must be {error}.") from None
 
 
-def _variable(name: str, parse: Callable[[str], object], default: object = None) -> Any:
-    return field(default=default, metadata={"name": name, "parse": parse})
+def _variable(
+    name: str, parse: Callable[[str], object], default: object = None, is_secret: bool = False
+) -> Any:
+    return field(default=default, repr=not is_secret, metadata={"name": name, "parse": parse})
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Settings:
     local_rank: int = _variable("BYTEPS_LOCAL_RANK", whole_number(0, 4095), 0)
     global_rank: int | None = _variable("BYTEPS_GLOBAL_RANK", whole_number(0, 1 << 30))
     force_distributed: bool = _variable("BYTEPS_FORCE_DISTRIBUTED", switch, False)
+    min_ranks: int = _variable("BYTEPS_MIN_RANKS", whole_number(1, 1 << 30), 0)
+    token: str = _variable("BYTEPS_JOB_TOKEN", str, "", is_secret=True)
 
     van_choice: str = _variable("DMLC_ENABLE_RDMA", str, "0")
     shared_memory: bool = _variable("BYTEPS_ENABLE_IPC", switch, True)
@@ -138,7 +142,7 @@ class Settings:
     @property
     def distributed(self) -> bool:
         """Whether the job has a scheduler process."""
-        return self.workers > 1 or self.force_distributed
+        return self.workers > 1 or self.force_distributed or self.min_ranks > 0
 
     @property
     def van(self) -> str:
@@ -162,7 +166,6 @@ RANK_OF_PARENT = "_BYTEPS_RANK_OF_PARENT"
 
 # Ignoring these would give the user something other than what they asked for.
 UNSUPPORTED = {
-    "BYTEPS_JOB_TOKEN": "authentication",
     "DMLC_ENABLE_UCX": "UCX van",
 }
 

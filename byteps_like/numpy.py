@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from . import elastic
 from ._arrays import arrays as _arrays
 from ._async import AsyncWeights, finish_async
 from ._basics import (
@@ -24,6 +25,7 @@ from ._meetings import barrier, join
 from ._objects import allgather_object, broadcast_object
 from ._operations import declare, poll, synchronize
 from ._process_sets import ProcessSet, add_process_set, global_process_set, init, remove_process_set
+from ._resizing import resume, suspend
 
 __all__ = [
     "Adasum",
@@ -56,6 +58,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "declare",
+    "elastic",
     "finish_async",
     "global_process_set",
     "grouped_allgather",
@@ -81,8 +84,10 @@ __all__ = [
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
+    "resume",
     "shutdown",
     "size",
+    "suspend",
     "synchronize",
 ]
 

@@ -12,8 +12,9 @@ from byteps_like import ConfigError, _roles
 from byteps_like._settings import read_settings
 
 from .arguments import byte_size, count
-from .processes import Task, announce, supervise
-from .run import clean_environment
+from .children import Task
+from .processes import announce, supervise
+from .run import job_environment
 
 EPILOG = """\
 Variables: NUM_KEY_PER_SERVER [40], LOG_DURATION [10 rounds], BENCHMARK_NTHREAD [1], and
@@ -101,7 +102,7 @@ def _run_all_roles(arguments: argparse.Namespace) -> int:
         reservation.bind(("127.0.0.1", 0))
         _set_default("TOTAL_DURATION", "100")
         _set_default("BYTEPS_RDMA_DEVICES", "*")  # The loopback address belongs to no RDMA port.
-        environ = clean_environment() | {
+        environ = job_environment() | {
             "DMLC_NUM_WORKER": str(workers),
             "DMLC_NUM_SERVER": str(servers),
             "DMLC_PS_ROOT_URI": "127.0.0.1",

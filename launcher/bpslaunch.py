@@ -20,7 +20,8 @@ from collections.abc import Sequence
 from byteps_like import ConfigError, Error, _roles
 from byteps_like._settings import Settings, read_settings
 
-from .processes import Ending, announce, supervise
+from .children import Ending
+from .processes import announce, supervise
 from .ranks import rank_tasks, visible_gpus
 
 
@@ -30,7 +31,7 @@ def _run_worker(settings: Settings, command: Sequence[str]) -> int:
     given = os.environ.get("BYTEPS_LOCAL_SIZE", "").strip()
     count = settings.local_size if given else max(visible_gpus(os.environ), 1)
     try:
-        ending = supervise(rank_tasks(command, count, os.environ))
+        ending = supervise(rank_tasks(command, count, os.environ), min(settings.min_ranks, 1))
     except ConfigError as error:
         ending = Ending(1, str(error))
     status = announce("bpslaunch", ending)

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import select
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-from byteps_like import ConfigError
+from .children import Child, Ending, Task, live_process_groups, start
 
-_PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # After a failure, ranks get this long to raise and exit by themselves, and as long again to obey
@@ -25,66 +19,9 @@ _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 3.0
 # A user's own signal may be the cue to save a checkpoint. A second one ends the wait.
 _SIGNAL_GRACE_SECONDS = 30.0
-
-
-class Task(NamedTuple):
-    name: str
-    command: Sequence[str]
-    environment: Mapping[str, str]
-    local_rank: int | None = None
-
-
-class Ending(NamedTuple):
-    status: int
-    message: str = ""
-    known_to_job: bool = False  # The scheduler has heard from these ranks themselves.
-
-
-@dataclass
-class _Child:
-    task: Task
-    process: subprocess.Popen[bytes]
-    status: int | None = None  # Negative for a signal.
-
-    def has_just_exited(self) -> bool:
-        """Leaves the process unreaped, so that its group's id cannot go to a stranger."""
-        if self.status is not None:
-            return False
-        found = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        if found is not None:
-            self.status = found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
-        return found is not None
-
-    def signal_group(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, number)
-
-    def remove(self) -> None:
-        self.signal_group(signal.SIGKILL)
-        self.process.wait()
-
-    def ending(self) -> Ending:
-        assert self.status is not None
-        if self.status >= 0:
-            return Ending(self.status, f"{self.task.name} exited with status {self.status}.")
-        cause = f"signal {-self.status} ({signal.strsignal(-self.status)})"
-        return Ending(128 - self.status, f"{self.task.name} was killed by {cause}.")
-
-
-def _start(task: Task, pipe: str) -> _Child:
-    prctl = ctypes.CDLL(None).prctl
-    try:
-        process = subprocess.Popen(
-            task.command,
-            env={**task.environment, "_BYTEPS_LAUNCHER_PIPE": pipe},
-            start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)),
-        )
-    except OSError as error:
-        program = task.command[0]
-        hint = f" Did you mean `python {program}`?" if program.endswith(".py") else ""
-        raise ConfigError(f"Cannot run {program!r}: {error.strerror}.{hint}") from None
-    return _Child(task, process)
+# The scheduler should name a frozen rank as such, before its launcher kills it.
+_FROZEN_MARGIN_SECONDS = 2.0
+_TICK_SECONDS = 0.5
 
 
 @contextmanager
@@ -117,63 +54,79 @@ def _drain(descriptor: int) -> bytes:
         return b""
 
 
-def _live_process_groups() -> set[int]:
-    groups = set()
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, ValueError):
-            state, _, group = (path / "stat").read_bytes().rpartition(b")")[2].split()[:3]
-            if state != b"Z":
-                groups.add(int(group))
-    return groups
-
-
 class _Watch:
-    def __init__(self, children: list[_Child]) -> None:
-        self.children = children
-        self.failed: list[_Child] = []  # By themselves, in order.
+    def __init__(self, children: list[Child], min_ranks: int) -> None:
+        self.children, self.min_ranks = children, min_ranks
+        self.failed: list[Child] = []  # By themselves, in order.
         self.joined: set[int] = set()  # Local ranks that have called init().
         self.report = ""  # The job's own account of its failure.
-        self.deserter: _Child | None = None
+        self.deserter: Child | None = None
+        self.too_few = False
         self.stop_signal = 0
-        self.deadline: float | None = None
-        self.last_sent = 0
 
     def run(self, signals: int, records: int) -> None:
         while self.must_wait():
-            select.select([signals, records], [], [], None if self.deadline is None else 0.05)
+            began = time.monotonic()
+            is_stopping = any(c.deadline and c.status is None for c in self.children)
+            is_stopping |= all(child.status is not None for child in self.children)
+            select.select([signals, records], [], [], 0.05 if is_stopping else _TICK_SECONDS)
+            # If the launcher was stopped itself, that time says nothing about the ranks.
+            self.count_silence(min(time.monotonic() - began, _TICK_SECONDS))
             for number in _drain(signals):
                 self.on_signal(number)
             for child in self.children:
-                if child.has_just_exited() and child.status and not self.last_sent:
+                if child.has_just_exited() and child.status and not child.last_sent:
                     self.failed.append(child)
             self.read_records(records)
-            if self.deadline is None and (self.failed or self.report):
-                self.deadline = time.monotonic() + _GRACE_SECONDS
-            elif self.deadline is None and self.find_deserter():
-                self.stop(signal.SIGTERM, _GRACE_SECONDS)
-            elif self.deadline is not None and time.monotonic() >= self.deadline:
-                self.stop(signal.SIGKILL if self.last_sent else signal.SIGTERM, _GRACE_SECONDS)
+            self.stop_the_doomed()
 
     def must_wait(self) -> bool:
         if any(child.status is None for child in self.children):
             return True
-        if self.last_sent in (0, signal.SIGKILL):
-            return False
         # A shell dies of the signal at once, while the rank behind it may be saving its work.
-        return not _live_process_groups().isdisjoint(c.process.pid for c in self.children)
+        asked = {c.process.pid for c in self.children if c.last_sent not in (0, signal.SIGKILL)}
+        return bool(asked and asked & live_process_groups())
+
+    def count_silence(self, seconds: float) -> None:
+        for child in self.children:
+            if child.silence_left is None or child.status is not None or self.stop_signal:
+                continue
+            child.silence_left -= seconds
+            if child.silence_left < 0:
+                child.is_frozen, child.silence_left = True, None
+                child.signal_group(signal.SIGKILL)
+
+    def find_doomed(self) -> list[Child]:
+        """An elastic job does without the ranks that fail, once they have joined it."""
+        if not self.min_ranks:
+            return self.children if self.failed or self.report else []
+        doomed = [child for child in self.children if child.report or child.status]
+        has_finished = any(child.status == 0 for child in self.children)
+        is_short = len(self.children) - len(doomed) < self.min_ranks
+        self.too_few |= is_short and not has_finished
+        never_joined = any(child.task.local_rank not in self.joined for child in self.failed)
+        return self.children if self.too_few or never_joined else doomed
+
+    def stop_the_doomed(self) -> None:
+        for child in self.find_doomed():
+            child.deadline = child.deadline or time.monotonic() + _GRACE_SECONDS
+        if not any(child.deadline for child in self.children) and self.find_deserter():
+            self.stop_all(signal.SIGTERM, _GRACE_SECONDS)
+        for child in self.children:
+            if child.deadline and time.monotonic() >= child.deadline:
+                child.stop(signal.SIGKILL if child.last_sent else signal.SIGTERM, _GRACE_SECONDS)
 
     def send(self, number: int) -> None:
         for child in self.children:
             child.signal_group(number)
 
-    def stop(self, number: int, grace: float) -> None:
-        self.last_sent = number
-        self.deadline = time.monotonic() + grace
-        self.send(number)
+    def stop_all(self, number: int, grace: float) -> None:
+        for child in self.children:
+            child.stop(number, grace)
 
     def on_signal(self, number: int) -> None:
         if number in _STOP_SIGNALS:
-            self.stop(signal.SIGKILL if self.stop_signal else number, _SIGNAL_GRACE_SECONDS)
+            self.stop_all(signal.SIGKILL if self.stop_signal else number, _SIGNAL_GRACE_SECONDS)
             self.stop_signal = self.stop_signal or number
         elif number in _PASSED_SIGNALS:
             self.send(number)
@@ -184,11 +137,23 @@ class _Watch:
 
     def read_records(self, descriptor: int) -> None:
         """ps_core/control/launcher_pipe.h writes them."""
-        for record in _drain(descriptor).decode(errors="replace").split("\0"):
-            if record.startswith("J"):
-                self.joined.add(int(record[1:]))
-            elif record.startswith("F"):
-                self.report = self.report or record[1:]
+        by_session = {str(child.process.pid): child for child in self.children}
+        for record in _drain(descriptor).decode(errors="replace").split("\0")[:-1]:
+            letter, (session, _, text) = record[0], record[1:].partition(" ")
+            if letter == "J":
+                self.joined.add(int(text))
+            elif letter == "F":
+                self.report = self.report or text
+            if (child := by_session.get(session)) is None:  # A wrapper has made a session.
+                continue
+            if letter == "A":
+                child.silence_left = int(text) / 1000 + _FROZEN_MARGIN_SECONDS
+            elif letter == "L":
+                child.silence_left = None
+            elif letter == "S":
+                child.generation = int(text)
+            elif letter == "F":
+                child.report = child.report or text
 
     def find_deserter(self) -> bool:
         """A rank that has ended without init(), for which the others would wait in vain."""
@@ -199,31 +164,43 @@ class _Watch:
         return self.deserter is not None
 
     def ending(self) -> Ending:
+        failed, report = self.failed, self.report
+        if self.min_ranks:  # What the job has outlived is no failure.
+            latest = max(child.generation for child in self.children)
+            failed = [child for child in failed if child.generation == latest]
+            reports = (c.report for c in (*failed, *self.children) if c.generation == latest)
+            report = next(filter(None, reports), "")
         # A rank that only heard of the failure exits with 1, so any other status is the cause.
-        cause = min(self.failed, key=lambda child: child.status == 1, default=None)
+        cause = min(failed, key=lambda child: child.status == 1, default=None)
         if self.stop_signal:
             name = signal.Signals(self.stop_signal).name
             ending = Ending(128 + self.stop_signal, f"The launcher was stopped by {name}.")
         elif self.deserter is not None:
             ending = Ending(1, f"{self.deserter.task.name} ended without calling init().")
-        elif cause is not None and (cause.status != 1 or not self.report):
+        elif cause is not None and not (report and (cause.status == 1 or cause.is_frozen)):
             ending = cause.ending()
         else:
-            ending = Ending(int(bool(self.report)), self.report)
+            ending = Ending(int(bool(report)), report)
+        if self.too_few and self.min_ranks > 1 and not self.stop_signal:
+            text = f"{ending.message} That leaves fewer than {self.min_ranks} ranks (--min-np)."
+            ending = Ending(ending.status or 1, text)
         return ending._replace(
             known_to_job=bool(self.report) or len(self.joined) == len(self.children)
         )
 
 
-def supervise(tasks: Sequence[Task]) -> Ending:
-    """Run all tasks until they have ended. The first failure, or a signal, stops them all."""
+def supervise(tasks: Sequence[Task], min_ranks: int = 0) -> Ending:
+    """Run all tasks until they have ended. The first failure, or a signal, stops them all.
+
+    With `min_ranks`, failures do so only when fewer than that are left.
+    """
     with _signals_as_bytes() as signals, _pipe() as (records, writer), ExitStack() as cleanup:
         children = []
         for task in tasks:
             # By path, because shells and wrappers between here and the rank may close descriptors.
-            children.append(_start(task, f"/proc/{os.getpid()}/fd/{writer}"))
+            children.append(start(task, f"/proc/{os.getpid()}/fd/{writer}"))
             cleanup.callback(children[-1].remove)
-        watch = _Watch(children)
+        watch = _Watch(children, min_ranks)
         watch.run(signals, records)
     return watch.ending()
 

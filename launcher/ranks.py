@@ -13,7 +13,7 @@ from pathlib import Path
 from byteps_like._settings import RANK_OF_PARENT, read_settings
 from byteps_like._torch_plugin import GUESSED_MASTER
 
-from .processes import Task
+from .children import Task
 
 
 def visible_gpus(environ: Mapping[str, str], devices: Path = Path("/dev")) -> int:

@@ -9,6 +9,8 @@
 
 namespace bps {
 
+constexpr size_t kMaxTextBytes = 2000;  // Of what one role adds to a message.
+
 enum class Cause : uint8_t { kConfig, kPeerLost, kMismatch, kStall, kUsage, kSystem };
 
 class Failure : public std::runtime_error {
@@ -19,5 +21,8 @@ class Failure : public std::runtime_error {
  private:
   Cause cause_;
 };
+
+// For an exception that is no Failure: what `who` ran out of, if anything, and how to get more.
+Failure system_failure(const std::string& who, const std::exception& error);
 
 }  // namespace bps

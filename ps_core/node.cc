@@ -8,7 +8,8 @@
 namespace bps {
 namespace {
 
-constexpr size_t kMaxMessageBytes = 2000;
+using Stage = Outcome::Stage;
+
 // How long a failure that was seen here waits for the scheduler to name the first one.
 constexpr double kVerdictSeconds = 2;
 // How long a role that cannot take part tries to tell the scheduler so.
@@ -18,40 +19,41 @@ constexpr double kProblemPatienceSeconds = 5;
 
 Node::Node(NodeConfig config) : config_(std::move(config)), launcher_(config_.launcher_pipe) {
   if (config_.scheduler.address.empty()) {
-    config_.self.rank = config_.self.worker_id = 0;
-    config_.self.lanes.resize(1);
-    adopt({Roster{0, {config_.self}}, true});
-    outcome_.start();
+    config_.application.member.rank = config_.application.member.worker_id = 0;
+    config_.application.member.lanes.resize(1);
+    adopt({Roster{0, {config_.application.member}}, true});
+    outcome_.reach(Stage::kRunning);
     return;
   }
   open_lanes();
-  if (!config_.problem.empty()) {
+  if (!config_.application.problem.empty()) {
     config_.timeouts.start = std::min(config_.timeouts.start, kProblemPatienceSeconds);
   }
   client_ = std::make_unique<ControlClient>(
       config_.scheduler, config_.scheduler_name, config_.timeouts, Control::kJoin,
-      Writer(kProtocolVersion, config_.terms, config_.self, config_.timeouts.peer, config_.problem),
+      Writer(kProtocolVersion, config_.application),
       [this](Control type, Reader& reader) { on_control(type, reader); });
-  launcher_.tell_joining(config_.self.local_rank);
+  launcher_.tell_joining(config_.application.member.local_rank);
   thread_ = start_thread("bps-control", [this] { run_control(); });
 }
 
 void Node::open_lanes() {
-  if (!config_.problem.empty()) return;
+  if (!config_.application.problem.empty()) return;
   try {
     for (const std::string& address : config_.lane_addresses) {
-      const MeshOptions options{config_.terms.van, address, config_.timeouts.peer, config_.devices};
+      const MeshOptions options{config_.application.terms.van, address, config_.timeouts.peer,
+                                config_.devices, config_.scheduler.key};
       lanes_.push_back(std::make_unique<Lane>(static_cast<Lane::Owner&>(*this), ledger_, options));
-      config_.self.lanes.push_back(lanes_.back()->address());
+      config_.application.member.lanes.push_back(lanes_.back()->address());
     }
   } catch (const VanError& error) {
     if (lanes_.empty()) {
-      config_.problem = error.what();
+      config_.application.problem = error.what();
       return;
     }
     // The device ran short of something, and the links will need some of it too.
     lanes_.resize((lanes_.size() + 1) / 2);
-    config_.self.lanes.resize(lanes_.size());
+    config_.application.member.lanes.resize(lanes_.size());
     log(Level::kWarning, "This role goes on with " + std::to_string(lanes_.size()) + " of its " +
                              std::to_string(config_.lane_addresses.size()) + " I/O threads. " +
                              error.what());
@@ -153,8 +155,8 @@ void Node::on_planned(const std::shared_ptr<Operation>& operation, Plan plan) {
 
 bool Node::wait_done(Operation& operation, std::chrono::milliseconds timeout, bool would_yield) {
   if (ledger_.wait_done(operation, timeout)) return true;
-  if (alone()) return false;
-  if (auto stall = stalls_.check_awaited(operation, would_yield)) {
+  if (alone() || !would_yield) return false;
+  if (auto stall = stalls_.check_crossing(operation)) {
     on_control_thread(
         [this, asked = std::move(*stall)] { client_->send(Control::kStalled, asked); });
   }
@@ -169,9 +171,20 @@ void Node::finish() {
   outcome_.end(std::nullopt);
 }
 
+void Node::suspend() {
+  if (alone()) return finish();
+  ledger_.close();
+  on_control_thread([this] { client_->send(Control::kSuspended); });
+}
+
+std::string Node::cause_of_recess() {
+  const std::lock_guard lock(mutex_);
+  return cause_of_recess_;
+}
+
 void Node::abandon(const std::string& what_happened) {
   if (alone()) return finish();
-  on_control_thread([this, text = what_happened.substr(0, kMaxMessageBytes)] {
+  on_control_thread([this, text = what_happened.substr(0, kMaxTextBytes)] {
     report({Cause::kPeerLost, self().name() + " " + text});
   });
 }
@@ -182,6 +195,14 @@ void Node::report(const Failure& failure) {
     reported_ = failure;
     reported_at_ = now();
     client_->send(failure);
+  });
+}
+
+// The scheduler finds out whose fault it is.
+void Node::on_broken_link(const BrokenLink& link) {
+  on_control_thread([this, broken = link]() mutable {
+    broken.reason.resize(std::min(broken.reason.size(), kMaxTextBytes));
+    client_->send(Control::kBrokenLink, broken);
   });
 }
 
@@ -211,18 +232,30 @@ void Node::run_control() {
         throw Failure(*reported_);
       }
       launcher_.die_if_orphaned();
-      if (const auto stall = finishing_ ? std::nullopt : stalls_.check()) {
-        client_->send(Control::kStalled, *stall);
+      if (now() >= next_sign_of_life_) {
+        next_sign_of_life_ = now() + config_.timeouts.heartbeat();
+        launcher_.tell_alive(config_.timeouts.peer);
       }
+      watch_stalls();
       client_->turn();
     }
   } catch (const Failure& thrown) {
     failure = thrown;
   } catch (const std::exception& error) {
-    failure.emplace(Cause::kSystem, self().name() + " failed: " + error.what() + ".");
+    failure = system_failure(self().name(), error);
   }
-  if (!config_.problem.empty()) failure.emplace(Cause::kConfig, config_.problem);
+  if (!config_.application.problem.empty())
+    failure.emplace(Cause::kConfig, config_.application.problem);
   end(released_ ? std::nullopt : failure);
+}
+
+void Node::watch_stalls() {
+  if (finishing_ || reported_) return;
+  try {
+    if (const auto stall = stalls_.check()) client_->send(Control::kStalled, *stall);
+  } catch (const Failure& failure) {
+    report(failure);
+  }
 }
 
 void Node::on_control(Control type, Reader& reader) {
@@ -232,10 +265,12 @@ void Node::on_control(Control type, Reader& reader) {
       return;
     case Control::kRosterEnd:
       roster_.job = reader.get<uint64_t>();
+      roster_.generation = reader.get<uint32_t>();
       return start_lanes(reader.get<uint32_t>());
     case Control::kStart:
       if (topology_ == nullptr) throw Garbled();
-      return outcome_.start();
+      launcher_.tell_started(topology_->generation());
+      return outcome_.reach(Stage::kRunning);
     case Control::kQuery: {
       const auto group = reader.get<uint64_t>();
       return client_->send(Control::kReply, ledger_.testify(group, reader.get<std::string>()));
@@ -253,27 +288,63 @@ void Node::on_control(Control type, Reader& reader) {
     case Control::kRelease:
       released_ = true;
       return;
+    case Control::kRecess:
+      return begin_recess(reader.get<std::string>());
+    case Control::kNewcomers:
+      has_newcomers_ = true;
+      return;
+    case Control::kProbe:
+      return client_->send(Control::kProbe, reader.get<uint64_t>());
+    case Control::kServerChange:
+      return change_server(reader.get<ServerChange>());
     default:
       throw Garbled();
   }
 }
 
-void Node::start_lanes(uint32_t member) {
-  if (topology_ != nullptr || member >= roster_.members.size()) throw Garbled();
-  config_.self = roster_.members[member];
-  adopt({std::move(roster_), config_.terms.shared_memory});
-  site_ = &topology_->sites()[topology_->site_of(member)];
+void Node::start_lanes(uint32_t seat) {
+  if (topology_ != nullptr || seat >= roster_.members.size()) throw Garbled();
+  config_.application.member = roster_.members[seat];
+  adopt({std::move(roster_), config_.application.terms.shared_memory});
+  site_ = &topology_->sites()[topology_->site_of(seat)];
   lanes_connecting_ = site_->lanes;
   for (uint32_t lane = 0; lane < site_->lanes; ++lane) {
-    lanes_.at(lane)->start(*topology_, topology_->endpoint_of(member, lane));
+    lanes_.at(lane)->start(*topology_, topology_->endpoint_of(seat, lane));
   }
+  for (size_t unused = site_->lanes; unused < lanes_.size(); ++unused) lanes_[unused]->stop();
 }
 
-// The lanes stop first, so that no caller gets a tensor back that is still being written.
+void Node::change_server(ServerChange change) {
+  if (topology_ == nullptr || change.kind > ServerChange::kLinked ||
+      change.seat - topology_->ranks() >= topology_->sites().size() - topology_->hosts()) {
+    throw Garbled();
+  }
+  post_to_all({Lane::Task::kChangeServer, nullptr, nullptr,
+               std::make_shared<ServerChange>(std::move(change))});
+}
+
+// This comes before operations fail, so that no caller gets a tensor that is still being written.
+void Node::stop_lanes() {
+  for (const auto& lane : lanes_) lane->stop();
+}
+
+// The line to the scheduler stays, so that it can tell a busy rank from a dead one.
+void Node::begin_recess(const std::string& cause) {
+  stop_lanes();
+  {
+    const std::lock_guard lock(mutex_);
+    cause_of_recess_ = cause;
+  }
+  outcome_.reach(Stage::kRecess);
+  ledger_.close(cause.empty() ? Failure(Cause::kUsage, "The job is suspended.")
+                              : Failure(Cause::kPeerLost, cause));
+}
+
 void Node::end(const std::optional<Failure>& failure) {
   client_->close();
-  for (const auto& lane : lanes_) lane->stop();
+  stop_lanes();
   if (failure) launcher_.tell_failure(failure->what());
+  launcher_.tell_left();
   ledger_.close(failure.value_or(Failure(Cause::kUsage, "The job has shut down.")));
   outcome_.end(failure);
 }

@@ -1,5 +1,5 @@
-// A process's membership of a job, as a rank or as a server. It has a control thread, which
-// answers for the process however busy its Python is, and one or more lanes.
+// A process's part in one generation of a job, as a rank or as a server. It has a control thread,
+// which answers for the process however busy its Python is, and one or more lanes.
 #pragma once
 
 #include <atomic>
@@ -15,15 +15,13 @@
 namespace bps {
 
 struct NodeConfig {
-  Terms terms;
-  Member self;
+  Application application;
   Timeouts timeouts;
   ControlAddress scheduler;  // Without an address, this is a job of one rank, with no threads.
   std::string scheduler_name;
   std::vector<std::string> lane_addresses;  // Where each lane listens on the network, or "".
   std::string launcher_pipe;
   DeviceOptions devices;  // For each lane.
-  std::string problem;    // Why it cannot take part, if so. It then joins only to say that.
 };
 
 class Node final : Lane::Owner {
@@ -33,7 +31,7 @@ class Node final : Lane::Owner {
 
   Outcome& outcome() { return outcome_; }
   // These need the job to have started.
-  const Member& self() const { return config_.self; }
+  const Member& self() const { return config_.application.member; }
   const Topology& topology() const { return *topology_; }
   const std::shared_ptr<const Group>& whole_job() const { return whole_job_; }
   Operations submit(std::vector<Request> requests);  // All or none.
@@ -47,7 +45,12 @@ class Node final : Lane::Owner {
 
   // This rank submits no more. It goes on serving, and the job ends when all ranks have finished.
   void finish();
-  // Ends the job for everybody. The message follows this member's name.
+  // The same, but this rank may join the next generation.
+  void suspend();
+  bool has_newcomers() const { return has_newcomers_; }  // Workers wait to join an elastic job.
+  std::string cause_of_recess();                         // Empty if all have suspended.
+  // Ends the job for everybody, unless that can do without this member. The message follows this
+  // member's name.
   void abandon(const std::string& what_happened);
 
  private:
@@ -61,6 +64,7 @@ class Node final : Lane::Owner {
 
   void on_lane_connected() override;
   void on_lane_failure(const Failure& failure) override { report(failure); }
+  void on_broken_link(const BrokenLink& link) override;
   void on_planned(const std::shared_ptr<Operation>& operation, Plan plan) override;
 
   void report(const Failure& failure);
@@ -68,7 +72,11 @@ class Node final : Lane::Owner {
   void run_control();
   void run_errands();
   void on_control(Control type, Reader& reader);
-  void start_lanes(uint32_t member);
+  void start_lanes(uint32_t seat);
+  void change_server(ServerChange change);
+  void watch_stalls();
+  void stop_lanes();
+  void begin_recess(const std::string& cause);
   void end(const std::optional<Failure>& failure);
 
   NodeConfig config_;
@@ -89,7 +97,9 @@ class Node final : Lane::Owner {
 
   std::mutex mutex_;
   std::vector<std::function<void()>> errands_;
+  std::string cause_of_recess_;
   std::atomic<bool> finishing_{false};
+  std::atomic<bool> has_newcomers_{false};
 
   // The control thread's own.
   std::unique_ptr<ControlClient> client_;
@@ -97,6 +107,7 @@ class Node final : Lane::Owner {
   bool released_ = false;
   std::optional<Failure> reported_;
   double reported_at_ = 0;
+  double next_sign_of_life_ = 0;
   std::thread thread_;
 };
 

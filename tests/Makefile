@@ -1,22 +1,30 @@
 # The native test programs. pytest builds and runs them: see conftest.py.
 ROOT := ..
+PYTHON ?= python3
 OUT := $(ROOT)/build/native
 FLAGS := -std=c++17 -I$(ROOT) -pthread -ffp-contract=off \
 	-Wall -Wextra -Wconversion -Wshadow -Werror
 CHECKED := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+RACE_CHECKED := -O1 -g1 -fsanitize=thread
 
 objects = $(patsubst $(ROOT)/%.cc,$(OUT)/%.o,$(wildcard $(addprefix $(ROOT)/,$(1))))
+CORE := $(call objects,ps_core/*.cc $(foreach part,coding control data kernels,ps_core/$(part)/*.cc) \
+	transports/*.cc $(foreach van,tcp shm rdma,transports/$(van)/*.cc))
+MODULE := $(CORE) $(call objects,ps_core/binding/*.cc)
+RACE_MODULE := $(patsubst $(OUT)/%,$(OUT)/thread/%,$(MODULE))
 KERNELS := $(wildcard $(ROOT)/ps_core/kernels/*.cc) ps_core/run_kernels.cc
 KERNEL_HEADERS := $(wildcard $(ROOT)/ps_core/kernels/*.h)
 CONFORMANCE := $(call objects,transports/*.cc $(foreach van,tcp shm rdma,transports/$(van)/*.cc) \
-	tests/transports/conformance.cc)
+	tests/transports/conformance.cc tests/transports/guard.cc)
 VERBS := $(call objects,transports/verbs/*.cc)
 FABRIC := $(call objects,transports/fabric/*.cc)
 CHOICES := $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc \
 	transports/rdma/arena.cc transports/rdma/pairing.cc transports/system.cc \
 	tests/transports/choices.cc)
-POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc ps_core/coding/recipe.cc transports/log.cc tests/ps_core/policies.cc \
-	$(addprefix ps_core/data/,balancer.cc group.cc layout.cc pacer.cc signature.cc topology.cc))
+POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc ps_core/coding/recipe.cc \
+	transports/log.cc tests/ps_core/policies.cc tests/ps_core/custody.cc \
+	$(addprefix ps_core/data/,balancer.cc group.cc layout.cc pacer.cc signature.cc tallies.cc \
+	topology.cc))
 DECODERS := $(call objects,ps_core/coding/*.cc ps_core/kernels/*.cc ps_core/data/result_memory.cc \
 	transports/pool.cc transports/system.cc tests/ps_core/decoders.cc)
 
@@ -32,6 +40,12 @@ $(OUT)/_van_verbs.so: $(VERBS)
 $(OUT)/_van_fabric.so: $(FABRIC)
 	$(CXX) $(FLAGS) $(CHECKED) -shared -Wl,-z,defs $^ -lfabric -o $@
 
+# The Python module, for tests/sanitized.py.
+$(OUT)/_core_address.so: $(MODULE)
+	$(CXX) $(FLAGS) $(CHECKED) -shared $^ -ldl -o $@
+$(OUT)/_core_thread.so: $(RACE_MODULE)
+	$(CXX) $(FLAGS) $(RACE_CHECKED) -shared $^ -ldl -o $@
+
 # Preloaded into Python too, so without the sanitizers.
 $(OUT)/strict_fabric.so: transports/strict_fabric.cc
 	@mkdir -p $(@D)
@@ -41,12 +55,21 @@ $(OUT)/%.o: $(ROOT)/%.cc
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(CHECKED) -fPIC -MMD -MP -c $< -o $@
 
+$(OUT)/thread/%.o: $(ROOT)/%.cc
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) $(RACE_CHECKED) -fPIC -MMD -MP -c $< -o $@
+
 # The sanitizers would take minutes over the sum kernels, which have tests of their own.
 $(OUT)/ps_core/kernels/sum_%.o: CHECKED := -O0
+$(OUT)/thread/ps_core/kernels/sum_%.o: RACE_CHECKED := -O0
+# Most of the binding is pybind11's templates, which are slow to optimise.
+PYBIND = -fvisibility=hidden -O0 $(subst -I,-isystem,$(shell $(PYTHON) -m pybind11 --includes))
+$(OUT)/ps_core/binding/%.o: CHECKED += $(PYBIND)
+$(OUT)/thread/ps_core/binding/%.o: RACE_CHECKED += $(PYBIND)
 
 # Optimised as in the package, since that is the code whose bits matter.
 $(OUT)/kernels-x86_64 $(OUT)/kernels-aarch64: $(OUT)/kernels-%: $(KERNELS) $(KERNEL_HEADERS)
 	@mkdir -p $(@D)
 	$*-linux-gnu-g++ $(FLAGS) -O2 -static $(KERNELS) -o $@
 
--include $(patsubst %.o,%.d,$(CONFORMANCE) $(VERBS) $(FABRIC) $(CHOICES) $(POLICIES) $(DECODERS))
+-include $(shell find $(OUT) -name '*.d' 2>/dev/null)

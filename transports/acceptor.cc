@@ -13,7 +13,7 @@ Fd open_socket(int family, int type) {
 
 Acceptor::Acceptor(Poller& poller, Fd socket, const sockaddr* address, socklen_t length,
                    const std::string& name, std::function<void(Fd)> accepted)
-    : socket_(std::move(socket)), accepted_(std::move(accepted)) {
+    : poller_(poller), socket_(std::move(socket)), accepted_(std::move(accepted)) {
   if (bind(socket_.get(), address, length) != 0 || listen(socket_.get(), SOMAXCONN) != 0) {
     throw_errno("listen on " + name);
   }

@@ -16,11 +16,13 @@ class Acceptor final : Poller::Watcher {
   // `name` is the address as an error should show it.
   Acceptor(Poller& poller, Fd socket, const sockaddr* address, socklen_t length,
            const std::string& name, std::function<void(Fd)> accepted);
+  ~Acceptor() override { poller_.remove(socket_); }
   const Fd& socket() const { return socket_; }
 
  private:
   void on_ready(uint32_t events) override;
 
+  Poller& poller_;
   Fd socket_;
   std::function<void(Fd)> accepted_;
 };

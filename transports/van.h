@@ -19,7 +19,7 @@ class Pool;
 // Every van can size its receive slots by this.
 constexpr size_t kMaxPayload = size_t{512} << 10;
 
-using Label = std::array<std::byte, 24>;  // Travels with each payload, and means nothing to a van.
+using Label = std::array<std::byte, 32>;  // Travels with each payload, and means nothing to a van.
 
 // Bytes from a peer that make no sense. They end that link, never the process.
 class Garbled : public std::runtime_error {
@@ -48,6 +48,8 @@ class Link : public std::enable_shared_from_this<Link> {
 class Receiver {
  public:
   virtual ~Receiver() = default;
+  // For the guard. Others learn of a link with its first message.
+  virtual void on_accepted(Link& /*link*/) {}
   // Where a payload of `size` bytes is wanted, if anywhere. A van may deliver it elsewhere.
   virtual Buffer destination(Link& /*link*/, const Label& /*label*/, size_t /*size*/) { return {}; }
   // `payload` may be kept for any time: held payloads never stop a link.
@@ -61,6 +63,8 @@ class Van {
   virtual ~Van() = default;
   // Returns the address for peers to connect to. An accepted link shows with its first message.
   virtual std::string listen(const std::string& where) = 0;
+  // Frees the address, and drops the connections that have yet to prove the key. Not in a callback.
+  virtual void stop_listening() = 0;
   virtual std::shared_ptr<Link> connect(const std::string& address) = 0;
   // Sends what is queued and reaps completions. True if it called the receiver.
   virtual bool progress() = 0;
@@ -82,6 +86,11 @@ struct VanContext {
   Receiver& receiver;
   double timeout_seconds;  // How long sent bytes may go unacknowledged.
   DeviceOptions devices = {};
+  std::string key = {};  // The job's secret, which both ends of each link must know.
+
+  VanContext with_receiver(Receiver& other) const {
+    return {poller, pool, other, timeout_seconds, devices, key};
+  }
 };
 
 // This, and a van's first listen() or connect(), may throw VanError.

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from .. import Error, UsageError, _basics, _process_sets
+from .._errors import HostsUpdatedInterrupt
 from .._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 
 __all__ = [
     "HorovodInternalError",
+    "HostsUpdatedInterrupt",
     "ProcessSet",
     "add_process_set",
     "ccl_built",

@@ -10,6 +10,7 @@ from .._basics import (
     shutdown,
     size,
 )
+from .._resizing import resume, suspend
 from ..tensorflow import (
     Adasum,
     Average,
@@ -31,7 +32,7 @@ from ..tensorflow import (
     join,
     remove_process_set,
 )
-from . import callbacks
+from . import callbacks, elastic
 from ._ops import (
     allgather,
     allreduce,
@@ -65,6 +66,7 @@ __all__ = [
     "callbacks",
     "cross_rank",
     "cross_size",
+    "elastic",
     "finish_async",
     "global_process_set",
     "init",
@@ -77,6 +79,8 @@ __all__ = [
     "rank",
     "reducescatter",
     "remove_process_set",
+    "resume",
     "shutdown",
     "size",
+    "suspend",
 ]

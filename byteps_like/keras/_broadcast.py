@@ -11,12 +11,8 @@ import tensorflow as tf
 from .._objects import allgather_object, broadcast_object
 from .._process_sets import ProcessSet, global_process_set
 from ..tensorflow import _sync_batch_norm, broadcast_variables
+from ..tensorflow._variables import state_of
 from ._ops import evaluated
-
-
-def _state_of(optimizer: Any) -> list[Any]:
-    variables = optimizer.variables
-    return list(variables() if callable(variables) else variables)
 
 
 class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
@@ -72,7 +68,7 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
         variables = list(self.model.weights)
         for _, attribute in sorted(vars(self.model).items()):
             if hasattr(attribute, "apply_gradients"):
-                variables += _state_of(attribute)
+                variables += state_of(attribute)
         return list({id(one): one for one in variables if id(one) not in self._sent}.values())
 
     def _broadcast_new(self) -> None:

@@ -81,7 +81,7 @@ class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
         if self.momentum_correction and before not in (0, after := self._rate):
             # The same as scaling `momentum` for one batch, which is a constant in the graph.
             for velocity in _velocities(self.model.optimizer):
-                velocity.assign(velocity * (after / before))
+                evaluated(velocity.assign(velocity * (after / before)))
 
 
 def _velocities(optimizer: Any) -> list[Any]:

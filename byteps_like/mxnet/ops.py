@@ -47,6 +47,7 @@ from .._process_sets import (
     init,
     remove_process_set,
 )
+from .._resizing import resume, suspend
 from ._compression_params import from_declaration
 from ._ndarrays import copy, like, overwrite, reshape
 
@@ -84,8 +85,10 @@ __all__ = [
     "rank",
     "reducescatter",
     "remove_process_set",
+    "resume",
     "shutdown",
     "size",
+    "suspend",
 ]
 
 _compressors: dict[str | None, Codec] = {}

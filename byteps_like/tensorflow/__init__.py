@@ -4,7 +4,7 @@ from .. import _frameworks
 
 _frameworks.require("tensorflow")
 
-from . import ops
+from . import elastic, ops
 from ._broadcast import (
     BroadcastGlobalVariablesHook,
     broadcast_global_variables,
@@ -23,5 +23,6 @@ __all__ = [
     "SyncBatchNormalization",
     "broadcast_global_variables",
     "broadcast_variables",
+    "elastic",
 ]
 __all__ += ops.__all__

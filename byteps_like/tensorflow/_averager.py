@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
+from .. import _basics, _resizing
 from .._calls import check_compressor, trains_alone
 from .._codecs import Codec
 from .._errors import MismatchError, UsageError
@@ -50,6 +52,16 @@ def _widen(gradient: Any, variable: Any, form: int) -> Any:
     return tf.IndexedSlices(no_rows, tf.zeros([0], tf.int64), tf.constant(list(variable.shape)))
 
 
+def _warn_if_grown() -> None:
+    if _basics.size() > 1:
+        warnings.warn(
+            "A graph that was traced in a job of one rank exchanges no gradients. Make the "
+            "tf.function or compile the model again, or set BYTEPS_MIN_RANKS=1.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
 @dataclass(frozen=True)
 class Averager:
     call: Call
@@ -67,6 +79,8 @@ class Averager:
         if self.sparse_as_dense:
             gradients = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
         if trains_alone(self.call.process_set, self.compression):
+            if not tf.executing_eagerly() and _warn_if_grown not in _resizing.after_resizing:
+                _resizing.after_resizing.append(_warn_if_grown)
             return list(gradients)
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise UsageError(

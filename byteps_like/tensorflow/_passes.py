@@ -6,11 +6,13 @@ The running totals belong to no optimizer and no collection, so checkpoints stay
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from .. import _resizing
 from .._calls import check_passes
 from .._errors import UsageError
 from ._async import Sharing
@@ -70,6 +72,7 @@ class _Cycle:
         self._totals: dict[tuple[int, type], _DenseTotal | _RowsTotal] = {}
         self._used: set[tuple[int, type]] = set()  # In this cycle. In a graph, that means ever.
         self._is_traced = False
+        _cycles.add(self)
 
     def find_totals(self, gradients: Sequence[Any]) -> list[tuple[Any, Any]]:
         found = []
@@ -105,6 +108,19 @@ class _Cycle:
             total.clear()
         if not self._is_traced:
             self._used.clear()
+
+
+_cycles: weakref.WeakSet[_Cycle] = weakref.WeakSet()
+
+
+def _clear_all() -> None:
+    """A newcomer has counted no passes."""
+    if tf.executing_eagerly():
+        for cycle in _cycles:
+            cycle.clear()
+
+
+_resizing.after_resizing.append(_clear_all)
 
 
 class Passes:

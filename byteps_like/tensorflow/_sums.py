@@ -23,9 +23,11 @@ class Term(NamedTuple):
     hint: str = ""
 
 
-def _scaled(values: tf.Tensor, call: Call) -> tf.Tensor:
-    ranks = call.process_set.size() if call.op == Op.AVERAGE else 1
-    factor = call.prescale * call.postscale / ranks
+def _scaled(values: tf.Tensor, call: Call, received: Any) -> tf.Tensor:
+    """The ranks are counted in each run, since a graph may outlive the job's size."""
+    factor = call.prescale * call.postscale
+    if call.op == Op.AVERAGE:
+        return values * tf.cast(factor / tf.cast(tf.size(received), tf.float64), values.dtype)
     return values if factor == 1 else values * factor
 
 
@@ -65,7 +67,7 @@ def combine(
     for place, (outer, context) in enumerate(unpackers):
         result, ids = outer.decompress(replies[place].tensor, context), replies[place].received
         if place in gathered:
-            result, ids = _scaled(result, terms[place].call), gathered[place].tensor
+            result, ids = _scaled(result, terms[place].call, ids), gathered[place].tensor
         if place in gathered or requests[place].call.kind == Kind.ROWS:
             own = terms[place].value
             result = tf.IndexedSlices(result, tf.cast(ids, own.indices.dtype), own.dense_shape)

@@ -25,3 +25,8 @@ def path_of(variable: Any) -> str:
 
 def names_of(variables: Sequence[Any]) -> list[str]:
     return without_serials([path_of(variable) for variable in variables], _SERIAL)
+
+
+def state_of(optimizer: Any) -> list[Any]:
+    variables = optimizer.variables
+    return list(variables() if callable(variables) else variables)

@@ -34,6 +34,7 @@ from .._process_sets import (
     init,
     remove_process_set,
 )
+from .._resizing import resume, suspend
 from . import _graphs
 from ._async import finish_async
 from ._exchange import exchange, named, requests_for, unconverted
@@ -74,8 +75,10 @@ __all__ = [
     "rank",
     "reducescatter",
     "remove_process_set",
+    "resume",
     "shutdown",
     "size",
+    "suspend",
 ]
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -4,7 +4,7 @@ from .. import _frameworks, _torch_plugin
 
 _frameworks.require("torch")
 
-from . import ops, parallel
+from . import elastic, ops, parallel
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
 from ._cross_barrier import CrossBarrier
 from ._optimizer import DistributedOptimizer
@@ -19,6 +19,7 @@ __all__ = [
     "SyncBatchNorm",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
     "parallel",
 ]
 __all__ += ops.__all__

@@ -6,6 +6,7 @@ as in the passes that only accumulate, reading a `grad` springs a trap that aver
 
 from __future__ import annotations
 
+import itertools
 import sys
 import warnings
 import weakref
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 
-from .. import _operations
+from .. import _operations, _resizing
 from .._calls import check_passes, is_lossy, trains_alone
 from .._errors import UsageError
 from . import _census, _traps
@@ -44,6 +45,8 @@ def has_view_for_gradient(parameter: torch.Tensor) -> bool:
 
 
 _by_parameter_id: weakref.WeakValueDictionary[int, Hooks] = weakref.WeakValueDictionary()
+_by_age: weakref.WeakValueDictionary[int, Averager] = weakref.WeakValueDictionary()
+_ages = itertools.count()
 
 
 class Averager:
@@ -67,6 +70,8 @@ class Averager:
         self._bystanders: Averager | None = None
         self._is_bystander = False
         self._warned = False
+        self._listed: dict[torch.Tensor, None] = {}
+        _by_age[next(_ages)] = self
 
     @property
     def gradients(self) -> list[Gradient]:
@@ -86,9 +91,9 @@ class Averager:
             if rounds is not None:
                 rounds.owners += not self._is_bystander
                 self._number = rounds.owners
+        listed = self._listed = dict.fromkeys(parameters)
         if rounds is None:
             return
-        listed = dict.fromkeys(parameters)
         for index, parameter in enumerate(listed):
             if parameter not in self._hooks and (
                 parameter.is_floating_point() or parameter.is_complex()
@@ -98,23 +103,32 @@ class Averager:
             _traps.clear_gradient(parameter)
             hooks = self._hooks.pop(parameter)
             hooks.averagers = [held for held in hooks.averagers if held() is not self]
-        if self._names and self._bystanders is None and not self._is_bystander:
+        if self._bystanders is None and not self._is_bystander:
             self._watch_bystanders()
+
+    def start_anew(self) -> None:
+        """In the job's next generation, as if it had been made there."""
+        self.clear_traps()
+        self._passes = self._exchanges = 0
+        self._crossed_at = self._bystanders = None
+        if not self._is_bystander:
+            self.watch(self._listed)
 
     def _watch_bystanders(self) -> None:
         """The model's other parameters count too if they are read, as when all are clipped."""
-        self._bystanders = Averager(dict(self._names), self.policy, self.has_steps)
+        names = {p: name for p, name in self._names.items() if p not in self._listed}
+        self._bystanders = Averager(names, self.policy, self.has_steps)
         self._bystanders._is_bystander = True
         self._bystanders.set_passes_per_step(sys.maxsize)
-        self._bystanders.watch([p for p in self._names if p.is_leaf and not hasattr(p, "to_local")])
+        self._bystanders.watch([p for p in names if p.is_leaf and not hasattr(p, "to_local")])
 
     def _adopt(self, parameter: torch.Tensor, index: int, rounds: Rounds) -> None:
         if not parameter.is_leaf or hasattr(parameter, "to_local"):
             raise UsageError("A sharded model averages its own gradients. Use a plain optimizer.")
         hooks = _by_parameter_id.get(id(parameter))
-        name = self._names.pop(parameter, f"parameter#{index}")
+        name = self._names.get(parameter, f"parameter#{index}")
         if hooks is None or hooks.rounds is not rounds:
-            if hooks is not None and self._is_bystander:
+            if hooks is not None and hooks.rounds.open and self._is_bystander:
                 return
             if hooks is not None:
                 hooks.remove()
@@ -243,3 +257,12 @@ class Averager:
             self.rounds.count_steps(1)
             for gradient in self.gradients:
                 gradient.expire()
+
+
+def _start_all_anew() -> None:
+    """In the order in which a newcomer has made them, which gives the gradients their names."""
+    for _, averager in sorted(_by_age.items()):
+        averager.start_anew()
+
+
+_resizing.after_resizing.append(_start_all_anew)

@@ -26,6 +26,7 @@ from .._process_sets import (
     init,
     remove_process_set,
 )
+from .._resizing import resume, suspend
 from ._autograd import tensors as _tensors
 from ._sparse import sparse_allreduce_async
 
@@ -81,9 +82,11 @@ __all__ = [
     "reducescatter",
     "reducescatter_async",
     "remove_process_set",
+    "resume",
     "shutdown",
     "size",
     "sparse_allreduce_async",
+    "suspend",
     "synchronize",
 ]
 

@@ -28,23 +28,36 @@ std::shared_ptr<T> make_fork_safe(Arguments&&... arguments) {
           }};
 }
 
-template <typename Role>
-void wait_ended(Role& role) {
-  wait_interruptibly([&](milliseconds slice) { return role.outcome().wait_ended(slice); });
+using Stage = Outcome::Stage;
+
+template <Stage stage, typename Role>
+void wait_for(Role& role) {
+  wait_interruptibly([&](milliseconds slice) { return role.outcome().wait(stage, slice); });
+}
+
+void raise(const Failure& failure) {
+  constexpr std::array kClasses{"ConfigError", "PeerLostError", "MismatchError",
+                                "StallError",  "UsageError",    "Error"};
+  const auto text = py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(
+      failure.what(), static_cast<Py_ssize_t>(std::strlen(failure.what())), "replace"));
+  const char* name = kClasses.at(static_cast<size_t>(failure.cause()));
+  PyErr_SetObject(py::module_::import("byteps_like._errors").attr(name).ptr(), text.ptr());
 }
 
 void translate(std::exception_ptr thrown) {
-  constexpr std::array kClasses{"ConfigError", "PeerLostError", "MismatchError",
-                                "StallError",  "UsageError",    "Error"};
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const Failure& failure) {
-    const auto text = py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(
-        failure.what(), static_cast<Py_ssize_t>(std::strlen(failure.what())), "replace"));
-    const char* name = kClasses.at(static_cast<size_t>(failure.cause()));
-    PyErr_SetObject(py::module_::import("byteps_like._errors").attr(name).ptr(), text.ptr());
+    raise(failure);
+  } catch (const std::bad_alloc& error) {
+    raise(system_failure("This process", error));
   } catch (const std::system_error& error) {
-    PyErr_SetObject(PyExc_OSError, py::make_tuple(error.code().value(), error.what()).ptr());
+    const int code = error.code().value();
+    if (code != EADDRINUSE && code != EADDRNOTAVAIL && code != EACCES) {
+      return raise(system_failure("This process", error));
+    }
+    // The caller knows which variable gave the address.
+    PyErr_SetObject(PyExc_OSError, py::make_tuple(code, error.what()).ptr());
   }
 }
 
@@ -71,7 +84,7 @@ bool leave_as_the_status_says([[maybe_unused]] const std::shared_ptr<Node>& node
       leaving.abandon("exited with status " + std::to_string(status) + ".");
     }
     try {
-      while (!leaving.outcome().wait_ended(milliseconds(1000))) {
+      while (!leaving.outcome().wait(Stage::kEnded, milliseconds(1000))) {
       }
     } catch (const Failure&) {
       if (status == 0) _exit(1);  // The launcher has been told why.
@@ -88,23 +101,29 @@ void bind_settings(py::module_& module) {
       .value("INFO", Level::kInfo)
       .value("WARNING", Level::kWarning)
       .value("SILENT", Level::kSilent);
-  py::class_<Terms>(module, "Terms").def(py::init<uint32_t, uint32_t, std::string, bool>());
+  py::class_<Terms>(module, "Terms")
+      .def(py::init<uint32_t, uint32_t, std::string, bool, uint32_t>());
   py::class_<Timeouts>(module, "Timeouts").def(py::init<double, double, double, double>());
   py::class_<DeviceOptions>(module, "DeviceOptions")
       .def(py::init<std::string, int, uint8_t, size_t>());
-  py::class_<ControlAddress>(module, "ControlAddress").def(py::init<std::string, std::string>());
+  py::class_<ControlAddress>(module, "ControlAddress")
+      .def(py::init<std::string, std::string, std::string>());
   py::class_<Member>(module, "Member")
       .def(py::init([](bool is_server, int32_t worker_id, int32_t rank, uint32_t local_rank,
                        uint32_t local_size, const std::string& launch, const std::string& machine,
-                       const std::string& place) {
+                       const std::string& place, const std::string& process) {
              return Member{is_server, worker_id, rank,  local_rank, local_size,
-                           launch,    machine,   place, {}};
+                           launch,    machine,   place, process};
            }),
            py::arg("is_server"), py::arg("worker_id"), py::arg("rank"), py::arg("local_rank"),
-           py::arg("local_size"), py::arg("launch"), py::arg("machine"), py::arg("place"))
+           py::arg("local_size"), py::arg("launch"), py::arg("machine"), py::arg("place"),
+           py::arg("process"))
       .def_readonly("rank", &Member::rank)
       .def_readonly("local_rank", &Member::local_rank)
-      .def_readonly("local_size", &Member::local_size);
+      .def_readonly("local_size", &Member::local_size)
+      .def_readonly("first_generation", &Member::first_generation);
+  py::class_<Application>(module, "Application")
+      .def(py::init<Terms, Member, double, std::string, bool>());
 }
 
 std::vector<std::vector<uint32_t>> ranks_by_host(const Node& node) {
@@ -119,19 +138,22 @@ void bind_node(py::module_& module) {
   using NodePointer = std::shared_ptr<Node>;
   py::class_<Node, NodePointer> type(module, "Node");
   bind_operations(module, type);
-  type.def(py::init([](const Terms& terms, const Member& member, const Timeouts& timeouts,
+  type.def(py::init([](const Application& application, const Timeouts& timeouts,
                        const ControlAddress& scheduler, const std::string& scheduler_name,
                        const std::vector<std::string>& lanes, const std::string& launcher_pipe,
-                       const DeviceOptions& devices, const std::string& problem) {
-        return make_fork_safe<Node>(NodeConfig{terms, member, timeouts, scheduler, scheduler_name,
-                                               lanes, launcher_pipe, devices, problem});
+                       const DeviceOptions& devices) {
+        return make_fork_safe<Node>(NodeConfig{application, timeouts, scheduler, scheduler_name,
+                                               lanes, launcher_pipe, devices});
       }))
-      .def("wait_started",
-           [](Node& node) {
-             wait_interruptibly(
-                 [&](milliseconds slice) { return node.outcome().wait_started(slice); });
-           })
-      .def("wait_ended", &wait_ended<Node>)
+      .def("wait_started", &wait_for<Stage::kRunning, Node>)
+      .def("wait_for_recess", &wait_for<Stage::kRecess, Node>)
+      .def("wait_ended", &wait_for<Stage::kEnded, Node>)
+      .def("suspend", &Node::suspend)
+      .def_property_readonly("in_recess",
+                             [](Node& node) { return node.outcome().stage() == Stage::kRecess; })
+      .def_property_readonly("cause_of_recess",
+                             [](Node& node) { return py::bytes(node.cause_of_recess()); })
+      .def_property_readonly("has_newcomers", &Node::has_newcomers)
       .def("finish", &Node::finish)
       .def("abandon", &Node::abandon)
       .def_property_readonly("member", &Node::self)
@@ -154,10 +176,10 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Scheduler, std::shared_ptr<Scheduler>>(module, "Scheduler")
       .def(py::init([](const Terms& terms, const ControlAddress& address, const Timeouts& timeouts,
                        const std::string& problem) {
-        return make_fork_safe<Scheduler>(terms, address, timeouts.peer, timeouts.start, problem);
+        return make_fork_safe<Scheduler>(terms, address, timeouts, problem);
       }))
       .def_property_readonly("address", &Scheduler::address)
-      .def("wait_ended", &wait_ended<Scheduler>);
+      .def("wait_ended", &wait_for<Stage::kEnded, Scheduler>);
   module.def("report_early_failure", report_early_failure,
              py::call_guard<py::gil_scoped_release>());
   module.def("leave_as_the_status_says", leave_as_the_status_says);

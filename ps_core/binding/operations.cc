@@ -49,6 +49,7 @@ class Pending {
   bool poll() { return node_->wait_done(*operation_, milliseconds(0)); }
   void supply(size_t bytes) { node_->supply(operation_, bytes); }
   void be_patient() { operation_->patient = true; }
+  void await_elsewhere() { operation_->awaited_since = now(); }
   void follow(uint64_t ticket) { node_->ledger().follow(*operation_, ticket); }
 
   void wait() {
@@ -212,6 +213,7 @@ void bind_types(py::module_& module) {
       .def("withdraw", &Pending::withdraw)
       .def("supply", &Pending::supply)
       .def("be_patient", &Pending::be_patient)
+      .def("await_elsewhere", &Pending::await_elsewhere)
       .def("follow", &Pending::follow)
       .def("take_memory", &Pending::take_memory)
       .def("take_rows", &Pending::take_rows)

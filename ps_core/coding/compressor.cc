@@ -81,6 +81,13 @@ std::byte* Compressor::progress_of(const Recipe& recipe, bool on_host) {
   return slots_.open(slot, sizeof(Progress));
 }
 
+Recipe Compressor::for_server(Recipe recipe) {
+  if (recipe.service == Service::kCompress && recipe.coding.seed != 0) {
+    recipe.stream = load<Progress>(progress_of(recipe, true)).random;
+  }
+  return recipe;
+}
+
 Buffer Compressor::on_host(const Recipe& recipe, const std::vector<Buffer>& ranks) {
   const size_t count = recipe.elements;
   follow_scale(recipe, true);
@@ -137,7 +144,8 @@ Buffer Compressor::compress(const Recipe& recipe, const float* values, bool on_h
 
   std::byte* kept = progress_of(recipe, on_host);
   auto progress = load<Progress>(kept);
-  if ((progress.random.a | progress.random.b) == 0) progress.random = {coding.seed, coding.seed};
+  if (progress.random.is_unseeded()) progress.random = recipe.stream;
+  if (progress.random.is_unseeded()) progress.random = {coding.seed, coding.seed};
   float* error = coding.feedback ? state(recipe, Slot::kError, on_host) : nullptr;
   bool is_finite = true;
   if (error != nullptr) {

@@ -16,6 +16,7 @@ class Compressor {
  public:
   Compressor(Slots& slots, Pool& pool) : slots_(slots), pool_(pool) {}
 
+  Recipe for_server(Recipe recipe);  // Before on_host.
   Buffer on_host(const Recipe& recipe, const std::vector<Buffer>& ranks);
   Buffer across_hosts(const Recipe& recipe, const std::vector<Buffer>& hosts);
   // Writes the result's values times `factor`, in the recipe's type.

@@ -8,20 +8,6 @@
 
 namespace bps {
 
-// xorshift128+, as BytePS has it.
-struct Random {
-  uint64_t a = 0;
-  uint64_t b = 0;
-
-  uint64_t next() {
-    uint64_t mixed = a ^ a << 23;
-    a = b;
-    mixed ^= mixed >> 17;
-    b = mixed ^ a ^ a >> 26;
-    return a + b;
-  }
-};
-
 class Quantizer {
  public:
   Quantizer(const Coding& coding, size_t elements) : coding_(coding), elements_(elements) {}

@@ -73,6 +73,26 @@ struct Slot {
   bool operator<(const Slot& other) const { return fields(*this) < fields(other); }
 };
 
+// xorshift128+, as BytePS has it.
+struct Random {
+  uint64_t a = 0;
+  uint64_t b = 0;
+
+  template <typename Self>
+  static auto fields(Self& self) {
+    return std::tie(self.a, self.b);
+  }
+  bool is_unseeded() const { return (a | b) == 0; }
+
+  uint64_t next() {
+    uint64_t mixed = a ^ a << 23;
+    a = b;
+    mixed ^= mixed >> 17;
+    b = mixed ^ a ^ a >> 26;
+    return a + b;
+  }
+};
+
 struct Recipe {
   Service service = Service::kNone;
   DType dtype = DType::kUInt8;
@@ -84,14 +104,17 @@ struct Recipe {
   uint64_t occasion = 0;     // The same for all who take part, and new for each sum.
   Coding coding;
   Slot slot;
+  Random stream;  // The host's, for a server that has taken over the slot and must draw alike.
 
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.service, self.dtype, self.elements, self.table_rows, self.divisor,
-                    self.learning_rate, self.loss_scale, self.occasion, self.coding, self.slot);
+                    self.learning_rate, self.loss_scale, self.occasion, self.coding, self.slot,
+                    self.stream);
   }
 
   size_t bytes() const { return elements * size_of(dtype); }
+  bool has_slot() const { return service != Service::kMergeRows; }
   bool ends_on_host() const { return is_access(service) && slot.on_host; }
   void check() const;  // Throws Garbled.
 };

@@ -11,14 +11,7 @@ namespace {
 
 using std::to_string;
 
-constexpr uint32_t kMaxLocalSize = 4096;
-
 [[noreturn]] void refuse(const std::string& message) { throw Failure(Cause::kConfig, message); }
-
-std::string value_for(const std::string& van) {
-  if (van == "tcp") return "0 or unset (TCP)";
-  return van == "verbs" ? "1 (verbs)" : van;
-}
 
 bool present(const Member* member) { return member != nullptr; }
 
@@ -26,41 +19,33 @@ const Member& first_of(const std::vector<Member*>& worker) {
   return **std::find_if(worker.begin(), worker.end(), present);
 }
 
+std::string name_of(const std::vector<Member*>& worker) {
+  const Member& known = first_of(worker);
+  return (known.worker_id < 0 ? "a worker" : "worker " + to_string(known.worker_id)) + " (" +
+         known.place + ")";
+}
+
+}  // namespace
+
 // Shorter first, so that host9 comes before host10.
 bool by_place(const Member& a, const Member& b) {
   return a.place.size() != b.place.size() ? a.place.size() < b.place.size() : a.place < b.place;
 }
 
-}  // namespace
-
-void Admission::check_terms(const Terms& terms, const Member& member) const {
-  const auto compare = [&](const char* variable, const std::string& theirs,
-                           const std::string& ours) {
-    if (theirs == ours) return;
-    refuse(std::string(variable) + " is " + theirs + " for " + member.name() + " but " + ours +
-           " for the scheduler. Give every role the same value.");
-  };
-  compare("DMLC_NUM_WORKER", to_string(terms.workers), to_string(terms_.workers));
-  compare("DMLC_NUM_SERVER", to_string(terms.servers), to_string(terms_.servers));
-  compare("DMLC_ENABLE_RDMA", value_for(terms.van), value_for(terms_.van));
-  compare("BYTEPS_ENABLE_IPC", terms.shared_memory ? "1" : "0", terms_.shared_memory ? "1" : "0");
+// Workers without an id are told apart by their launchers.
+Admission::Key Admission::key_of(const Member& member) {
+  return member.worker_id < 0 ? Key{-1, member.launch} : Key{member.worker_id, ""};
 }
 
-void Admission::admit(const Terms& terms, Member& member, const std::string& problem) {
-  if (!problem.empty()) refuse(member.name() + " cannot start: " + problem);
-  check_terms(terms, member);
-  if (member.lanes.empty() || member.local_rank >= member.local_size ||
-      member.local_size > kMaxLocalSize ||
-      member.worker_id >= static_cast<int64_t>(terms_.workers)) {
-    throw Garbled();
-  }
-  if (member.is_server) {
-    if (servers_.size() == terms_.servers) {
-      refuse("DMLC_NUM_SERVER is " + to_string(terms_.servers) + ", so " + member.name() +
-             " is one too many.");
-    }
-    servers_.push_back(&member);
-    return;
+bool Admission::has_room(const Member& member) const {
+  const auto known = indices_.find(key_of(member));
+  if (known == indices_.end()) return workers_.size() < wanted_;
+  return first_of(workers_[known->second]).launch == member.launch;
+}
+
+void Admission::admit(Member& member) {
+  if (member.worker_id >= static_cast<int64_t>(wanted_)) {
+    refuse("DMLC_WORKER_ID is too large for " + member.name() + ".");
   }
   Member*& slot = worker_of(member)[member.local_rank];
   if (slot != nullptr) {
@@ -72,11 +57,10 @@ void Admission::admit(const Terms& terms, Member& member, const std::string& pro
 }
 
 Admission::Worker& Admission::worker_of(const Member& member) {
-  for (Worker& worker : workers_) {
+  if (const auto index = indices_.find(key_of(member)); index != indices_.end()) {
+    Worker& worker = workers_[index->second];
     const Member& known = first_of(worker);
-    if (known.worker_id != member.worker_id) continue;
     if (known.launch != member.launch) {
-      if (member.worker_id < 0) continue;
       refuse("Two workers (" + known.place + "; " + member.place +
              ") have DMLC_WORKER_ID=" + to_string(member.worker_id) +
              ". Give each its own, or leave it unset to have it assigned.");
@@ -87,41 +71,38 @@ Admission::Worker& Admission::worker_of(const Member& member) {
     }
     return worker;
   }
-  if (workers_.size() == terms_.workers) {
-    refuse("DMLC_NUM_WORKER is " + to_string(terms_.workers) + ", so " + member.name() +
+  if (workers_.size() == wanted_) {
+    refuse("DMLC_NUM_WORKER is " + to_string(wanted_) + ", so " + member.name() +
            " is one too many.");
   }
+  indices_.emplace(key_of(member), workers_.size());
   return workers_.emplace_back(member.local_size, nullptr);
 }
 
-bool Admission::complete() const {
-  return servers_.size() == terms_.servers && workers_.size() == terms_.workers &&
-         std::all_of(workers_.begin(), workers_.end(), [](const Worker& worker) {
-           return std::all_of(worker.begin(), worker.end(), present);
-         });
-}
-
-std::string Admission::missing() const {
+std::vector<std::string> Admission::absent() const {
   std::vector<std::string> absent;
-  std::vector<std::string> here;
   for (const Worker& worker : workers_) {
-    const Member& known = first_of(worker);
-    const std::string id =
-        known.worker_id < 0 ? "a worker" : "worker " + to_string(known.worker_id);
-    here.push_back(id + " (" + known.place + ")");
     for (size_t i = 0; i < worker.size(); ++i) {
-      if (worker[i] == nullptr)
-        absent.push_back("local rank " + to_string(i) + " of " + here.back());
+      if (worker[i] != nullptr) continue;
+      absent.push_back("local rank " + to_string(i) + " of " + name_of(worker));
     }
   }
-  for (const Member* server : servers_) here.push_back(server->name());
-  const auto count = [&](size_t come, size_t wanted, const std::string& what) {
-    if (come < wanted)
-      absent.push_back(to_string(wanted - come) + " of " + to_string(wanted) + what);
-  };
-  count(workers_.size(), terms_.workers, " workers (DMLC_NUM_WORKER)");
-  count(servers_.size(), terms_.servers, " servers (DMLC_NUM_SERVER)");
-  return "Missing: " + listed(absent) + ". Here: " + (here.empty() ? "nobody" : listed(here)) + ".";
+  if (workers_.size() == wanted_) return absent;
+  std::vector<std::string> ids;
+  for (uint32_t id = 0; id < wanted_; ++id) {
+    if (indices_.count({id, ""}) == 0) ids.push_back(to_string(id));
+  }
+  const size_t count = wanted_ - workers_.size();
+  absent.push_back(to_string(count) + " of " + to_string(wanted_) + " workers (" +
+                   (ids.size() == count ? "DMLC_WORKER_ID " + listed(ids) : "DMLC_NUM_WORKER") +
+                   ")");
+  return absent;
+}
+
+std::vector<std::string> Admission::here() const {
+  std::vector<std::string> names(workers_.size());
+  std::transform(workers_.begin(), workers_.end(), names.begin(), name_of);
+  return names;
 }
 
 // Free ids go by host name, not by arrival, so that the next run sums in the same order.
@@ -159,9 +140,6 @@ void Admission::assign_ranks() {
     }
     holders[rank] = &member;
   }
-  std::stable_sort(servers_.begin(), servers_.end(),
-                   [](const Member* a, const Member* b) { return by_place(*a, *b); });
-  for (size_t i = 0; i < servers_.size(); ++i) servers_[i]->rank = static_cast<int32_t>(i);
 }
 
 }  // namespace bps

@@ -1,34 +1,37 @@
-// Who belongs to the job: checks each arrival against the terms, and hands out the ranks.
+// Checks that ranks make up the given number of workers, and hands out their numbers.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "ps_core/member.h"
 
 namespace bps {
 
+bool by_place(const Member& a, const Member& b);
+
 class Admission {
  public:
-  explicit Admission(Terms terms) : terms_(std::move(terms)) {}
+  explicit Admission(uint32_t workers) : wanted_(workers) {}
 
-  // Keeps the pointer. Throws a Failure that names the variable at fault, or gives the
-  // member's own `problem`.
-  void admit(const Terms& terms, Member& member, const std::string& problem);
-  bool complete() const;
-  std::string missing() const;
-  // Once complete: sets every member's id and rank.
-  void assign_ranks();
+  bool has_room(const Member& member) const;
+  // Keeps the pointer. Throws a Failure that names the variable at fault.
+  void admit(Member& member);
+  std::vector<std::string> absent() const;
+  std::vector<std::string> here() const;
+  void assign_ranks();  // Once nobody is absent.
 
  private:
   using Worker = std::vector<Member*>;  // Its ranks, by local rank. Null until they come.
+  using Key = std::pair<int32_t, std::string>;
 
-  void check_terms(const Terms& terms, const Member& member) const;
+  static Key key_of(const Member& member);
   Worker& worker_of(const Member& member);
   void assign_worker_ids();
 
-  Terms terms_;
+  uint32_t wanted_;
   std::vector<Worker> workers_;
-  std::vector<Member*> servers_;
+  std::map<Key, size_t> indices_;
 };
 
 }  // namespace bps

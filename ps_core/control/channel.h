@@ -1,6 +1,9 @@
 // The control messages, and a thread's means to exchange them.
 #pragma once
 
+#include <algorithm>
+
+#include "ps_core/control/application.h"
 #include "ps_core/failure.h"
 #include "transports/poller.h"
 #include "transports/wire.h"
@@ -8,16 +11,16 @@
 namespace bps {
 
 // Roles with different numbers refuse each other. Raise it with any change to any message.
-constexpr uint32_t kProtocolVersion = 3;
+constexpr uint32_t kProtocolVersion = 4;
 
 // Fields follow each name. M is a member, S the scheduler. kJoin and kAbort keep their numbers
 // and first fields for ever, so that any two versions can tell each other that they differ.
 enum class Control : uint8_t {
-  kJoin,          // M: protocol version, Terms, Member, its timeout, its problem if any
+  kJoin,          // M: protocol version, Application
   kAbort,         // Both: Cause, message
   kHeartbeat,     // Both
   kMembers,       // S: some of the roster's members
-  kRosterEnd,     // S: job id, the receiver's place in the roster
+  kRosterEnd,     // S: job id, generation, the receiver's seat
   kReady,         // M: all of its links work
   kStart,         // S
   kStalled,       // M: Stall
@@ -26,19 +29,36 @@ enum class Control : uint8_t {
   kNotice,        // S: a warning to show
   kCrossed,       // S: the group's key, and the name of a tensor that will not be matched soon
   kFinished,      // M
-  kPeerFinished,  // S: the first rank has
-  kRelease,       // S: every rank has finished
+  kSuspended,     // M
+  kPeerFinished,  // S: the first rank has done either
+  kRelease,       // S: the job has ended well, or goes on over another link
+  kRecess,        // S: why the generation has ended, or "" if all have suspended
+  kNewcomers,     // S: workers wait to join
+  kBrokenLink,    // M: BrokenLink
+  kProbe,         // S: a number. M: the same, to show that it is alive
+  kServerChange,  // S: ServerChange
 };
 
 struct ControlAddress {
   std::string van;
   std::string address;
+  std::string key;
+};
+
+struct Timeouts {
+  double peer = 60;
+  double start = 600;
+  double stall_warning = 60;  // Zero means never, for both.
+  double stall = 1800;
+
+  double heartbeat() const { return std::min(1.0, peer / 4); }
+  double reminder() const { return std::clamp(start / 4, 1.0, 30.0); }
 };
 
 // Members are in this order so that the van lets go of its buffers before the pool ends.
 struct Channel {
-  Channel(const std::string& van_name, Receiver& receiver, double timeout)
-      : van(make_van(van_name, {poller, pool, receiver, timeout})) {}
+  Channel(const ControlAddress& address, Receiver& receiver, double timeout)
+      : van(make_van(address.van, {poller, pool, receiver, timeout, {}, address.key})) {}
 
   static void send_payload(Link& link, Control type, Buffer payload) {
     link.send(Label{static_cast<std::byte>(type)}, std::move(payload));
@@ -68,7 +88,7 @@ inline Control type_of(const Label& label) { return static_cast<Control>(label[0
 inline Failure read_failure(Reader& reader) {
   const auto cause = reader.get<Cause>();
   if (cause > Cause::kSystem) throw Garbled();
-  return {cause, reader.get<std::string>()};
+  return {cause, reader.get<std::string>().substr(0, kMaxPayload / 4)};
 }
 
 }  // namespace bps

@@ -4,19 +4,19 @@
 
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
+#include "transports/guard.h"
 #include "transports/log.h"
 
 namespace bps {
 namespace {
 
 constexpr double kFirstReminderSeconds = 10;
-constexpr double kReminderSeconds = 30;
 
 }  // namespace
 
 ControlClient::ControlClient(ControlAddress address, std::string name, const Timeouts& timeouts,
                              Control first_type, Writer first, Handler handler)
-    : channel_(address.van, *this, timeouts.peer),
+    : channel_(address, *this, timeouts.peer),
       address_(std::move(address)),
       name_(std::move(name)),
       timeouts_(timeouts),
@@ -24,14 +24,13 @@ ControlClient::ControlClient(ControlAddress address, std::string name, const Tim
       first_(std::move(first)),
       handler_(std::move(handler)),
       began_(now()),
-      next_reminder_(began_ + kFirstReminderSeconds) {}
+      next_reminder_(began_ + std::min(kFirstReminderSeconds, timeouts.reminder())) {}
 
 void ControlClient::turn() {
   const double time = now();
-  const double interval = std::min(1.0, timeouts_.peer / 4);
   if (!answered_) keep_connecting(time);
   if (link_ != nullptr && time >= next_heartbeat_) {
-    next_heartbeat_ = time + interval;
+    next_heartbeat_ = time + timeouts_.heartbeat();
     send(Control::kHeartbeat);
   }
   channel_.turn(link_ == nullptr ? next_attempt_ - time : std::min(next_heartbeat_ - time, 0.25));
@@ -53,7 +52,7 @@ void ControlClient::keep_connecting(double time) {
                   problem() + ". Check that it runs, or raise BYTEPS_START_TIMEOUT.");
   }
   if (time > next_reminder_) {
-    next_reminder_ = time + kReminderSeconds;
+    next_reminder_ = time + timeouts_.reminder();
     log(Level::kWarning, problem() + ". Still trying.");
   }
   if (link_ != nullptr || time < next_attempt_) return;
@@ -78,8 +77,12 @@ void ControlClient::on_message(Link& link, const Label& label, Buffer payload) {
 void ControlClient::on_closed(Link& /*link*/, const std::string& reason) {
   link_.reset();
   if (answered_) {
-    throw Failure(Cause::kPeerLost,
-                  name_ + " is gone: " + reason + ". It crashed or was killed; check its log.");
+    throw Failure(Cause::kPeerLost, name_ + " is gone: " + reason +
+                                        ". It crashed, was killed or is cut off; check its log.");
+  }
+  if (reason == kOtherKey) {
+    throw Failure(Cause::kConfig, "This role was turned away by " + name_ + ": " + reason +
+                                      ". Give every role of a job the same one.");
   }
   last_error_ = reason;
   next_attempt_ = now() + std::clamp((now() - began_) / 10, 0.01, 0.5);

@@ -7,13 +7,6 @@
 
 namespace bps {
 
-struct Timeouts {
-  double peer = 60;
-  double start = 600;
-  double stall_warning = 60;  // Zero means never, for both.
-  double stall = 1800;
-};
-
 class ControlClient final : Receiver {
  public:
   using Handler = std::function<void(Control, Reader&)>;

@@ -8,19 +8,19 @@
 #include <csignal>
 
 #include "transports/log.h"
-#include "transports/system.h"
 
 namespace bps {
 
 LauncherPipe::LauncherPipe(std::string path) : path_(std::move(path)) {
-  if (access(path_.c_str(), W_OK) != 0) path_.clear();
+  pipe_ = Fd::open([&] { return open(path_.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC); });
+  if (!pipe_.valid()) path_.clear();
 }
 
-void LauncherPipe::tell(const std::string& record) const {
+void LauncherPipe::tell(char letter, const std::string& text) const {
   if (path_.empty()) return;
-  const Fd pipe = Fd::open([&] { return open(path_.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC); });
+  const std::string record = letter + std::to_string(getsid(0)) + ' ' + text;
   const std::string whole = record.substr(0, PIPE_BUF - 1) + '\0';  // So that the write is atomic.
-  if (!pipe.valid() || write(pipe.get(), whole.data(), whole.size()) < 0) {
+  if (write(pipe_.get(), whole.data(), whole.size()) < 0) {
     log(Level::kInfo, "Cannot write to the launcher: " + describe_errno(errno));
   }
 }

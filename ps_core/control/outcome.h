@@ -12,34 +12,38 @@ namespace bps {
 
 class Outcome {
  public:
-  void start() {
+  enum class Stage : uint8_t {
+    kJoining,
+    kRunning,
+    kRecess,  // This generation is over, but the job goes on.
+    kEnded,
+  };
+
+  void reach(Stage stage, std::optional<Failure> failure = std::nullopt) {
     const std::lock_guard lock(mutex_);
-    started_ = true;
-    changed_.notify_all();
-  }
-  void end(std::optional<Failure> failure) {
-    const std::lock_guard lock(mutex_);
-    ended_ = true;
+    stage_ = stage;
     failure_ = std::move(failure);
     changed_.notify_all();
   }
+  void end(std::optional<Failure> failure) { reach(Stage::kEnded, std::move(failure)); }
 
-  // Both are false at the timeout, and throw the failure that ended the job.
-  bool wait_started(std::chrono::milliseconds timeout) { return wait(started_, timeout); }
-  bool wait_ended(std::chrono::milliseconds timeout) { return wait(ended_, timeout); }
-
- private:
-  bool wait(const bool& reached, std::chrono::milliseconds timeout) {
-    std::unique_lock lock(mutex_);
-    const bool done = changed_.wait_for(lock, timeout, [&] { return reached || ended_; });
-    if (failure_) throw Failure(*failure_);
-    return done;
+  Stage stage() {
+    const std::lock_guard lock(mutex_);
+    return stage_;
   }
 
+  // For this stage or a later one. False at the timeout. Throws the failure that ended the job.
+  bool wait(Stage stage, std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    const bool reached = changed_.wait_for(lock, timeout, [&] { return stage_ >= stage; });
+    if (failure_) throw Failure(*failure_);
+    return reached;
+  }
+
+ private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  bool started_ = false;
-  bool ended_ = false;
+  Stage stage_ = Stage::kJoining;
   std::optional<Failure> failure_;
 };
 

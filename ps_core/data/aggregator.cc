@@ -8,11 +8,14 @@ namespace bps {
 void Aggregator::on_push(const Header& header, Piece piece, Buffer output) {
   Route route = Route::of(header);
   post_.expect_host(piece.from);
-  if (route.meeting_point != post_.self) throw Garbled();
+  if (post_.topology.is_server(post_.self)) on_tally(piece.from, header);
   const double time = piece.arrived_at = now();
   piece.ranks = route.ranks_here;
   piece.wants_result = route.wants_result;
   piece.is_packed = route.form == Form::kPacked;
+  if (const auto known = rescued_.find({header.id, header.chunk}); known != rescued_.end()) {
+    return reply(known->second.header, known->second.payload, {std::move(piece)}, time);
+  }
   auto pushes = pushes_.add(header, route.hosts, std::move(piece));
   if (!pushes) return;
   Buffer result;
@@ -24,11 +27,43 @@ void Aggregator::on_push(const Header& header, Piece piece, Buffer output) {
     route.form = result.empty() ? Form::kDense : Form::kPacked;
     if (result.empty()) result = post_.reducer.across_hosts(header, *pushes, std::move(output));
   }
-  Header reply = header.as(Message::kResult);
-  route.write(reply);
-  for (const Piece& push : *pushes) {
-    reply.extra = static_cast<uint64_t>((time - push.arrived_at) * 1e9);
-    post_.mesh.send(push.from, reply, push.wants_result ? result : Buffer());
+  Header formed = header;
+  route.write(formed);
+  reply(formed, result, *pushes, time);
+}
+
+void Aggregator::reply(Header header, const Buffer& result, const Pieces& pushes, double time) {
+  header.message = Message::kResult;
+  const bool is_spare = post_.topology.is_server(post_.self);
+  if (is_spare) {
+    for (const uint32_t silent : tallies_.add(pushes))
+      post_.mesh.send(silent, {Message::kAskTally});
+  }
+  for (const Piece& push : pushes) {
+    header.extra = static_cast<uint64_t>((time - push.arrived_at) * 1e9);
+    if (is_spare) header.tally = tallies_.settled(push.from);
+    post_.mesh.send(push.from, header, push.wants_result ? result : Buffer());
+  }
+}
+
+void Aggregator::on_tally(uint32_t from, const Header& header) {
+  tallies_.note(from, header.tally);
+}
+
+// The host that has the result pushes no piece, so the others' would wait for ever.
+void Aggregator::on_rescue(uint32_t from, const Header& header, Buffer payload) {
+  post_.expect_host(from);
+  reply(header, payload, pushes_.take(header), now());
+  rescued_[{header.id, header.chunk}] = {header, std::move(payload), redone_[from] + 1};
+}
+
+void Aggregator::on_redone(uint32_t from) {
+  post_.expect_host(from);
+  uint64_t by_all = ++redone_[from];
+  if (redone_.size() < counterparts_) return;
+  for (const auto& [endpoint, losses] : redone_) by_all = std::min(by_all, losses);
+  for (auto entry = rescued_.begin(); entry != rescued_.end();) {
+    entry = entry->second.loss <= by_all ? rescued_.erase(entry) : std::next(entry);
   }
 }
 

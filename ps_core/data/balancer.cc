@@ -46,8 +46,15 @@ Balancer::Balancer(const Topology& topology, bool vocal)
   has_spares_ &= topology.hosts() > 1;
 }
 
+void Balancer::set_present(uint32_t site, bool present) {
+  limits_[site] = {0, 0, 0, !present};
+  slow_seconds_ = 0;  // The wait for a silent spare says nothing about the others.
+  clear(epoch_);
+  clear(suspect_);
+}
+
 void Balancer::record(const Delivery& delivery, double time) {
-  if (!has_spares_ || !delivery.backlog) return;
+  if (!has_spares_ || !delivery.backlog || limits_[delivery.site].absent) return;
   const auto bytes = static_cast<double>(delivery.bytes);
   const Traffic traffic{bytes, bytes * std::max(delivery.latency - delivery.waited, 0.0)};
   epoch_.by_site[delivery.site].add(traffic);
@@ -152,7 +159,7 @@ void Balancer::blame(double time) {
 }
 
 uint8_t Balancer::speed(size_t site, double time) const {
-  if (measuring_) return 0;
+  if (measuring_ || limits_[site].absent) return 0;
   if (time >= limits_[site].until) return kFullSpeed;
   const double ratio = std::min(kHeadroom * limits_[site].capacity / host_capacity_, 1.0);
   return ratio < kUseless ? 0 : static_cast<uint8_t>(ratio * kFullSpeed);

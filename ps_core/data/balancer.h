@@ -19,6 +19,8 @@ class Balancer {
 
   void record(const Delivery& delivery, double time);  // Of sums only.
   std::vector<uint8_t> speeds(double time) const;      // For a Plan.
+  // A spare that is not there gets no share. One that comes starts with a clean record.
+  void set_present(uint32_t site, bool present);
 
  private:
   struct Traffic {
@@ -45,6 +47,7 @@ class Balancer {
     double capacity = 0;
     double until = 0;  // Then the spare gets another chance.
     int verdicts = 0;
+    bool absent = false;
   };
 
   double load_on_hosts(const Sample& sample) const;

@@ -65,6 +65,12 @@ class Collector {
     return std::move(open_.extract(entry).mapped());
   }
 
+  // Those that have come so far.
+  Pieces take(const Header& header) {
+    auto entry = open_.extract({header.id, header.chunk});
+    return entry.empty() ? Pieces() : std::move(entry.mapped());
+  }
+
  private:
   ChunkMap<Pieces> open_;
 };

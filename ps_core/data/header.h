@@ -9,7 +9,7 @@
 namespace bps {
 
 enum class Message : uint8_t {
-  // Links. In a hello, `id` is the job and `chunk` the sender's endpoint.
+  // Links. In a hello, `id` is the job, `chunk` the sender's endpoint and `epoch` the receiver's.
   kHello,
   kPing,
   kPong,
@@ -27,8 +27,7 @@ enum class Message : uint8_t {
   // Chunks, from a rank to its host's owner of the stripe to the site that serves, and back.
   // `id` is the strand's. `extra` is a Route on the way there, and on the way back how many
   // nanoseconds the host's piece waited for the others. A host result's `detail` is the share of
-  // the
-  // chunk's bytes that crossed the link, out of kDense.
+  // the chunk's bytes that crossed the link, out of kDense.
   kPart,
   kPush,
   kResult,
@@ -36,6 +35,11 @@ enum class Message : uint8_t {
   kRecipe,    // For the parcel that this sender sends next.
   kFragment,  // Of the payload of the sender's next other message. `id` is the size of that, and
               // `extra` the offset.
+  // So that a spare server can be lost. See custody.h.
+  kAskTally,
+  kTally,
+  kRescue,  // A result that the lost server had sent, with its header.
+  kRedone,  // The sender has sent all that it had for the latest loss.
   // Stored values. `id` is the asker's token and `extra` the key.
   kPut,
   kStored,
@@ -54,6 +58,9 @@ struct Header {
   uint32_t chunk = 0;
   uint64_t id = 0;
   uint64_t extra = 0;
+  uint32_t tally = 0;  // To a spare, the results that came from it. From it, those that all have.
+  uint16_t stripe = 0;
+  uint16_t epoch = 0;  // Of the chunk's plan.
 
   Header as(Message other) const {
     Header header = *this;

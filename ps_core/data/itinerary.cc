@@ -25,6 +25,7 @@ Itinerary::Itinerary(const Topology& topology, const Endpoint& where, const Oper
       present_(plan.absent.empty()
                    ? operation.group
                    : std::make_shared<Group>(operation.group->without(topology, plan.absent))) {
+  header_.epoch = plan.epoch;
   const size_t total = std::max(operation.bytes, operation.output_bytes);
   if (operation.threshold() != 0) alignment_ = kThresholdBlock * size_of(header_.dtype);
   if (operation.recipe.service != Service::kNone) {
@@ -81,8 +82,8 @@ void Itinerary::add(const Stretch& stretch, size_t total, const Plan& plan) {
        lopsided ? kAll : end});
 }
 
-// Partitions have slots, so they stay where they are: whoever has joined, and whichever spare is
-// slow.
+// Partitions have slots, so they stay where they are: whoever has joined, whichever spare is slow,
+// and whether or not a lost one has been replaced.
 void Itinerary::add_parcels(const Operation& operation, const Plan& plan) {
   if (operation.extent == 0) return;
   const Recipe& recipe = operation.recipe;
@@ -93,6 +94,7 @@ void Itinerary::add_parcels(const Operation& operation, const Plan& plan) {
     return add({stretch, lay_out(stretch, false, plan.id, plan), route, plan.id, kAll});
   }
   has_fixed_stripes_ = true;
+  header_.epoch = 0;
   if (recipe.service == Service::kCompress) {
     const size_t bytes = operation.partition_bytes;
     const size_t sent = make_quantizer(recipe.coding, bytes / size_of(recipe.dtype))->most_bytes();
@@ -180,6 +182,7 @@ bool Itinerary::seek(Strand& strand) const {
                    site.owner(stripe)};
     strand.next.header.id = strand.id;
     strand.next.header.chunk = static_cast<uint32_t>(strand.index);
+    strand.next.header.stripe = static_cast<uint16_t>(stripe);
     strand.route.meeting_point = topology_->sites()[chunk.site].owner(stripe);
     strand.route.write(strand.next.header);
     return true;

@@ -22,6 +22,7 @@ class Lane {
     virtual ~Owner() = default;
     virtual void on_lane_connected() = 0;
     virtual void on_lane_failure(const Failure& failure) = 0;
+    virtual void on_broken_link(const BrokenLink& link) = 0;
     virtual void on_planned(const std::shared_ptr<Operation>& operation, Plan plan) = 0;
   };
 
@@ -32,10 +33,12 @@ class Lane {
       kResume,    // More of an input is there.
       kWithdraw,
       kJoin,
+      kChangeServer,
     };
     Step step;
     std::shared_ptr<Operation> operation = nullptr;
     std::shared_ptr<const Plan> plan = nullptr;
+    std::shared_ptr<const ServerChange> change = nullptr;
   };
 
   Lane(Owner& owner, Ledger& ledger, const MeshOptions& options);  // Listens at once.

@@ -17,11 +17,12 @@ struct Plan {
   std::vector<uint8_t> speeds;  // Of each server's link. Empty if all are at kFullSpeed.
   std::vector<Block> blocks;    // Of a ragged operation: those that concern the receiver's host.
   std::vector<int32_t> absent;  // Ranks that have called join().
+  uint16_t epoch = 0;           // Its chunks are for no server that came later than this.
 
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.id, self.priority, self.sequence, self.chunk_bytes, self.speeds,
-                    self.blocks, self.absent);
+                    self.blocks, self.absent, self.epoch);
   }
 };
 

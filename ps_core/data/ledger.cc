@@ -1,5 +1,6 @@
 #include "ps_core/data/ledger.h"
 
+#include "ps_core/data/offer.h"
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
 
@@ -40,9 +41,18 @@ void Ledger::claim_names(const Operations& operations) {
   }
 }
 
+uint64_t& Ledger::calls_of(uint64_t group, const std::string& name) {
+  auto& calls = calls_[group];
+  return calls[hash_of(group, name) % calls.size()];
+}
+
 void Ledger::count(const Operation& operation) {
-  uint64_t& calls = calls_[operation.group->key()];
-  calls += operation.signature.kind == Kind::kJoin ? kCallsOfAJoin - calls % kCallsOfAJoin : 1;
+  const uint64_t group = operation.group->key();
+  if (operation.signature.kind == Kind::kJoin) {
+    for (uint64_t& calls : calls_[group]) calls += kCallsOfAJoin - calls % kCallsOfAJoin;
+  } else {
+    ++calls_of(group, operation.name);
+  }
   last_name_ = operation.name;
 }
 
@@ -59,6 +69,7 @@ void Ledger::follow(Operation& operation, uint64_t ticket) {
 }
 
 void Ledger::fill(Operation& operation, size_t offset, size_t size) {
+  progress_.fetch_add(1, std::memory_order_relaxed);
   while (size != 0 && !operation.unfilled.empty()) {
     const size_t piece = offset / operation.piece_bytes;
     const size_t filled = std::min(size, (piece + 1) * operation.piece_bytes - offset);
@@ -75,6 +86,7 @@ void Ledger::complete(Operation& operation, std::optional<Failure> failure) {
   std::unique_lock lock(mutex_);
   operation.failure = std::move(failure);
   operation.done = true;
+  progress_.fetch_add(1, std::memory_order_relaxed);
   give_notice(operation, kEnded);
   const bool awaited = operation.awaited_since != 0;
   if (is_collective(operation.signature.kind)) names_.erase(key_of(operation));
@@ -87,7 +99,7 @@ void Ledger::complete_withdrawn(Operation& operation) {
   {
     const std::lock_guard lock(mutex_);
     operation.withdrawn = true;
-    --calls_[operation.group->key()];
+    --calls_of(operation.group->key(), operation.name);
   }
   complete(operation, Failure(Cause::kUsage, quoted(operation.name) + " was withdrawn."));
 }
@@ -138,7 +150,7 @@ Testimony Ledger::testify(uint64_t group, const std::string& name) {
   const double time = now();
   const std::lock_guard lock(mutex_);
   Testimony testimony;
-  testimony.calls = calls_[group];
+  testimony.calls = calls_of(group, name);
   testimony.idle = time - last_time_;
   testimony.last_submitted = last_name_;
   for (const auto& [sequence, operation] : pending_) {
@@ -155,12 +167,19 @@ Testimony Ledger::testify(uint64_t group, const std::string& name) {
   return testimony;
 }
 
-std::shared_ptr<Operation> Ledger::oldest_unmatched() {
+std::shared_ptr<Operation> Ledger::oldest_unmatched(bool must_be_awaited) {
   const std::lock_guard lock(mutex_);
   for (const auto& [sequence, operation] : pending_) {
-    if (!operation->matched && (!operation->patient || operation->awaited_since != 0)) {
-      return operation;
-    }
+    const bool counts = operation->awaited_since != 0 || !(must_be_awaited || operation->patient);
+    if (!operation->matched && counts) return operation;
+  }
+  return nullptr;
+}
+
+std::shared_ptr<Operation> Ledger::oldest_matched() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [sequence, operation] : pending_) {
+    if (operation->matched) return operation;
   }
   return nullptr;
 }

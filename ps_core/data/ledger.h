@@ -1,6 +1,7 @@
 // A rank's operations in flight. This is the state that callers' threads and the lanes share.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <condition_variable>
 #include <map>
@@ -18,7 +19,7 @@ struct Testimony {
   bool submitted = false;
   bool matched = false;  // The stall has ended meanwhile.
   bool joined = false;   // It is not needed, having called join().
-  uint64_t calls = 0;    // Grows with each operation of that group, alike on all of its ranks.
+  uint64_t calls = 0;    // Grows with each operation of that name, alike on all of its ranks.
   double idle = 0;       // Seconds since it submitted anything.
   std::string last_submitted;
   std::string waiting_for;  // What it has been waiting for others to submit, if anything.
@@ -52,7 +53,9 @@ class Ledger {
 
   std::shared_ptr<Operation> in_flight(uint64_t group, const std::string& name);  // Or null.
   Testimony testify(uint64_t group, const std::string& name);
-  std::shared_ptr<Operation> oldest_unmatched();
+  std::shared_ptr<Operation> oldest_unmatched(bool must_be_awaited);  // These two may be null.
+  std::shared_ptr<Operation> oldest_matched();
+  uint64_t progress() const { return progress_; }  // It changes with each result that arrives.
 
  private:
   using Key = std::pair<uint64_t, std::string_view>;
@@ -64,6 +67,7 @@ class Ledger {
   static Key key_of(const Operation& operation) { return {operation.group->key(), operation.name}; }
 
   void claim_names(const Operations& operations);
+  uint64_t& calls_of(uint64_t group, const std::string& name);
   void count(const Operation& operation);
   void give_notice(const Operation& operation, int64_t piece);
 
@@ -73,7 +77,9 @@ class Ledger {
   std::map<uint64_t, std::shared_ptr<Operation>> pending_;
   std::unordered_map<Key, std::shared_ptr<Operation>, KeyHash> names_;
   std::vector<Notice> notices_;
-  std::unordered_map<uint64_t, uint64_t> calls_;  // By group.
+  // By group, and by a hash of the name, since names may be new each time.
+  std::unordered_map<uint64_t, std::array<uint64_t, 256>> calls_;
+  std::atomic<uint64_t> progress_{0};
   std::string last_name_;
   double last_time_ = 0;
   uint64_t next_sequence_ = 0;

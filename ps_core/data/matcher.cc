@@ -159,6 +159,7 @@ Plan Matcher::make_plan(const Meeting& meeting, const Offer& offer) {
   plan.priority = offer.priority;
   plan.sequence = offer.sequence;
   plan.absent = offer.absent;
+  plan.epoch = post_.spares.epoch();
   std::vector<uint32_t> hosts;
   for (const Guest& guest : meeting) {
     if (hosts.empty() || hosts[0] != post_.site_of(guest.from)) {
@@ -250,11 +251,7 @@ void Matcher::on_joined(uint32_t from, const Header& header) {
   }
   Header onward{Message::kHostJoined};
   onward.id = ++joins_of_host_;
-  post_.mesh.send(post_.self, onward);
-  for (const uint32_t peer : post_.topology.peers_of(post_.self)) {
-    const uint32_t site = post_.site_of(peer);
-    if (site != post_.where.site && site < post_.topology.hosts()) post_.mesh.send(peer, onward);
-  }
+  for (const uint32_t endpoint : post_.counterparts()) post_.mesh.send(endpoint, onward);
 }
 
 void Matcher::on_host_joined(uint32_t from, const Header& header) {

@@ -14,7 +14,7 @@ constexpr double kRecheckSeconds = 0.1;
 
 Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options)
     : pool_(pool), timeout_(options.timeout) {
-  const VanContext context{poller, pool, *this, options.timeout, options.devices};
+  const VanContext context{poller, pool, *this, options.timeout, options.devices, options.key};
   local_ = make_van("shm", context);
   address_.local = local_->listen("");
   if (options.network_address.empty()) return;
@@ -22,60 +22,84 @@ Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options)
   address_.network = network_->listen(options.network_address);
 }
 
-const std::string& Mesh::address_of(uint32_t endpoint) const {
-  const LaneAddress& address =
-      topology_->member_at(endpoint).lanes[topology_->endpoints()[endpoint].lane];
-  return topology_->share_memory(self_, endpoint) ? address.local : address.network;
-}
-
-// Of two endpoints, the one with the lower number connects.
 void Mesh::connect(const Topology& topology, uint32_t self, Handler& handler) {
   topology_ = &topology;
   handler_ = &handler;
   self_ = self;
-  connect_by_ = now() + timeout_;
-  for (const uint32_t endpoint : topology.peers_of(self)) {
-    Peer& peer = peers_[endpoint];
-    if (endpoint < self) continue;
-    Van* van = topology.share_memory(self, endpoint) ? local_.get() : network_.get();
-    if (van == nullptr) {
-      throw Failure(Cause::kConfig,
-                    "The ranks of one worker must run on one machine, in one "
-                    "network namespace and as one user.");
-    }
-    peer.link = van->connect(address_of(endpoint));
-    peer.link->tag = static_cast<int>(endpoint);
-    Header hello;
-    hello.id = topology.job();
-    hello.chunk = self;
-    send(endpoint, hello);
-    ping(endpoint);
+  for (const uint32_t peer : topology.peers_of(self)) add_peer(peer, topology.member_at(peer));
+}
+
+// Of two endpoints, the one with the lower number connects.
+void Mesh::add_peer(uint32_t endpoint, const Member& member) {
+  const bool is_near = topology_->share_memory(self_, endpoint, member);
+  const LaneAddress& address = member.lanes.at(topology_->endpoints()[endpoint].lane);
+  Peer& peer = peers_[endpoint];
+  peer.address = is_near ? address.local : address.network;
+  peer.epoch = member.epoch;
+  ++unmeasured_;
+  if (endpoint < self_) return;
+  Van* van = is_near ? local_.get() : network_.get();
+  if (van == nullptr) {
+    throw Failure(Cause::kConfig,
+                  "The ranks of one worker must run on one machine, in one "
+                  "network namespace and as one user.");
   }
-  unmeasured_ = peers_.size();
-  if (unmeasured_ == 0) handler.on_connected();
+  peer.deadline = now() + timeout_;
+  peer.link = van->connect(peer.address);
+  peer.link->tag = static_cast<int>(endpoint);
+  Header hello;
+  hello.id = topology_->job();
+  hello.chunk = self_;
+  hello.epoch = member.epoch;
+  send(endpoint, hello);
+  ping(endpoint);
+}
+
+void Mesh::drop(uint32_t seat) {
+  for (auto peer = peers_.begin(); peer != peers_.end();) {
+    if (topology_->seat_of(peer->first) != seat) {
+      ++peer;
+      continue;
+    }
+    if (peer->second.link != nullptr) peer->second.link->close();
+    if (peer->second.pongs < kFirstPings) --unmeasured_;
+    peer = peers_.erase(peer);
+  }
+  find_farthest();
+}
+
+void Mesh::link_to(uint32_t seat, const Member& replacement) {
+  for (const uint32_t peer : topology_->peers_of(self_)) {
+    if (topology_->seat_of(peer) == seat) add_peer(peer, replacement);
+  }
 }
 
 bool Mesh::watch_connecting() {
-  if (unmeasured_ == 0) return false;
-  if (now() < connect_by_) return true;
-  connect_by_ = now() + timeout_;
-  for (const auto& [endpoint, peer] : peers_) {
-    if (peer.link == nullptr || peer.pongs == kFirstPings) continue;
-    on_closed(*peer.link, "no answer in " + seconds_text(timeout_));
-    break;
+  if (unmeasured_ != 0) {
+    const double time = now();
+    for (const auto& [endpoint, peer] : peers_) {
+      if (peer.deadline == 0 || time < peer.deadline) continue;
+      on_closed(*peer.link, "no answer in " + seconds_text(timeout_));
+    }
+  } else if (std::exchange(listening_, false)) {
+    local_->stop_listening();
+    if (network_ != nullptr) network_->stop_listening();
+    handler_->on_connected();
   }
-  return true;
+  return unmeasured_ != 0;
 }
 
 void Mesh::greet(Link& link, const Header& hello) {
   const auto peer = peers_.find(hello.chunk);
-  if (hello.message != Message::kHello || hello.id != topology_->job() || peer == peers_.end() ||
+  if (hello.message != Message::kHello || hello.id != topology_->job() ||
+      hello.epoch != topology_->member_at(self_).epoch || peer == peers_.end() ||
       peer->second.link != nullptr) {
     link.close();
     return;
   }
   link.tag = static_cast<int>(hello.chunk);
   peer->second.link = link.shared_from_this();
+  peer->second.deadline = now() + timeout_;
   ping(hello.chunk);
 }
 
@@ -85,7 +109,8 @@ void Mesh::send(uint32_t endpoint, const Header& header, Buffer payload) {
     return;
   }
   const auto peer = peers_.find(endpoint);
-  if (peer == peers_.end()) throw Garbled();  // A route that a peer gave leads nowhere.
+  // A route that a peer gave leads nowhere.
+  if (peer == peers_.end() || peer->second.link == nullptr) throw Garbled();
   if (payload.size() > kMaxPayload) {
     Header fragment{Message::kFragment};
     fragment.id = payload.size();
@@ -118,9 +143,10 @@ bool Mesh::arm() {
 Buffer Mesh::destination(Link& link, const Label& label, size_t size) {
   if (link.tag < 0) return {};
   const Header header = Header::from(label);
+  const auto from = static_cast<uint32_t>(link.tag);
   Buffer wanted = header.message == Message::kFragment
-                      ? room_for_fragment(peers_.at(static_cast<uint32_t>(link.tag)), header, size)
-                      : handler_->destination(header);
+                      ? room_for_fragment(peers_.at(from), header, size)
+                      : handler_->destination(from, header);
   return wanted.size() == size ? wanted : Buffer();
 }
 
@@ -163,14 +189,10 @@ void Mesh::on_message(Link& link, const Label& label, Buffer payload) {
 void Mesh::on_closed(Link& link, const std::string& reason) {
   if (link.tag < 0) return;
   const auto endpoint = static_cast<uint32_t>(link.tag);
-  const std::string self = topology_->member_at(self_).name();
-  const std::string peer = topology_->member_at(endpoint).name();
-  handler_->on_failure(
-      {Cause::kPeerLost,
-       peers_.at(endpoint).pongs == 0
-           ? peer + " cannot be reached at " + address_of(endpoint) + " from " + self + ": " +
-                 reason + ". Check its DMLC_NODE_HOST or DMLC_INTERFACE, and the firewall."
-           : peer + " is gone: " + reason + ". Check its log, and the network to its host."});
+  Peer& peer = peers_.at(endpoint);
+  peer.deadline = 0;
+  handler_->on_broken(
+      {topology_->seat_of(endpoint), peer.epoch, peer.pongs != 0, peer.address, reason});
 }
 
 void Mesh::ping(uint32_t endpoint) {
@@ -185,9 +207,8 @@ void Mesh::on_pong(uint32_t endpoint) {
   if (peer.pongs == 0 || sample < peer.round_trip) peer.round_trip = sample;
   if (peer.pongs == kFirstPings) return find_farthest();
   if (++peer.pongs < kFirstPings) return ping(endpoint);
-  if (--unmeasured_ != 0) return;
-  find_farthest();
-  handler_->on_connected();
+  peer.deadline = 0;
+  if (--unmeasured_ == 0) find_farthest();
 }
 
 void Mesh::find_farthest() {
@@ -201,7 +222,8 @@ void Mesh::find_farthest() {
 
 // The first pings compete with every process's start-up, so the farthest peer may only seem so.
 void Mesh::recheck_round_trip() {
-  if (peers_.empty() || peers_.at(farthest_).pinged_at != 0 || now() < next_recheck_) return;
+  const auto peer = peers_.find(farthest_);
+  if (peer == peers_.end() || peer->second.pinged_at != 0 || now() < next_recheck_) return;
   next_recheck_ = now() + kRecheckSeconds;
   ping(farthest_);
 }

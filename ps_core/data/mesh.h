@@ -15,6 +15,7 @@ struct MeshOptions {
   std::string network_address;  // Where to listen. Empty in a job on one machine.
   double timeout;
   DeviceOptions devices;
+  std::string key;
 };
 
 class Mesh final : Receiver {
@@ -22,11 +23,11 @@ class Mesh final : Receiver {
   class Handler {
    public:
     virtual ~Handler() = default;
-    virtual Buffer destination(const Header& header) = 0;
+    virtual Buffer destination(uint32_t from, const Header& header) = 0;
     // May throw Garbled.
     virtual void on_message(uint32_t from, const Header& header, Buffer payload) = 0;
     virtual void on_connected() = 0;  // Every link works, and its round trip is known.
-    virtual void on_failure(const Failure& failure) = 0;
+    virtual void on_broken(const BrokenLink& link) = 0;
   };
 
   Mesh(Poller& poller, Pool& pool, const MeshOptions& options);
@@ -35,7 +36,11 @@ class Mesh final : Receiver {
   void connect(const Topology& topology, uint32_t self, Handler& handler);
   // A payload may have up to kMaxParcel bytes.
   void send(uint32_t endpoint, const Header& header, Buffer payload = {});
-  // While some links are unproven: reports a peer that takes too long, and returns true.
+  // Nothing more goes to that server, and nothing more is taken from it.
+  void drop(uint32_t seat);
+  void link_to(uint32_t seat, const Member& replacement);
+  // While some links are unproven: reports peers that take too long, and returns true. Once all
+  // work, the endpoint stops listening: it is the hosts that connect to a replacement.
   bool watch_connecting();
   bool progress();  // These two are as a van's.
   bool arm();
@@ -47,6 +52,9 @@ class Mesh final : Receiver {
  private:
   struct Peer {
     std::shared_ptr<Link> link;
+    std::string address;
+    uint16_t epoch = 0;
+    double deadline = 0;    // For its first pongs. Zero after them, and once it is reported.
     double round_trip = 0;  // The shortest seen.
     double pinged_at = 0;   // Zero unless a ping is on its way.
     int pongs = 0;
@@ -58,18 +66,18 @@ class Mesh final : Receiver {
   void on_message(Link& link, const Label& label, Buffer payload) override;
   void on_closed(Link& link, const std::string& reason) override;
   Buffer room_for_fragment(Peer& peer, const Header& header, size_t size);
+  void add_peer(uint32_t endpoint, const Member& member);
   void greet(Link& link, const Header& hello);
   void ping(uint32_t endpoint);
   void on_pong(uint32_t endpoint);
   void find_farthest();
-  const std::string& address_of(uint32_t endpoint) const;
 
   Pool& pool_;
   std::unique_ptr<Van> local_;
   std::unique_ptr<Van> network_;
   LaneAddress address_;
   double timeout_;
-  double connect_by_ = 0;
+  bool listening_ = true;
 
   const Topology* topology_ = nullptr;
   Handler* handler_ = nullptr;

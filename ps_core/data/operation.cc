@@ -14,7 +14,6 @@ namespace {
 
 using std::to_string;
 
-constexpr size_t kMaxNameBytes = 4096;
 constexpr size_t kMaxBlocks = 24576;  // With its other fields, a plan must fit in one message.
 
 void copy_scaled(DType dtype, const std::byte* source, std::byte* target, size_t size,

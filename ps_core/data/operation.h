@@ -11,6 +11,8 @@
 
 namespace bps {
 
+constexpr size_t kMaxNameBytes = 4096;
+
 struct Request {
   std::string name;
   Signature signature;  // With the input's own shape.

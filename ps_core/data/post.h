@@ -6,6 +6,7 @@
 #include "ps_core/data/ledger.h"
 #include "ps_core/data/mesh.h"
 #include "ps_core/data/reducer.h"
+#include "ps_core/data/spares.h"
 #include "transports/wire.h"
 
 namespace bps {
@@ -22,10 +23,20 @@ struct Post {
   const int32_t rank = topology.member_at(self).rank;
   Reducer reducer{topology, pool};
   Services services{pool};
+  Spares spares{topology};
 
   void send(uint32_t endpoint, const Header& header, const Recipe& recipe, Buffer parcel) const {
     mesh.send(endpoint, {Message::kRecipe}, Writer(recipe).finish(pool));
     mesh.send(endpoint, header, std::move(parcel));
+  }
+
+  // This one, and those of the other hosts that it has links to.
+  std::vector<uint32_t> counterparts() const {
+    std::vector<uint32_t> found{self};
+    for (const uint32_t peer : topology.peers_of(self)) {
+      if (site_of(peer) != where.site && !topology.is_server(peer)) found.push_back(peer);
+    }
+    return found;
   }
 
   uint32_t site_of(uint32_t endpoint) const { return topology.endpoints()[endpoint].site; }
@@ -34,7 +45,7 @@ struct Post {
     if (site_of(endpoint) != where.site) throw Garbled();
   }
   void expect_host(uint32_t endpoint) const {
-    if (site_of(endpoint) >= topology.hosts()) throw Garbled();
+    if (topology.is_server(endpoint)) throw Garbled();
   }
 };
 

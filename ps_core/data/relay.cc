@@ -41,25 +41,77 @@ void Relay::push(const Header& header, Pieces parts, const Buffer& partial) {
   route.form = packed.empty() ? Form::kDense : Form::kPacked;
   Header onward = header.as(Message::kPush);
   route.write(onward);
-  pushed_.emplace(ChunkKey{header.id, header.chunk},
-                  Pushed{std::move(parts), keep ? partial : Buffer(), partial.data(),
-                         partial.size(), packed.empty() ? partial.size() : packed.size()});
-  post_.mesh.send(route.meeting_point, onward, packed.empty() ? partial : packed);
+  const Buffer& piece = packed.empty() ? partial : packed;
+  Pushed pushed{std::move(parts), onward, {}, piece, piece.size(), partial.size(), partial.data()};
+  if (keep) pushed.kept = partial;
+  send(pushed_[{header.id, header.chunk}] = std::move(pushed));
 }
 
 void Relay::push_parcel(const Header& header, Pieces parts) {
   const auto recipe = recipe_of(parts);
+  const Recipe onward = post_.services.compressor().for_server(*recipe);
   Buffer parcel = post_.services.on_host(*recipe, take_payloads(parts));
   if (recipe->ends_on_host()) return hand_round(header, parts, parcel);
-  pushed_.emplace(ChunkKey{header.id, header.chunk}, Pushed{std::move(parts), Buffer()});
-  post_.send(Route::of(header).meeting_point, header.as(Message::kPush), *recipe,
-             std::move(parcel));
+  send(pushed_[{header.id, header.chunk}] = {std::move(parts), header.as(Message::kPush), onward,
+                                             std::move(parcel)});
 }
 
-void Relay::on_result(const Header& header, const Buffer& payload) {
+uint32_t Relay::substitute_for(const Pushed& pushed) const {
+  const std::optional<Recipe>& recipe = pushed.recipe;
+  return post_.spares.substitute(pushed.header.stripe,
+                                 recipe && recipe->has_slot()
+                                     ? mixed(recipe->slot.tensor, recipe->slot.partition)
+                                     : mixed(pushed.header.id, pushed.header.chunk));
+}
+
+void Relay::send(Pushed& pushed) {
+  Header header = pushed.header;
+  pushed.server = Route::of(header).meeting_point;
+  if (!post_.spares.serves(pushed.server, header.epoch)) pushed.server = substitute_for(pushed);
+  Buffer piece = std::exchange(pushed.piece, {});
+  if (post_.topology.is_server(pushed.server)) {
+    pushed.piece = piece;
+    header.tally = custody_.tally(pushed.server);
+    if (pushed.recipe) custody_.note_access(pushed.server, *pushed.recipe);
+  }
+  if (pushed.recipe) return post_.send(pushed.server, header, *pushed.recipe, std::move(piece));
+  post_.mesh.send(pushed.server, header, std::move(piece));
+}
+
+void Relay::on_tally_asked(uint32_t from) {
+  Header answer{Message::kTally};
+  answer.tally = custody_.tally(from);
+  post_.mesh.send(from, answer);
+}
+
+void Relay::on_server_lost(const ServerChange& change) {
+  const uint32_t site = post_.topology.site_of(change.seat);
+  const Site& lost = post_.topology.sites()[site];
+  for (uint32_t i = 0; i < lost.endpoints(); ++i) {
+    if (!custody_.holds_weights(lost.first_endpoint + i)) continue;
+    throw Failure(Cause::kPeerLost,
+                  change.server.name() +
+                      " is lost, and with it its part of the weights of asynchronous training. "
+                      "Check its log, and start again from a checkpoint.");
+  }
+  for (uint32_t i = 0; i < lost.endpoints(); ++i) {
+    for (Custody::Result& result : custody_.release(lost.first_endpoint + i)) {
+      post_.mesh.send(result.substitute, result.header.as(Message::kRescue),
+                      std::move(result.payload));
+    }
+  }
+  for (auto& [key, pushed] : pushed_) {
+    if (post_.site_of(pushed.server) == site) send(pushed);
+  }
+  for (const uint32_t host : post_.counterparts()) post_.mesh.send(host, {Message::kRedone});
+}
+
+void Relay::on_result(uint32_t from, const Header& header, const Buffer& payload) {
   const auto entry = pushed_.extract({header.id, header.chunk});
-  if (entry.empty()) throw Garbled();
+  if (entry.empty() || entry.mapped().server != from) throw Garbled();
   const Pushed& pushed = entry.mapped();
+  if (post_.topology.is_server(from))
+    custody_.keep(from, {header, payload, substitute_for(pushed)});
   if (Route::of(header).form != Form::kPacked || payload.empty()) {
     const size_t carried = payload.empty() ? pushed.sent_bytes : pushed.dense_bytes;
     return hand_round(with_density(header, carried, pushed.dense_bytes), pushed.parts,

@@ -20,6 +20,9 @@ bool is_last_piece(const Buffer& whole, uint32_t index) {
 }  // namespace
 
 void StoreClient::submit(const std::shared_ptr<Operation>& operation) {
+  if (const auto loss = losses_.find(operation->server); loss != losses_.end()) {
+    throw Failure(loss->second);
+  }
   const Site& server = post_.topology.sites()[post_.topology.hosts() + operation->server];
   const uint32_t endpoint = server.owner(post_.self - post_.site.first_endpoint);
   const bool get = operation->signature.kind == Kind::kGet;
@@ -31,6 +34,16 @@ void StoreClient::submit(const std::shared_ptr<Operation>& operation) {
   for (; header.detail != kLast; ++header.chunk) {
     if (is_last_piece(tensors.input(), header.chunk)) header.detail = kLast;
     post_.mesh.send(endpoint, header, piece_of(tensors.input(), header.chunk));
+  }
+}
+
+void StoreClient::on_server_lost(const ServerChange& change) {
+  const uint32_t server = change.seat - post_.topology.ranks();
+  const Failure loss(Cause::kPeerLost,
+                     change.server.name() + " is lost, and with it the values that it stored.");
+  losses_.emplace(server, loss);
+  for (const auto& [sequence, tensors] : open_) {
+    if (tensors.operation().server == server) throw Failure(loss);
   }
 }
 

@@ -15,10 +15,12 @@ class StoreClient {
   void submit(const std::shared_ptr<Operation>& operation);
   Buffer output_for(const Header& header) const;
   void on_reply(const Header& header, const Buffer& payload);
+  void on_server_lost(const ServerChange& change);  // Nothing can stand in for its values.
 
  private:
   Post& post_;
   std::unordered_map<uint64_t, TensorLease> open_;  // By sequence.
+  std::unordered_map<uint32_t, Failure> losses_;    // By server.
 };
 
 class StoreServer {

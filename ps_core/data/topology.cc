@@ -79,9 +79,9 @@ uint32_t Topology::stripe_of(uint32_t rank, uint64_t turn) const {
   return position_of_[rank] + neighbours * static_cast<uint32_t>(turn % (stripes_ / neighbours));
 }
 
-const Member& Topology::member_at(uint32_t endpoint) const {
+uint32_t Topology::seat_of(uint32_t endpoint) const {
   const Endpoint& where = endpoints_[endpoint];
-  return roster_.members[sites_[where.site].members[where.position]];
+  return sites_[where.site].members[where.position];
 }
 
 std::vector<uint32_t> Topology::peers_of(uint32_t endpoint) const {
@@ -100,10 +100,8 @@ std::vector<uint32_t> Topology::peers_of(uint32_t endpoint) const {
   return {peers.begin(), peers.end()};
 }
 
-bool Topology::share_memory(uint32_t endpoint, uint32_t other) const {
-  const Member& a = member_at(endpoint);
-  const Member& b = member_at(other);
-  return a.machine == b.machine &&
+bool Topology::share_memory(uint32_t endpoint, uint32_t other, const Member& member) const {
+  return member_at(endpoint).machine == member.machine &&
          (shared_memory_ || endpoints_[endpoint].site == endpoints_[other].site);
 }
 

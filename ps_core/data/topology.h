@@ -38,6 +38,7 @@ class Topology {
   Topology(Roster roster, bool shared_memory);
 
   uint64_t job() const { return roster_.job; }
+  uint32_t generation() const { return roster_.generation; }
   uint32_t ranks() const { return ranks_; }
   uint32_t hosts() const { return hosts_; }  // The first sites. Servers follow.
   uint32_t stripes() const { return stripes_; }
@@ -46,12 +47,15 @@ class Topology {
   const std::vector<Endpoint>& endpoints() const { return endpoints_; }
   uint32_t site_of(uint32_t member) const { return site_of_[member]; }
   uint32_t endpoint_of(uint32_t member, uint32_t lane) const;
-  const Member& member_at(uint32_t endpoint) const;
+  uint32_t seat_of(uint32_t endpoint) const;  // Its member's place in the roster.
+  const Member& member_at(uint32_t endpoint) const { return roster_.members[seat_of(endpoint)]; }
+  bool is_server(uint32_t endpoint) const { return endpoints_[endpoint].site >= hosts_; }
   // One of the stripes that this rank is in charge of on its host.
   uint32_t stripe_of(uint32_t rank, uint64_t turn) const;
 
   std::vector<uint32_t> peers_of(uint32_t endpoint) const;
-  bool share_memory(uint32_t endpoint, uint32_t other) const;
+  // `member` has the other endpoint. It may be a replacement, which the roster does not know.
+  bool share_memory(uint32_t endpoint, uint32_t other, const Member& member) const;
 
  private:
   void form_sites();

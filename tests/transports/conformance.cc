@@ -116,7 +116,7 @@ class Conformance : public testing::TestWithParam<Choice> {
 };
 
 TEST_P(Conformance, CarriesEverySizeInOrderBothWays) {
-  std::vector<size_t> sizes{0, 223, 224, 225, kMaxPayload - 1, kMaxPayload, 0};
+  std::vector<size_t> sizes{0, 215, 216, 217, kMaxPayload - 1, kMaxPayload, 0};
   for (size_t size = 1; size < kMaxPayload; size *= 2) sizes.insert(sizes.end(), {size, size + 1});
   server.react = [&](Link& from) {
     from.send(server.received.back().label, server.received.back().payload);

@@ -117,11 +117,17 @@ bool Hub::enroll_pool_slab(const Slab& slab) {
 }
 
 // A tensor is copied rather than registered: its pages may be freed and reused at any time, and
-// registering it for each use costs more than the copy.
-Buffer Hub::make_sendable(const Buffer& payload) {
+// registering it for each use costs more than the copy. Nor is it lent to a provider that needs no
+// registration, which would keep it for as long as a frozen peer does not read.
+Buffer Hub::make_sendable(const Buffer& payload, Pool& pool) {
   Buffer sendable = payload;
-  if (!rails_[0]->info.sends_unregistered && region(payload, 0) == nullptr &&
-      (payload.slab() == nullptr || !enroll_pool_slab(*payload.slab()))) {
+  if (rails_[0]->info.sends_unregistered) {
+    if (payload.slab() == nullptr) {
+      sendable = pool.copy(payload.data(), payload.size());
+      ++copies_;
+    }
+  } else if (region(payload, 0) == nullptr &&
+             (payload.slab() == nullptr || !enroll_pool_slab(*payload.slab()))) {
     sendable = staging_.take(payload.size());
     if (sendable.empty()) return {};
     std::memcpy(sendable.data(), payload.data(), payload.size());

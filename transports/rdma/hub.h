@@ -34,7 +34,7 @@ class Hub {
 
   // These three give nothing while memory is short. Completions alone end that.
   Buffer take_packet() { return packets_.take(kPacketBytes); }
-  Buffer make_sendable(const Buffer& payload);
+  Buffer make_sendable(const Buffer& payload, Pool& pool);
   std::optional<Target> open_landing(uint32_t link, size_t rail, size_t size);
 
   const Region* region(const Buffer& buffer, size_t rail) const {

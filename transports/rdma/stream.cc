@@ -100,7 +100,7 @@ bool Stream::grant_room() {
 
 bool Stream::write_granted() {
   for (; !granted_.empty(); granted_.pop_front(), unwritten_.pop_front()) {
-    Buffer data = hub_.make_sendable(unwritten_.front());
+    Buffer data = hub_.make_sendable(unwritten_.front(), pool_);
     if (data.empty()) return false;
     const Grant& grant = granted_.front();
     post(grant.path, std::move(data), Target{grant.address, grant.key, grant.ticket});

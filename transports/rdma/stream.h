@@ -66,6 +66,7 @@ class Stream {
     uint64_t key;
     uint32_t ticket;
     uint32_t path;
+    uint64_t unused = 0;
   };
   struct OnRail {
     std::unique_ptr<Path> path;

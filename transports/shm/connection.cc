@@ -66,7 +66,6 @@ void Connection::offer_memory() {
 }
 
 void Connection::take_memory() {
-  if (!peer_is_our_user()) return;
   Parcel parcel;
   const ssize_t result = recvmsg(socket_.get(), &parcel.message, MSG_CMSG_CLOEXEC);
   if (result < 0 && (errno == EAGAIN || errno == EINTR)) return;
@@ -79,8 +78,12 @@ void Connection::take_memory() {
   const Fd memory = Fd::open([&] { return numbers[0]; });
   Fd theirs = Fd::open([&] { return numbers[1]; });
   Fd ours = Fd::open([&] { return numbers[2]; });
+  if (!ours.valid() && (parcel.message.msg_flags & MSG_CTRUNC) != 0) {
+    errno = EMFILE;
+    throw_errno("receive shared memory");
+  }
   if (!ours.valid() || !Segment::is_memory(memory)) {
-    fail("no shared memory arrived: the other end is a stranger, or descriptors ran out");
+    fail("the other end does not speak this protocol");
     return;
   }
   attach(memory, 1, std::move(ours), std::move(theirs));

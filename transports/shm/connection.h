@@ -17,7 +17,8 @@ class Connection final : public Link, Poller::Watcher {
   void send(const Label& label, Buffer payload) override;
   void close() override;
 
-  void offer_memory();  // The connecting side's part of the set-up.
+  bool peer_is_our_user();  // If not, the connection fails.
+  void offer_memory();      // The connecting side's part of the set-up.
   bool closed() const { return !socket_.valid(); }
   void fail(std::string reason);
   bool progress();
@@ -30,7 +31,6 @@ class Connection final : public Link, Poller::Watcher {
   };
 
   void on_ready(uint32_t events) override;
-  bool peer_is_our_user();
   void take_memory();
   void attach(const Fd& memory, size_t side, Fd doorbell, Fd peer_doorbell);
   bool receive();

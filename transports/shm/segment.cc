@@ -16,22 +16,29 @@
 namespace bps::shm {
 namespace {
 
-constexpr size_t kSmall = 224;
+constexpr size_t kSmall = 216;
 
 bool take_flag(std::atomic<uint32_t>& flag) { return flag.load() != 0 && flag.exchange(0) != 0; }
 
 }  // namespace
 
 Fd Segment::create_memory() {
-  Fd memory = Fd::open_or_throw("create shared memory",
-                                [] { return memfd_create("byteps_like", MFD_CLOEXEC); });
-  if (ftruncate(memory.get(), 2 * sizeof(Channel)) != 0) throw_errno("size shared memory");
+  Fd memory = Fd::open_or_throw("create shared memory", [] {
+    return memfd_create("byteps_like", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  });
+  if (ftruncate(memory.get(), 2 * sizeof(Channel)) != 0 || fchmod(memory.get(), 0600) != 0 ||
+      fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
+    throw_errno("set up shared memory");
+  }
   return memory;
 }
 
 bool Segment::is_memory(const Fd& memory) {
   struct stat status{};
-  return fstat(memory.get(), &status) == 0 && status.st_size == 2 * sizeof(Channel);
+  // Memory that shrank would kill its reader with SIGBUS.
+  const int seals = fcntl(memory.get(), F_GET_SEALS);
+  return fstat(memory.get(), &status) == 0 && status.st_size == 2 * sizeof(Channel) && seals > 0 &&
+         (seals & F_SEAL_SHRINK) != 0;
 }
 
 Segment::Segment(const Fd& memory, size_t side, Fd peer_doorbell)

@@ -39,7 +39,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
     Label label;
     uint32_t size;
     uint32_t slot;
-    std::array<std::byte, 224> small;  // A payload that fits here takes no slot.
+    std::array<std::byte, 216> small;  // A payload that fits here takes no slot.
   };
 
   struct Channel {

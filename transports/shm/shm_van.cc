@@ -47,9 +47,11 @@ class ShmVan final : public Van {
     std::string name = where.empty() ? unused_name() : where;
     const AbstractAddress address(name);
     acceptor_.emplace(context_.poller, open_socket(AF_UNIX, SOCK_STREAM), address.get(),
-                      address.length(), "@" + name, [this](Fd peer) { adopt(std::move(peer)); });
+                      address.length(), "@" + name, [this](Fd peer) { accept(std::move(peer)); });
     return name;
   }
+
+  void stop_listening() override { acceptor_.reset(); }
 
   std::shared_ptr<Link> connect(const std::string& name) override {
     const AbstractAddress address(name);
@@ -80,6 +82,11 @@ class ShmVan final : public Van {
   }
 
  private:
+  void accept(Fd socket) {
+    const auto connection = adopt(std::move(socket));
+    if (connection->peer_is_our_user()) context_.receiver.on_accepted(*connection);
+  }
+
   std::shared_ptr<shm::Connection> adopt(Fd socket) {
     return connections_.emplace_back(
         std::make_shared<shm::Connection>(context_, std::move(socket)));

@@ -61,13 +61,16 @@ class TcpVan final : public Van {
     const Address address = parse(where);
     Fd socket = open_tuned(address->ai_family);  // Accepted sockets inherit the options.
     set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-    acceptor_.emplace(shared_.context.poller, std::move(socket), address->ai_addr,
-                      address->ai_addrlen, where, [this](Fd peer) { adopt(std::move(peer)); });
+    acceptor_.emplace(
+        shared_.context.poller, std::move(socket), address->ai_addr, address->ai_addrlen, where,
+        [this](Fd peer) { shared_.context.receiver.on_accepted(*adopt(std::move(peer))); });
     sockaddr_in6 bound{};  // The port lies at the same offset in both families.
     socklen_t length = sizeof bound;
     getsockname(acceptor_->socket().get(), reinterpret_cast<sockaddr*>(&bound), &length);
     return where.substr(0, where.rfind(':') + 1) + std::to_string(ntohs(bound.sin6_port));
   }
+
+  void stop_listening() override { acceptor_.reset(); }
 
   std::shared_ptr<Link> connect(const std::string& where) override {
     const Address address = parse(where);

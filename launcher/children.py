@@ -1,0 +1,103 @@
+"""One process that a launcher has started, with all that it starts in turn."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from byteps_like import ConfigError
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Task(NamedTuple):
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    local_rank: int | None = None
+
+
+class Ending(NamedTuple):
+    status: int
+    message: str = ""
+    known_to_job: bool = False  # The scheduler has heard from these ranks themselves.
+
+
+@dataclass
+class Child:
+    task: Task
+    process: subprocess.Popen[bytes]
+    status: int | None = None  # Negative for a signal.
+    # From its core's records.
+    generation: int = -1  # The last one that it has begun.
+    report: str = ""
+    silence_left: float | None = None  # Seconds until it counts as frozen.
+    is_frozen: bool = False
+    # Once it is to stop.
+    deadline: float | None = None
+    last_sent: int = 0
+
+    def has_just_exited(self) -> bool:
+        """Leaves the process unreaped, so that its group's id cannot go to a stranger."""
+        if self.status is not None:
+            return False
+        found = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if found is not None:
+            self.status = found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
+        return found is not None
+
+    def signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    def stop(self, number: int, grace: float) -> None:
+        self.last_sent, self.deadline = number, time.monotonic() + grace
+        self.signal_group(number)
+
+    def remove(self) -> None:
+        self.signal_group(signal.SIGKILL)
+        self.process.wait()
+
+    def ending(self) -> Ending:
+        assert self.status is not None
+        if self.is_frozen:
+            text = "has been silent for more than BYTEPS_TIMEOUT, so its launcher has killed it."
+            return Ending(1, f"{self.task.name} {text}")
+        if self.status >= 0:
+            return Ending(self.status, f"{self.task.name} exited with status {self.status}.")
+        cause = f"signal {-self.status} ({signal.strsignal(-self.status)})"
+        return Ending(128 - self.status, f"{self.task.name} was killed by {cause}.")
+
+
+def start(task: Task, pipe: str) -> Child:
+    prctl = ctypes.CDLL(None).prctl
+    try:
+        process = subprocess.Popen(
+            task.command,
+            env={**task.environment, "_BYTEPS_LAUNCHER_PIPE": pipe},
+            start_new_session=True,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)),
+        )
+    except OSError as error:
+        program = task.command[0]
+        hint = f" Did you mean `python {program}`?" if program.endswith(".py") else ""
+        raise ConfigError(f"Cannot run {program!r}: {error.strerror}.{hint}") from None
+    return Child(task, process)
+
+
+def live_process_groups() -> set[int]:
+    groups = set()
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, ValueError):
+            state, _, group = (path / "stat").read_bytes().rpartition(b")")[2].split()[:3]
+            if state != b"Z":
+                groups.add(int(group))
+    return groups

@@ -1,0 +1,57 @@
+#include "ps_core/control/application.h"
+
+#include "ps_core/failure.h"
+#include "transports/wire.h"
+
+namespace bps {
+namespace {
+
+using std::to_string;
+
+constexpr size_t kMaxMemberBytes = size_t{32} << 10;
+constexpr uint32_t kMaxRoles = 1 << 16;
+
+std::string value_for(const std::string& van) {
+  if (van == "tcp") return "0 or unset (TCP)";
+  return van == "verbs" ? "1 (verbs)" : van.substr(0, kMaxTextBytes);
+}
+
+void compare(const Member& member, const char* variable, const std::string& theirs,
+             const std::string& ours) {
+  if (theirs == ours) return;
+  throw Failure(Cause::kConfig, std::string(variable) + " is " + theirs + " for " + member.name() +
+                                    " but " + ours +
+                                    " for the scheduler. Give every role the same value.");
+}
+
+}  // namespace
+
+void Application::check(const Terms& job) const {
+  if (Writer(member).size() > kMaxMemberBytes || member.place.size() > kMaxTextBytes ||
+      member.lanes.size() > kMaxLanes || member.local_rank >= member.local_size ||
+      member.local_size > kMaxLocalSize || !(timeout > 0) || terms.workers == 0 ||
+      terms.workers > kMaxRoles || terms.servers > kMaxRoles) {
+    throw Garbled();
+  }
+  if (!problem.empty()) {
+    throw Failure(Cause::kConfig,
+                  member.name() + " cannot start: " + problem.substr(0, kMaxTextBytes));
+  }
+  if (member.lanes.empty()) throw Garbled();
+  if (member.local_size * member.lanes.size() > kMaxStripes) {
+    throw Failure(Cause::kConfig, "The ranks of a worker may have " + to_string(kMaxStripes) +
+                                      " I/O threads in all. Lower BYTEPS_IO_THREADS.");
+  }
+  compare(member, "DMLC_ENABLE_RDMA", value_for(terms.van), value_for(job.van));
+  compare(member, "BYTEPS_ENABLE_IPC", terms.shared_memory ? "1" : "0",
+          job.shared_memory ? "1" : "0");
+  const auto least = [](uint32_t ranks) { return ranks == 0 ? "unset" : to_string(ranks); };
+  compare(member, "BYTEPS_MIN_RANKS", least(terms.min_ranks), least(job.min_ranks));
+}
+
+void Application::check_counts(const Terms& job) const {
+  compare(member, "DMLC_NUM_WORKER", to_string(terms.workers), to_string(job.workers));
+  compare(member, "DMLC_NUM_SERVER", to_string(terms.servers), to_string(job.servers));
+}
+
+}  // namespace bps

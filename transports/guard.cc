@@ -1,0 +1,210 @@
+#include "transports/guard.h"
+
+#include <sys/random.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "transports/hmac.h"
+#include "transports/log.h"
+#include "transports/system.h"
+
+namespace bps {
+namespace {
+
+// A label's first byte. The others hold the number or the proof.
+enum class Step : uint8_t { kGreeting = 'G', kChallenge, kClaim, kWelcome, kRefusal };
+
+Label label_of(Step step, const std::string& bytes) {
+  Label label{static_cast<std::byte>(step)};
+  std::memcpy(&label[1], bytes.data(), std::min(bytes.size(), label.size() - 1));
+  return label;
+}
+
+std::string text_of(const Label& label) {
+  return {reinterpret_cast<const char*>(label.data()), label.size()};
+}
+
+Label random_label(Step step) {
+  Label label{static_cast<std::byte>(step)};
+  if (getrandom(&label[1], label.size() - 1, 0) < 0) throw_errno("draw a random number");
+  return label;
+}
+
+// It takes as long wherever they differ.
+bool are_equal(const Label& a, const Label& b) {
+  std::byte difference{};
+  for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
+  return difference == std::byte{};
+}
+
+// Connections that have proved nothing must not use up the descriptors.
+size_t most_unproven() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<size_t>(limit.rlim_cur / 4, 16, 16384);
+}
+
+class Guard;
+
+class GuardedLink final : public Link {
+ public:
+  GuardedLink(Guard& owner, std::shared_ptr<Link> bare, Step first)
+      : guard(&owner), inner(std::move(bare)), expected(first) {}
+
+  void send(const Label& label, Buffer payload) override {
+    if (is_proven) return inner->send(label, std::move(payload));
+    if (guard != nullptr) held.emplace_back(label, std::move(payload));
+  }
+  void close() override;
+
+  Guard* guard;  // Null once it is closed.
+  std::shared_ptr<Link> inner;
+  Step expected;
+  bool is_proven = false;
+  uint64_t arrival = 0;  // Counts the accepted ones, from 1.
+  std::string numbers;
+  std::vector<std::pair<Label, Buffer>> held;
+};
+
+class Guard final : public Van, Receiver {
+ public:
+  Guard(VanMaker make, const VanContext& context)
+      : receiver_(context.receiver), key_(context.key), van_(make(context.with_receiver(*this))) {}
+  ~Guard() override {
+    while (!links_.empty()) forget(*std::shared_ptr(links_.begin()->second));
+  }
+
+  std::string listen(const std::string& where) override { return van_->listen(where); }
+  void stop_listening() override {
+    van_->stop_listening();
+    while (!unproven_.empty()) unproven_.begin()->second->close();
+  }
+  std::shared_ptr<Link> connect(const std::string& address) override {
+    GuardedLink& link = adopt(van_->connect(address), Step::kChallenge);
+    send_number(link, Step::kGreeting);
+    return link.shared_from_this();
+  }
+  bool progress() override { return van_->progress(); }
+  bool arm() override { return van_->arm(); }
+
+  void forget(GuardedLink& link) {
+    link.guard = nullptr;
+    link.held.clear();
+    unproven_.erase(link.arrival);
+    links_.erase(link.inner.get());
+  }
+
+ private:
+  GuardedLink& adopt(const std::shared_ptr<Link>& bare, Step first) {
+    return *(links_[bare.get()] = std::make_shared<GuardedLink>(*this, bare, first));
+  }
+
+  void on_accepted(Link& bare) override {
+    if (unproven_.size() >= most_unproven_) unproven_.begin()->second->close();
+    GuardedLink& link = adopt(bare.shared_from_this(), Step::kGreeting);
+    link.arrival = ++arrivals_;
+    unproven_.emplace(link.arrival, &link);
+  }
+
+  Buffer destination(Link& bare, const Label& label, size_t size) override {
+    const std::shared_ptr<GuardedLink> link = links_.at(&bare);
+    if (link->is_proven) return receiver_.destination(*link, label, size);
+    fail(*link, kOtherProtocol);
+    return {};
+  }
+
+  void on_message(Link& bare, const Label& label, Buffer payload) override {
+    const std::shared_ptr<GuardedLink> link = links_.at(&bare);
+    if (link->is_proven) return receiver_.on_message(*link, label, std::move(payload));
+    const auto step = static_cast<Step>(label[0]);
+    if (step == Step::kRefusal) return fail(*link, kOtherKey);
+    if (step != link->expected || !payload.empty()) return fail(*link, kOtherProtocol);
+    take_step(*link, label);
+  }
+
+  void on_closed(Link& bare, const std::string& reason) override {
+    const auto found = links_.find(&bare);
+    if (found != links_.end()) fail(*std::shared_ptr(found->second), reason);
+  }
+
+  void take_step(GuardedLink& link, const Label& label) {
+    switch (link.expected) {
+      case Step::kGreeting:
+        link.numbers += text_of(label);
+        link.expected = Step::kClaim;
+        return send_number(link, Step::kChallenge);
+      case Step::kChallenge:
+        link.numbers += text_of(label);
+        link.expected = Step::kWelcome;
+        return link.inner->send(proof(link, Step::kClaim), {});
+      case Step::kClaim:
+        if (!are_equal(label, proof(link, Step::kClaim))) return refuse(link);
+        link.inner->send(proof(link, Step::kWelcome), {});
+        return open(link);
+      default:
+        if (!are_equal(label, proof(link, Step::kWelcome))) return fail(link, kOtherKey);
+        return open(link);
+    }
+  }
+
+  static void send_number(GuardedLink& link, Step step) {
+    const Label label = random_label(step);
+    link.numbers += text_of(label);
+    link.inner->send(label, {});
+  }
+
+  Label proof(const GuardedLink& link, Step step) const {
+    return label_of(step, hmac_sha256(key_, static_cast<char>(step) + link.numbers));
+  }
+
+  void open(GuardedLink& link) {
+    link.is_proven = true;
+    unproven_.erase(link.arrival);
+    for (auto& [label, payload] : std::exchange(link.held, {}))
+      link.send(label, std::move(payload));
+  }
+
+  // The other end hangs up when it has read this.
+  void refuse(GuardedLink& link) {
+    link.expected = Step::kRefusal;
+    link.inner->send(label_of(Step::kRefusal, ""), {});
+    if (std::exchange(has_refused_, true)) return;
+    log(Level::kWarning, "A role was turned away, since its BYTEPS_JOB_TOKEN is not this job's.");
+  }
+
+  void fail(GuardedLink& link, const std::string& reason) {
+    link.close();
+    if (link.is_proven || link.arrival == 0) receiver_.on_closed(link, reason);
+  }
+
+  static constexpr const char* kOtherProtocol = "the other end does not speak this protocol";
+
+  Receiver& receiver_;
+  std::string key_;
+  std::unique_ptr<Van> van_;
+  std::unordered_map<const Link*, std::shared_ptr<GuardedLink>> links_;  // By the inner link.
+  std::map<uint64_t, GuardedLink*> unproven_;                            // By arrival.
+  const size_t most_unproven_ = most_unproven();
+  uint64_t arrivals_ = 0;
+  bool has_refused_ = false;
+};
+
+void GuardedLink::close() {
+  if (guard == nullptr) return;
+  const std::shared_ptr<Link> alive = shared_from_this();
+  inner->close();
+  guard->forget(*this);
+}
+
+}  // namespace
+
+std::unique_ptr<Van> make_guarded(VanMaker make, const VanContext& context) {
+  return std::make_unique<Guard>(make, context);
+}
+
+}  // namespace bps

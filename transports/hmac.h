@@ -1,0 +1,11 @@
+// HMAC-SHA256 (RFC 2104, FIPS 180-4). It is here so that the core needs no crypto library at run
+// time, and cannot clash with the one that a framework brings.
+#pragma once
+
+#include <string>
+
+namespace bps {
+
+std::string hmac_sha256(const std::string& key, const std::string& message);  // 32 bytes.
+
+}  // namespace bps
