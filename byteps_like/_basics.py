@@ -29,7 +29,8 @@ _NOT_RUNNING = "byteps_like is not running. Call init() first."
 
 def abandon(node: core.Node, error: BaseException) -> None:
     """End the job for everybody, with this as the cause."""
-    text = f"stopped with {type(error).__name__}" + (f": {error}" if str(error) else ".")
+    text = f"stopped with {type(error).__name__}" + (f": {error}" if str(error) else "")
+    text += "" if text.endswith((".", "!", "?")) else "."
     node.abandon(text.encode(errors="replace").decode())
 
 

@@ -15,12 +15,12 @@ RACE_MODULE := $(patsubst $(OUT)/%,$(OUT)/thread/%,$(MODULE))
 KERNELS := $(wildcard $(ROOT)/ps_core/kernels/*.cc) ps_core/run_kernels.cc
 KERNEL_HEADERS := $(wildcard $(ROOT)/ps_core/kernels/*.h)
 CONFORMANCE := $(call objects,transports/*.cc $(foreach van,tcp shm rdma,transports/$(van)/*.cc) \
-	tests/transports/conformance.cc tests/transports/guard.cc)
+	tests/transports/conformance.cc)
 VERBS := $(call objects,transports/verbs/*.cc)
 FABRIC := $(call objects,transports/fabric/*.cc)
 CHOICES := $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc \
 	transports/rdma/arena.cc transports/rdma/pairing.cc transports/system.cc \
-	tests/transports/choices.cc)
+	transports/hmac.cc tests/transports/choices.cc tests/transports/hmac.cc)
 POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc ps_core/coding/recipe.cc \
 	transports/log.cc tests/ps_core/policies.cc tests/ps_core/custody.cc \
 	$(addprefix ps_core/data/,balancer.cc group.cc layout.cc pacer.cc signature.cc tallies.cc \

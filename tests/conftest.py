@@ -1,7 +1,9 @@
+import fcntl
 import os
 import platform
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -32,8 +34,11 @@ def native():
     """Builds one of the Makefile's programs, and returns its path."""
 
     def build(name):
-        command = ["make", "-s", f"-j{len(os.sched_getaffinity(0))}", f"../build/native/{name}"]
-        subprocess.run(command, cwd=ROOT / "tests", check=True, timeout=600)
+        command = ["make", "-s", f"-j{len(os.sched_getaffinity(0))}", f"PYTHON={sys.executable}"]
+        with open(ROOT / "tests/Makefile") as lock:  # Tests run side by side.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            command.append(f"../build/native/{name}")
+            subprocess.run(command, cwd=ROOT / "tests", check=True, timeout=900)
         return ROOT / "build/native" / name
 
     return build

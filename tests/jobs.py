@@ -3,6 +3,7 @@
 import inspect
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -27,6 +28,10 @@ def wait_until(condition, seconds=PATIENCE):
     while not condition():
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
         time.sleep(0.02)
+
+
+def mebibytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def all_fail_with(roles, *texts, seconds=60):
@@ -79,6 +84,11 @@ class Process:
         root = psutil.Process(self.popen.pid)
         return [root, *root.children(recursive=True)]
 
+    def ranks(self):
+        """The processes that this launcher has started, by their local ranks."""
+        children = psutil.Process(self.popen.pid).children()
+        return sorted(children, key=lambda child: int(child.environ()["BYTEPS_LOCAL_RANK"]))
+
     def __enter__(self):
         return self
 
@@ -96,6 +106,8 @@ class Job(ExitStack):
 
     On loopback each worker and server counts as a host of its own, unless the variables say no.
     """
+
+    scheduler_host = 0
 
     def __init__(self, workers, servers=0, lab=None, **variables):
         super().__init__()
@@ -125,13 +137,17 @@ class Job(ExitStack):
         """`ranks` is the number on each worker, or a list of them."""
         counts = [ranks] * self.worker_count if isinstance(ranks, int) else ranks
         hosts = server_hosts or range(self.worker_count, self.worker_count + self.server_count)
-        self.scheduler = self.start("scheduler", command, **options)
+        self.scheduler = self.start("scheduler", command, self.scheduler_host, **options)
         self.servers = [self.start("server", command, host, **options) for host in hosts]
         self.workers = [
             self.start("worker", command, i, DMLC_WORKER_ID=i, BYTEPS_LOCAL_SIZE=count, **options)
             for i, count in enumerate(counts)
         ]
         return self
+
+    def count(self, text):
+        """How often the roles have written that, all together."""
+        return sum(role.output.count(text) for role in self.roles)
 
     def succeed(self, seconds=PATIENCE):
         for process in reversed(self.roles):

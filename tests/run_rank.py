@@ -1,5 +1,6 @@
 """The ranks' side of jobs.Program: run_rank.py FILE FUNCTION DIRECTORY."""
 
+import os
 import pickle
 import sys
 import types
@@ -15,6 +16,7 @@ if __name__ == "__main__":
     exec(compile(Path(source).read_bytes(), source, "exec"), vars(module))
     function = getattr(module, name)
     bps.init()
-    result_file = Path(directory, f"rank{bps.rank()}")
+    first_rank = bps.rank()
     result = function(*pickle.loads(Path(directory, "arguments").read_bytes()))
-    result_file.write_bytes(pickle.dumps(result))
+    rank = bps.rank() if os.environ.get("BYTEPS_MIN_RANKS") else first_rank
+    Path(directory, f"rank{rank}").write_bytes(pickle.dumps(result))

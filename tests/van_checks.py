@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import faults
 import jobs
 import numpy as np
 from jobs import INIT, Job, Program, all_fail_with
@@ -106,6 +107,18 @@ def check_a_frozen_peer(**variables):
     with Job(2, 1, BYTEPS_TIMEOUT=8, **variables) as job:
         job.start_all(program.command).workers[1].wait_for_output("running")
         all_fail_with(job.roles[:-1], "worker rank 1 (")
+
+
+def check_lost_servers(**variables):
+    """One is killed and replaced. The other freezes, and wakes up when the job has dropped it."""
+    with faults.Training(2, 2, BYTEPS_TIMEOUT=8, BYTEPS_JOB_TOKEN="secret", **variables) as job:
+        killed, frozen = job.begin().servers
+        job.lose(killed, signal.SIGKILL)
+        job.replace()
+        job.lose(frozen, signal.SIGSTOP)
+        frozen.popen.send_signal(signal.SIGCONT)
+        all_fail_with([frozen], "The job has dropped it")
+        job.finish()
 
 
 def sum_a_model(megabytes):

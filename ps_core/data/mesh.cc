@@ -100,6 +100,7 @@ void Mesh::greet(Link& link, const Header& hello) {
   link.tag = static_cast<int>(hello.chunk);
   peer->second.link = link.shared_from_this();
   peer->second.deadline = now() + timeout_;
+  for (const Header& header : std::exchange(peer->second.early, {})) send(hello.chunk, header);
   ping(hello.chunk);
 }
 
@@ -109,8 +110,11 @@ void Mesh::send(uint32_t endpoint, const Header& header, Buffer payload) {
     return;
   }
   const auto peer = peers_.find(endpoint);
-  // A route that a peer gave leads nowhere.
-  if (peer == peers_.end() || peer->second.link == nullptr) throw Garbled();
+  if (peer == peers_.end()) throw Garbled();  // A route that a peer gave leads nowhere.
+  if (peer->second.link == nullptr) {
+    if (header.message != Message::kRedone) throw Garbled();  // Nothing else precedes the start.
+    return peer->second.early.push_back(header);
+  }
   if (payload.size() > kMaxPayload) {
     Header fragment{Message::kFragment};
     fragment.id = payload.size();

@@ -58,8 +58,9 @@ class Mesh final : Receiver {
     double round_trip = 0;  // The shortest seen.
     double pinged_at = 0;   // Zero unless a ping is on its way.
     int pongs = 0;
-    Buffer large;       // A payload that is coming in fragments,
-    size_t filled = 0;  // and how much of it is there.
+    std::vector<Header> early;  // For an end that has yet to connect.
+    Buffer large;               // A payload that is coming in fragments,
+    size_t filled = 0;          // and how much of it is there.
   };
 
   Buffer destination(Link& link, const Label& label, size_t size) override;

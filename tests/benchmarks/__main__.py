@@ -14,6 +14,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 import adaptation
 import frameworks
 import rdma
+import recovery
 import resources
 import sending_less
 import speed
@@ -38,6 +39,8 @@ SECTIONS = {
         speed.sizes,
         adaptation.slow_spares,
         adaptation.urgent,
+        recovery.lost_servers,
+        recovery.lost_workers,
         resources.cpu,
         resources.memory,
         rdma.rdma_speed,

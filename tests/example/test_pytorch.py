@@ -99,3 +99,11 @@ def test_distilgpt2_learns_a_text_and_resumes(tmp_path):
         assert len(found) == options[1] - len(losses)
         losses.update((int(step), float(loss)) for step, loss in found)
     assert losses[5] < losses[1] / 2
+
+
+def test_the_elastic_example_outlives_its_first_rank():
+    script = [sys.executable, EXAMPLES / "elastic_digits.py", "--epochs", 8, "--kill-at-epoch", 5]
+    with Process([BPS, "run", "-np", 3, "--min-np", 2, *script]) as launcher:
+        output = launcher.succeed()
+    assert re.findall(r"Epoch \d ended on (\d) ranks", output) == list("33333222")
+    assert float(re.search(r"Test accuracy: (\S+)%", output)[1]) > 90

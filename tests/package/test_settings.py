@@ -36,7 +36,7 @@ JOB = {"DMLC_NUM_WORKER": "2", "DMLC_PS_ROOT_URI": "head", "DMLC_PS_ROOT_PORT": 
         ("BYTEPS_TIMEOUT", "5s"),
         ("BYTEPS_LOG_LEVEL", "loud"),
         ("BYTEPS_ENABLE_ASYNC", "maybe"),
-        ("BYTEPS_JOB_TOKEN", "secret"),
+        ("BYTEPS_MIN_RANKS", "0"),
     ],
 )
 def test_a_bad_value_is_named(name, value):

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 
+import faults
 import jobs
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from jobs import BPS, Job, Process, Program, all_fail_with
 
 import byteps_like
 import byteps_like.numpy as bps
+from byteps_like._operations import Call, Exchange, Kind, start
 
 
 def sum_for_ever(victim=None, fate=None):
@@ -56,13 +58,79 @@ def test_a_killed_rank_on_one_machine(victim):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-@pytest.mark.parametrize(("index", "name"), [(0, "the scheduler at 127.0.0.1"), (1, "server 0 (")])
-def test_a_lost_scheduler_or_server(index, name, how):
+def test_a_lost_scheduler(how):
     program = Program(sum_for_ever)
     with Job(2, 1, BYTEPS_TIMEOUT=5) as job:
         job.start_all(program.command).workers[0].wait_for_output("running")
-        job.roles.pop(index).popen.send_signal(how)
-        all_fail_with(job.roles, name)
+        job.roles.pop(0).popen.send_signal(how)
+        all_fail_with(job.roles, "the scheduler at 127.0.0.1")
+
+
+def test_the_launcher_of_a_frozen_rank_exits_although_it_has_no_other():
+    program = Program(sum_for_ever, 1, signal.SIGSTOP)
+    with Job(2, BYTEPS_TIMEOUT=4) as job:
+        job.start_all(program.command)
+        all_fail_with(job.roles[:-1], "worker rank 1 (", "stopped answering")
+        all_fail_with(job.roles[-1:], "Local rank 0 on", "silent for more than BYTEPS_TIMEOUT")
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_rank_that_is_lost_while_the_job_gathers(how):
+    with Job(3, BYTEPS_TIMEOUT=4) as job:
+        job.start("scheduler", BYTEPS_START_TIMEOUT=12)
+        workers = [job.start("worker", jobs.INIT, DMLC_WORKER_ID=id) for id in range(2)]
+        for worker in workers:
+            worker.wait_for_output("Waiting for the job")
+        workers[1].ranks()[0].send_signal(how)
+        all_fail_with(workers[:1], "local rank 0 of worker 1 (")
+        all_fail_with(job.roles)
+        assert not job.count("did not come together")
+
+
+def leave_at_different_times():
+    bps.barrier()
+    print("done", flush=True)
+    if bps.rank() == 1:
+        time.sleep(1000)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_rank_that_is_lost_while_the_others_shut_down(how):
+    program = Program(leave_at_different_times)
+    with Job(2, 1, BYTEPS_TIMEOUT=4) as job:
+        for worker in job.start_all(program.command).workers:
+            worker.wait_for_output("done")
+        job.workers[1].ranks()[0].send_signal(how)
+        all_fail_with(job.roles[:-1], "worker rank 1 (")
+        all_fail_with(job.roles)
+
+
+@pytest.mark.parametrize("is_deaf", [True, False], ids=["deaf", "mute"])
+def test_a_host_that_is_cut_off_one_way(netlab, is_deaf):
+    lab, program = netlab(4), Program(sum_for_ever)
+    with Job(3, 1, lab, BYTEPS_TIMEOUT=5) as job:
+        job.start_all(program.command).workers[2].wait_for_output("running")
+        for other in (0, 1, 3):
+            lab.cut(*((other, 2) if is_deaf else (2, other)))
+        all_fail_with(job.roles)
+        for role in job.roles[:-1]:
+            assert "worker rank 2 (host2, 198.18.0.3)" in role.output.splitlines()[-1]
+
+
+def test_two_hosts_that_reach_the_scheduler_but_not_each_other(netlab):
+    lab, program = netlab(3), Program(sum_for_ever)
+    with Job(3, 0, lab, BYTEPS_TIMEOUT=5) as job:
+        job.start_all(program.command).workers[2].wait_for_output("running")
+        lab.cut(1, 2)
+        all_fail_with(
+            job.roles, "The link between", "rank 1 (host1", "rank 2 (host2", "both are alive"
+        )
+
+
+def test_two_percent_of_the_packets_are_lost_and_nothing_else(netlab):
+    lab = netlab(4, loss=0.02)
+    assert jobs.run(faults.train, None, 4, ranks=[1, 2], servers=2, lab=lab) == [4] * 3
+    assert all(lab.resent(host) for host in range(4))
 
 
 def test_an_unplugged_host(netlab):
@@ -117,8 +185,8 @@ def leave_with_another_tensor_in_flight():
 
 def test_a_rank_that_has_finished_after_as_many_calls_but_other_ones():
     program = Program(leave_with_another_tensor_in_flight)
-    with Process([BPS, "run", "-np", 2, *program.command], {"BYTEPS_TIMEOUT": 5}) as launcher:
-        all_fail_with([launcher], 'still needs it for "of rank 1"')
+    with Process([BPS, "run", "-np", 2, *program.command], {"BYTEPS_TIMEOUT": 999}) as launcher:
+        all_fail_with([launcher], 'still needs it for "of rank 1"', "join()")
 
 
 def a_finished_rank_has_done_its_part():
@@ -149,10 +217,53 @@ def test_a_stall_is_reported_and_then_ends_the_job():
         assert launcher.wait(60) == 1
         lines = launcher.output.splitlines()
     warnings = [line for line in lines if "has waited" in line and "STALL_TIMEOUT" not in line]
-    assert 1 <= len(warnings) <= 4
+    assert len(warnings) == 1
     assert 'is waiting for "odd"' in warnings[0] or 'is waiting for "even"' in warnings[0]
     assert "\n".join(lines).count("caught") == 3
     assert "BYTEPS_STALL_TIMEOUT" in lines[-1]
+
+
+def be_late_twice():
+    for number in range(2):
+        bps.push_pull(np.ones(1), name=f"before {number}")
+        if bps.rank() == 2:
+            time.sleep(3.5)
+        handles = [bps.byteps_push_pull(np.ones(1), name=f"{number}.{i}") for i in range(20)]
+        for handle in handles:
+            bps.synchronize(handle)
+
+
+def test_each_stall_is_reported_once_for_the_job(netlab):
+    program = Program(be_late_twice)
+    with Job(3, 0, netlab(3), BYTEPS_STALL_WARNING=1.5) as job:
+        job.start_all(program.command).succeed()
+        assert job.count("has waited") == 2
+        for number in range(2):
+            assert job.count(f'"{number}.0" has waited') == 1
+            assert job.count(f'rank 2 (host2, 198.18.0.3) last submitted "before {number}"') == 1
+
+
+def supply_half_of_an_input():
+    """As a GPU that hangs in the middle of a copy would."""
+
+    class Stuck:
+        piece_bytes = 1 << 16
+
+        def begin(self, pending, is_root):
+            pending.supply(self.piece_bytes)
+
+        def on_notice(self, pending, piece):
+            pass
+
+    exchange = Exchange(np.ones(1 << 20, np.float32), type_code=2, staging=Stuck())
+    start(Call(Kind.ALLREDUCE), {"stuck": exchange}).wait()
+
+
+def test_an_operation_that_all_have_submitted_cannot_stand_still_for_ever():
+    program = Program(supply_half_of_an_input)
+    limits = {"BYTEPS_TIMEOUT": 3, "BYTEPS_STALL_TIMEOUT": 1}
+    with Process([BPS, "run", "-np", 2, *program.command], limits) as launcher:
+        all_fail_with([launcher], 'StallError: Every rank has submitted "stuck"')
 
 
 def wait_for_nothing():

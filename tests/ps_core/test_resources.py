@@ -1,19 +1,19 @@
-"""Memory and idle cost. The benchmark reports the figures; these tests guard the bounds."""
+"""Memory, descriptors and idle cost. The benchmark reports the figures; these guard the bounds."""
 
 import os
 import re
+import resource
+import sys
 import time
 from pathlib import Path
 
 import jobs
 import numpy as np
 import pytest
+from jobs import BPS, INIT, Job, Process, Program, all_fail_with, mebibytes
 
+import byteps_like
 import byteps_like.numpy as bps
-
-
-def mebibytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def wake_ups():
@@ -46,3 +46,46 @@ def test_memory_is_small_and_flat_and_an_idle_rank_sleeps(job):
         assert descriptors == 0
         assert woken < 200
         assert cpu < 0.2
+
+
+def gather_without_room():
+    part = np.ones(100 << 20, np.uint8)
+    bps.barrier()
+    if bps.rank() == 1:
+        limit = int(mebibytes("VmSize") + 50) << 20
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    with pytest.raises(byteps_like.Error, match=r"worker rank 1 .* has run out of memory"):
+        bps.allgather(part)
+    print("caught", flush=True)
+
+
+def test_running_out_of_memory():
+    program = Program(gather_without_room)
+    with Process([BPS, "run", "-np", 2, *program.command]) as launcher:
+        all_fail_with([launcher], "ulimit -v")
+        assert launcher.output.count("caught") == 2
+
+
+WITH_FEW_DESCRIPTORS = """
+import os, resource, sys
+import byteps_like.numpy as bps
+if os.environ["BYTEPS_LOCAL_RANK"] == "2":
+    limit = len(os.listdir("/proc/self/fd")) + int(sys.argv[1])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+bps.init()
+"""
+
+
+@pytest.mark.parametrize("spare", range(1, 13))
+def test_a_rank_runs_out_of_descriptors_at_any_point_of_its_start(spare):
+    command = [BPS, "run", "-np", 4, sys.executable, "-c", WITH_FEW_DESCRIPTORS, spare]
+    with Process(command, {"BYTEPS_IO_THREADS": 1}) as launcher:
+        all_fail_with([launcher], "has run out of file descriptors", "Raise `ulimit -n`")
+
+
+def test_the_scheduler_runs_out_of_descriptors():
+    with Job(1, BYTEPS_FORCE_DISTRIBUTED=1) as job:
+        job.start("scheduler", launcher=["prlimit", "--nofile=10", jobs.BPSLAUNCH])
+        job.start("worker", INIT, BYTEPS_LOCAL_SIZE=6, BYTEPS_START_TIMEOUT=10)
+        all_fail_with(job.roles[:1], "The scheduler has run out of file descriptors", "which is 10")
+        all_fail_with(job.roles)

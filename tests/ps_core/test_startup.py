@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from jobs import INIT, Job, Process, Program, all_fail_with, wait_until
+from jobs import INIT, Job, Process, Program, all_fail_with
 
 import byteps_like.numpy as bps
 
@@ -134,11 +134,18 @@ def test_an_address_that_accepts_and_says_nothing(netlab):
 
 def test_the_start_timeout_says_who_is_missing():
     with Job(2, 1) as job:
-        job.start("worker", INIT, DMLC_WORKER_ID=1).wait_for_output("Cannot reach the scheduler")
-        job.start("scheduler", BYTEPS_START_TIMEOUT=3)
+        worker = job.start("worker", INIT, DMLC_WORKER_ID=1, BYTEPS_START_TIMEOUT=20)
+        worker.wait_for_output("Cannot reach the scheduler")
+        job.scheduler = job.start("scheduler", BYTEPS_START_TIMEOUT=4)
         all_fail_with(
-            job.roles, "BYTEPS_START_TIMEOUT", "1 of 2 workers", "1 of 1 servers", "worker 1 ("
+            job.roles,
+            "BYTEPS_START_TIMEOUT",
+            "1 of 2 workers (DMLC_WORKER_ID 0)",
+            "1 of 1 servers",
+            "Here: worker 1 (",
         )
+        assert "Waiting for the job since" in job.scheduler.output
+        assert "Waiting for the job since" in worker.output
 
 
 def test_a_scheduler_that_never_comes():
@@ -153,33 +160,3 @@ def test_a_script_that_crashes_before_init_ends_the_job():
         job.start("worker", INIT)
         job.start("worker", [sys.executable, "-c", "import sys; sys.exit(7)"])
         all_fail_with(job.roles, "exited with status 7")
-
-
-def wait_for_file(path):
-    print("running", flush=True)
-    wait_until(path.exists)
-    assert bps.push_pull(np.ones(100_000), average=False, name="x")[-1] == bps.size()
-
-
-def test_latecomers_and_noise_do_not_harm_a_running_job(tmp_path):
-    program = Program(wait_for_file, tmp_path / "go")
-    with Job(2, 1) as job:
-        job.start_all(program.command).workers[0].wait_for_output("running")
-        listeners = [
-            connection.laddr
-            for role in job.roles
-            for process in role.family()
-            for connection in process.net_connections()
-            if connection.status == "LISTEN"
-        ]
-        assert len(listeners) >= 4
-        for address in listeners:
-            for noise in (b"GET / HTTP/1.0\r\n\r\n" * 3, b"BPSC" + bytes(4) + b"\x63" * 24):
-                with socket.create_connection(address, timeout=30) as stranger:
-                    stranger.sendall(noise)
-                    assert stranger.recv(1) == b""
-        with Process(INIT, job.variables | {"DMLC_WORKER_ID": 1}) as late:
-            assert late.wait() == 1
-            assert "already has all of its roles" in late.output
-        (tmp_path / "go").touch()
-        job.succeed()

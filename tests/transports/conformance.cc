@@ -9,6 +9,7 @@
 #include <system_error>
 #include <thread>
 
+#include "transports/guard.h"
 #include "transports/poller.h"
 #include "transports/pool.h"
 #include "transports/van.h"
@@ -56,7 +57,8 @@ struct Side final : Receiver {
     Buffer payload;
   };
 
-  explicit Side(const char* name) : van(make_van(name, {poller, pool, *this, 10})) {}
+  explicit Side(const char* name, const char* key = "the key")
+      : van(make_van(name, {poller, pool, *this, 10, {}, key})) {}
 
   Buffer destination(Link& /*link*/, const Label& /*label*/, size_t /*size*/) override {
     return std::exchange(wanted, {});
@@ -260,6 +262,33 @@ TEST_P(Conformance, ReportsAnAddressWhereNobodyListens) {
   client.send(*link, 0, 100);
   EXPECT_TRUE(client.closed.empty()) << "no callback may run inside a call";
   EXPECT_TRUE(run_until([&] { return client.closed.size() == 1; }));
+}
+
+TEST_P(Conformance, CarriesNothingForAnEndWithAnotherKey) {
+  for (const char* key : {"another key", ""}) {
+    Side stranger(GetParam().van, key);
+    const auto attempt = stranger.van->connect(address);
+    stranger.send(*attempt, 0, 100);
+    ASSERT_TRUE(run_until([&] {
+      stranger.turn();
+      return !stranger.closed.empty();
+    }));
+    EXPECT_EQ(stranger.closed[0], kOtherKey);
+  }
+  client.send(*link, 1, 100);
+  ASSERT_TRUE(deliver(1));
+  EXPECT_TRUE(server.has(0, 1, 100));
+  EXPECT_TRUE(server.closed.empty());
+}
+
+TEST_P(Conformance, KeepsItsLinksWhenItStopsListening) {
+  client.send(*link, 0, 1);
+  ASSERT_TRUE(deliver(1));
+  server.van->stop_listening();
+  const auto late = client.van->connect(address);
+  ASSERT_TRUE(run_until([&] { return client.closed.size() == 1; }));
+  client.send(*link, 1, 1);
+  EXPECT_TRUE(deliver(2));
 }
 
 TEST_P(Conformance, RefusesAnAddressThatIsTaken) {

@@ -87,6 +87,10 @@ def test_a_frozen_peer_is_named():
     van_checks.check_a_frozen_peer(**VERBS)
 
 
+def test_the_job_outlives_its_servers():
+    van_checks.check_lost_servers(**VERBS)
+
+
 @pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
 def test_the_kernel_sees_little_memory_pinned(van):
     pinned_kib = jobs.run(

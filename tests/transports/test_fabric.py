@@ -37,6 +37,10 @@ def test_a_frozen_peer_is_named(van):
     van_checks.check_a_frozen_peer(**van)
 
 
+def test_the_job_outlives_its_servers(van):
+    van_checks.check_lost_servers(**van)
+
+
 def test_an_idle_job_sleeps(van):
     assert max(jobs.run(van_checks.idle_share, ranks=[1, 1], **van)) < 0.01
 

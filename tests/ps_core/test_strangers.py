@@ -1,0 +1,185 @@
+"""The job's token, and what reaches its ports without one."""
+
+import os
+import random
+import resource
+import signal
+import socket
+import stat
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import faults
+import pytest
+from faults import Training
+from jobs import BPS, BPSLAUNCH, INIT, Job, Process, Program, all_fail_with, wait_until
+
+import byteps_like.numpy as bps
+from byteps_like._roles import _key
+
+TOKEN = "correct horse battery staple"
+WARNING = "has no BYTEPS_JOB_TOKEN"
+FRAME = b"BPSC"
+NOISES = (
+    random.Random(0).randbytes(5000),
+    b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n",
+    FRAME + bytes(4) + b"\x63" * 32,
+    FRAME + (500_000).to_bytes(4, "little") + b"G" * 32,  # It promises a payload.
+)
+
+
+def listeners(roles, kind="inet"):
+    processes = [process for role in roles for process in role.family()]
+    connections = [one for process in processes for one in process.net_connections(kind)]
+    return [one.laddr for one in connections if one.status == "LISTEN"]
+
+
+def pester(addresses, stack):
+    """Noise is turned away. A thousand idle connections stay until the stack ends."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    for address in addresses:
+        for _ in range(1000):
+            stack.enter_context(socket.create_connection(address, timeout=30))
+        for noise in NOISES:
+            with socket.create_connection(address, timeout=30) as stranger:
+                stranger.sendall(noise)
+                with suppress(ConnectionResetError):
+                    assert stranger.recv(1) == b""
+
+
+class FewDescriptors(Training):
+    def start(self, *arguments, **options):
+        return super().start(*arguments, launcher=["prlimit", "--nofile=256", BPSLAUNCH], **options)
+
+
+@pytest.mark.parametrize("token", [TOKEN, None])
+def test_a_running_job_is_unharmed_and_can_still_take_a_replacement(token):
+    with FewDescriptors(2, 1, BYTEPS_JOB_TOKEN=token) as job:
+        job.begin()
+        assert listeners(job.roles) == [("127.0.0.1", job.port)]
+        pester([("127.0.0.1", job.port)], job)
+        for other, text in (("another job's", "TOKEN differs"), (token, "has all of its roles")):
+            with Process(INIT, job.variables | {"BYTEPS_JOB_TOKEN": other}) as worker:
+                all_fail_with([worker], text)
+        job.lose(job.servers[0], signal.SIGKILL)
+        job.replace()
+        job.finish()
+
+
+def test_a_job_that_gathers_is_unharmed_on_all_of_its_ports():
+    program = Program(faults.train, None, 2)
+    with FewDescriptors(2, 1, BYTEPS_JOB_TOKEN=TOKEN, BYTEPS_SERVER_ENGINE_THREAD=1) as job:
+        job.start("scheduler")
+        job.start("server")
+        job.start("worker", program.command, BYTEPS_IO_THREADS=1)
+        wait_until(lambda: len(listeners(job.roles)) == 3)
+        pester([("127.0.0.1", job.port)], job)
+        for address in listeners(job.roles[1:]):  # These accept nothing until the job is complete.
+            for noise in (*NOISES, *[b""] * 1000):
+                job.enter_context(socket.create_connection(address, timeout=30)).sendall(noise)
+        for token in ("another job's", None):
+            variables = {"BYTEPS_JOB_TOKEN": token, "DMLC_NUM_WORKER": 7}
+            with Process(INIT, job.variables | variables) as stranger:
+                all_fail_with([stranger], "ConfigError", "BYTEPS_JOB_TOKEN differs")
+        job.start("worker", program.command)
+        job.succeed()
+        assert job.count("was turned away") == 1
+
+
+def test_the_token_does_not_travel():
+    heard = bytearray()
+
+    def pass_on(source, target):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                heard.extend(data)
+                target.sendall(data)
+
+    with Job(2, BYTEPS_JOB_TOKEN=TOKEN) as job, socket.create_server(("127.0.0.1", 0)) as tap:
+        job.start("scheduler")
+        wait_until(lambda: listeners(job.roles))
+        job.start("worker", INIT, DMLC_PS_ROOT_PORT=tap.getsockname()[1])
+        tap.settimeout(60)
+        ends = tap.accept()[0], socket.create_connection(("127.0.0.1", job.port))
+        for pair in (ends, ends[::-1]):
+            job.enter_context(pair[0])
+            threading.Thread(target=pass_on, args=pair, daemon=True).start()
+        job.start("worker", INIT)
+        job.succeed()
+    assert socket.gethostname().encode() in heard
+    assert TOKEN.encode() not in heard
+    assert _key(TOKEN)[:8] not in heard
+
+
+@pytest.mark.parametrize(("token", "warnings"), [(None, 1), (TOKEN, 0)])
+def test_a_job_on_a_network_warns_once_if_it_has_no_token(netlab, token, warnings):
+    with Job(2, 1, netlab(3), BYTEPS_JOB_TOKEN=token) as job:
+        job.start_all(INIT, ranks=2).succeed()
+        assert job.count(WARNING) == warnings
+        assert not job.count(TOKEN)
+
+
+def wait_for_file(path):
+    bps.barrier()
+    print("running", flush=True)
+    wait_until(path.exists)
+
+
+def shared_memory_of(process):
+    for link in Path(f"/proc/{process.pid}/map_files").iterdir():
+        if "memfd:byteps_like" in os.readlink(link):
+            yield link
+
+
+@pytest.mark.parametrize("flags", [[], ["--min-np", 1]], ids=["plain", "elastic"])
+def test_bps_run_makes_a_token_and_listens_on_no_network(tmp_path, flags):
+    tokens = set()
+    for attempt in range(2):
+        program = Program(wait_for_file, tmp_path / str(attempt))
+        command = [BPS, "run", "-np", 2, *flags, *program.command]
+        with Process(command, {"BYTEPS_LOG_LEVEL": "trace"}) as launcher:
+            launcher.wait_for_output("running", 2)
+            (token,) = {rank.environ()["BYTEPS_JOB_TOKEN"] for rank in launcher.ranks()}
+            assert all(token not in " ".join(one.cmdline()) for one in launcher.family())
+            assert {ip for ip, _ in listeners([launcher])} <= {"127.0.0.1"}
+            (tmp_path / str(attempt)).touch()
+            output = launcher.succeed()
+        assert len(token) >= 32 and token not in output and WARNING not in output
+        tokens.add(token)
+    assert len(tokens) == 2
+
+
+AS_NOBODY = """
+import os, socket, sys
+os.setuid(65534)
+with socket.socket(socket.AF_UNIX) as stranger:
+    stranger.settimeout(30)
+    stranger.connect("\\0" + sys.argv[1])
+    assert stranger.recv(1) == b""
+for path in sys.argv[2:]:
+    try:
+        open(path)
+    except PermissionError:
+        print("refused")
+"""
+
+
+def test_shared_memory_admits_no_other_user(netlab, tmp_path):
+    program = Program(wait_for_file, tmp_path / "go")
+    with Process(
+        [BPS, "run", "-np", 2, *program.command], prefix=(lab := netlab(1)).prefix(0)
+    ) as job:
+        job.wait_for_output("running", 2)
+        first = job.ranks()[0]
+        memories = list(shared_memory_of(first))
+        assert {stat.S_IMODE(path.stat().st_mode) for path in memories} == {0o600}
+        name = f"byteps_like-0-{first.environ()['_BYTEPS_LAUNCH']}-0"
+        with Process(
+            [sys.executable, "-c", AS_NOBODY, name, *memories], prefix=lab.prefix(0)
+        ) as other:
+            assert other.succeed().count("refused") == len(memories)
+        (tmp_path / "go").touch()
+        job.succeed()
