@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import sys
 from collections.abc import Sequence
 
@@ -36,7 +37,8 @@ def _run_worker(settings: Settings, command: Sequence[str]) -> int:
         ending = Ending(1, str(error))
     status = announce("bpslaunch", ending)
     if status and settings.distributed and not ending.known_to_job:
-        _roles.report_early_failure(settings, f"A worker failed at its start: {ending.message}")
+        message = f"A worker on {socket.gethostname()} failed at its start: {ending.message}"
+        _roles.report_early_failure(settings, message)
     return status
 
 

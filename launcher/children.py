@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import signal
 import subprocess
@@ -16,6 +17,9 @@ from typing import NamedTuple
 from byteps_like import ConfigError
 
 _PR_SET_PDEATHSIG = 1
+_LOOK_ONLY = os.WNOHANG | os.WNOWAIT
+# The scheduler should name a frozen rank as such, before its launcher kills it.
+_FROZEN_MARGIN_SECONDS = 2.0
 
 
 class Task(NamedTuple):
@@ -23,6 +27,7 @@ class Task(NamedTuple):
     command: Sequence[str]
     environment: Mapping[str, str]
     local_rank: int | None = None
+    timeout: float = math.inf  # For how long it may be stopped while others need it.
 
 
 class Ending(NamedTuple):
@@ -40,6 +45,7 @@ class Child:
     generation: int = -1  # The last one that it has begun.
     report: str = ""
     silence_left: float | None = None  # Seconds until it counts as frozen.
+    stopped_for: float = 0
     is_frozen: bool = False
     # Once it is to stop.
     deadline: float | None = None
@@ -49,10 +55,22 @@ class Child:
         """Leaves the process unreaped, so that its group's id cannot go to a stranger."""
         if self.status is not None:
             return False
-        found = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        found = os.waitid(os.P_PID, self.process.pid, os.WEXITED | _LOOK_ONLY)
         if found is not None:
             self.status = found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
         return found is not None
+
+    def count_silence(self, seconds: float) -> None:
+        """Kills it if it is frozen. Before init() and after shutdown(), only a stop shows that."""
+        found = os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | _LOOK_ONLY)
+        is_stopped = found is not None and found.si_code == os.CLD_STOPPED
+        self.stopped_for = self.stopped_for + seconds if is_stopped else 0
+        left = self.task.timeout - self.stopped_for
+        if self.silence_left is not None:
+            left = self.silence_left = self.silence_left - seconds
+        if left < -_FROZEN_MARGIN_SECONDS:
+            self.is_frozen = True
+            self.signal_group(signal.SIGKILL)
 
     def signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):

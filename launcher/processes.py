@@ -19,8 +19,6 @@ _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 3.0
 # A user's own signal may be the cue to save a checkpoint. A second one ends the wait.
 _SIGNAL_GRACE_SECONDS = 30.0
-# The scheduler should name a frozen rank as such, before its launcher kills it.
-_FROZEN_MARGIN_SECONDS = 2.0
 _TICK_SECONDS = 0.5
 
 
@@ -89,12 +87,8 @@ class _Watch:
 
     def count_silence(self, seconds: float) -> None:
         for child in self.children:
-            if child.silence_left is None or child.status is not None or self.stop_signal:
-                continue
-            child.silence_left -= seconds
-            if child.silence_left < 0:
-                child.is_frozen, child.silence_left = True, None
-                child.signal_group(signal.SIGKILL)
+            if child.status is None and not self.stop_signal:
+                child.count_silence(seconds)
 
     def find_doomed(self) -> list[Child]:
         """An elastic job does without the ranks that fail, once they have joined it."""
@@ -147,7 +141,7 @@ class _Watch:
             if (child := by_session.get(session)) is None:  # A wrapper has made a session.
                 continue
             if letter == "A":
-                child.silence_left = int(text) / 1000 + _FROZEN_MARGIN_SECONDS
+                child.silence_left = int(text) / 1000
             elif letter == "L":
                 child.silence_left = None
             elif letter == "S":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 import socket
@@ -85,12 +86,15 @@ def rank_tasks(command: Sequence[str], count: int, environ: Mapping[str, str]) -
         shared.pop(name, None)
     if count > 1:  # Otherwise every rank would start a thread for every core.
         shared.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // count, 1)))
+    settings = read_settings(shared)
+    timeout = settings.timeout if count > 1 or settings.distributed else math.inf
     return [
         Task(
             f"Local rank {rank} on {socket.gethostname()}",
             _as_arguments(command),
             {**shared, **own, "BYTEPS_LOCAL_RANK": str(rank)},
             rank,
+            timeout,
         )
         for rank, own in enumerate(_torch_variables(count, shared))
     ]

@@ -89,11 +89,6 @@ def judge(trial, lab, job, victim):
     statuses = {bool(role.wait(HANG_SECONDS)) for role in others}
     if trial.victim != "rank":
         victim.popen.send_signal(signal.SIGCONT)
-    # A rank that froze outside of its job has no core that its launcher could miss.
-    if trial.victim == "rank" and trial.fault == "frozen" and trial.moment != "training":
-        with suppress(psutil.Error):
-            for process in victim.family():
-                process.resume()
     victim.wait(HANG_SECONDS)
     assert not job.count("a wrong sum"), "a wrong sum"
     assert not job.count("AssertionError"), "a rank's own check failed"

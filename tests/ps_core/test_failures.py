@@ -87,6 +87,14 @@ def test_a_rank_that_is_lost_while_the_job_gathers(how):
         assert not job.count("did not come together")
 
 
+def test_a_rank_that_freezes_before_init_does_not_wait_for_the_start_timeout():
+    with Job(2, BYTEPS_TIMEOUT=2) as job:
+        job.start("scheduler")
+        job.start("worker", jobs.INIT)
+        job.start("worker", ["sh", "-c", "kill -STOP $$"])
+        all_fail_with(job.roles, "Local rank 0 on", "silent for more than BYTEPS_TIMEOUT")
+
+
 def leave_at_different_times():
     bps.barrier()
     print("done", flush=True)
