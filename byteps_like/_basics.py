@@ -24,7 +24,7 @@ _SIZES_OF_OTHER_LAUNCHERS = (
     "PMI_SIZE",
     "SLURM_STEP_NUM_TASKS",
 )
-_NOT_RUNNING = "byteps_like is not running. Call init() first."
+_NOT_RUNNING = "byteps_like is not running. Call init() first, or resume() after suspend()."
 
 
 def abandon(node: core.Node, error: BaseException) -> None:
@@ -39,6 +39,7 @@ class _Membership:
     node: core.Node
     scheduler: core.Scheduler | None
     settings: Settings
+    is_latecomer: bool = False
     idle: bool = False  # The script exchanges through another library, and may never use this.
 
     def wait_ended(self) -> None:
@@ -74,15 +75,16 @@ _place: _Place | None = None
 _membership: _Membership | None = None
 _aside: _Membership | None = None  # In place of both, between two generations of a job.
 _jobs_joined = 0
+has_synced = False  # An elastic state.
 # For what belongs to one job. The first run while it can still exchange, the others after its end.
 before_leaving: list[Callable[[], None]] = []
 after_leaving: list[Callable[[], None]] = []
 
 
-def enter(meeting: _torchrun.Meeting | None = None, resumes: bool = False) -> None:
+def enter(meeting: _torchrun.Meeting | None = None, regroups: bool = False) -> None:
     """Join the job, unless it is running. The meeting describes it if the environment does not.
 
-    If this rank `resumes`, its variables give the size of the job's next generation.
+    After `step_aside`, the variables give the size of the next generation, unless it `regroups`.
     """
     global _place, _membership
     with _lock:
@@ -96,9 +98,9 @@ def enter(meeting: _torchrun.Meeting | None = None, resumes: bool = False) -> No
         settings, scheduler = _torchrun.organise(os.environ, meeting, _jobs_joined)
         _check_can_join(settings)
         scheduler = scheduler or _roles.start_local_scheduler(settings, _jobs_joined)
-        resumes |= _aside is not None and not settings.min_ranks
-        joining = _join(settings, scheduler, resumes)
+        joining = _join(settings, scheduler, resumes=_aside is not None and not regroups)
         _membership, member = joining, joining.node.member
+        joining.is_latecomer = member.is_latecomer
         _place = _Place(member.rank, joining.node.ranks, member.local_rank, member.local_size)
         if _place.size > 1:
             os.environ[RANK_OF_PARENT] = " ".join(map(str, _place))
@@ -130,7 +132,7 @@ def step_aside() -> None:
     """Leave this generation of the job. A scheduler that is a role of its own awaits the next."""
     global _aside
     leaving = _current()
-    if not (leaving.settings.distributed and _has_lasting_scheduler()):
+    if not (leaving.settings.distributed and has_lasting_scheduler()):
         shutdown()
         return
     with _lock:
@@ -146,7 +148,7 @@ def step_aside() -> None:
             _forget()
 
 
-def _has_lasting_scheduler() -> bool:
+def has_lasting_scheduler() -> bool:
     return bool(os.environ.get("DMLC_PS_ROOT_URI", "").strip())
 
 
@@ -189,7 +191,7 @@ def _check_can_join(settings: Settings) -> None:
                     "process would train alone. Start the job with `bps run`, `bpslaunch` or "
                     "`torchrun`, or set DMLC_NUM_WORKER=1 if that is meant."
                 )
-    if settings.distributed and _jobs_joined and _has_lasting_scheduler() and _aside is None:
+    if settings.distributed and _jobs_joined and has_lasting_scheduler() and _aside is None:
         raise UsageError("This rank's job has ended, and its scheduler with it.")
 
 
@@ -259,6 +261,19 @@ def _current() -> _Membership:
 
 def node() -> core.Node:
     return _current().node
+
+
+def job_settings() -> Settings:
+    return _current().settings
+
+
+def is_aside() -> bool:
+    return _aside is not None
+
+
+def lacks_state() -> bool:
+    """Whether an elastic job has taken this rank in, and waits to give it its state."""
+    return _membership is not None and _membership.is_latecomer and not has_synced
 
 
 def is_elastic() -> bool:

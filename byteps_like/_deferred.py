@@ -63,7 +63,6 @@ class Deferred:
             self._end(operation)
             self._advance()
 
-        operation.pendings[0].await_elsewhere()
         with _lock:
             _running[operation] = None
         operation.when_ended(go_on)

@@ -79,7 +79,11 @@ class Operation:
                 exchange.staging.begin(pending, is_root)
 
     def poll(self) -> bool:
-        return all(pending.poll() for pending in self.pendings)
+        """Whoever asks needs it, and so hears at once if a rank has finished without it."""
+        unended = next((pending for pending in self.pendings if not pending.poll()), None)
+        if unended is not None:
+            unended.await_elsewhere()
+        return unended is None
 
     def wait(self) -> list[Any]:
         """Wait for all, even if some fail, so that no tensor is still in use."""
@@ -167,6 +171,11 @@ def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
         operands.append((name, source, output, type_code, staging.piece_bytes if staging else 0))
         is_staged |= staging is not None
     node, group = _basics.node(), circle_of(process_set).group
+    if _basics.lacks_state():
+        raise UsageError(
+            "This rank has joined a running job, whose other ranks wait for it in elastic.run. "
+            "Move every exchange into that function. A broadcast of its state is not needed."
+        )
     losses = None if codec is None else codec._losses(*call.factors)
     try:
         pendings = node.submit(

@@ -125,7 +125,7 @@ def init(lazy: bool | None = True, process_sets: Iterable[ProcessSet] | str | No
 def _forget() -> None:
     _circles.clear()
     global_process_set._known = None
-    for process_set in list(_added.values()):
+    for process_set in () if _basics.is_aside() else list(_added.values()):
         remove_process_set(process_set)
 
 

@@ -11,11 +11,11 @@ from typing import Any
 from . import _basics
 from ._errors import UsageError
 from ._operations import whole_number
-from ._settings import read_settings, setting
+from ._settings import Settings, read_settings, setting
 
 # For what a plugin has made in one generation, and must bring in line with a newcomer's.
 after_resizing: list[Callable[[], None]] = []
-_was_distributed: bool | None = None  # None unless this rank is suspended.
+_suspended: tuple[Settings, int, int] | None = None  # With the rank and the size.
 
 
 def suspend() -> None:
@@ -23,10 +23,10 @@ def suspend() -> None:
 
     The scheduler and the servers stay. A rank that is no longer wanted may simply exit.
     """
-    global _was_distributed
-    was_distributed = read_settings(os.environ).distributed
+    global _suspended
+    former = _basics.job_settings(), _basics.rank(), _basics.size()
     _basics.step_aside()
-    _was_distributed = was_distributed
+    _suspended = former
 
 
 def resume(
@@ -36,22 +36,32 @@ def resume(
 
     Without `global_rank`, ranks follow DMLC_WORKER_ID as at the start. `context` has no effect.
     """
-    global _was_distributed
-    if _was_distributed is None or _basics.is_initialized():
+    global _suspended
+    if _suspended is None or _basics.is_initialized():
         raise UsageError("resume() must follow suspend().")
+    settings, rank, size = _suspended
     changes = {
         "DMLC_NUM_WORKER": str(whole_number(num_workers, "num_workers", 32)),
         "DMLC_NUM_SERVER": str(whole_number(num_servers, "num_servers", 32)),
-        "BYTEPS_FORCE_DISTRIBUTED": str(int(_was_distributed)),
+        "BYTEPS_FORCE_DISTRIBUTED": str(int(settings.distributed)),
         "BYTEPS_GLOBAL_RANK": "",
     }
     if global_rank is not None:
         changes["BYTEPS_GLOBAL_RANK"] = str(whole_number(global_rank, "global_rank", 32))
         changes["DMLC_WORKER_ID"] = ""
-    read_settings(os.environ | changes)
-    os.environ.update(changes)
-    _was_distributed = None
-    _basics.enter(resumes=True)
+    can_change = _basics.has_lasting_scheduler()
+    if can_change:
+        read_settings(os.environ | changes)
+        os.environ.update(changes)
+    elif num_workers != settings.workers or global_rank not in (None, rank):
+        raise UsageError(
+            f"This job has no scheduler process, so it can resume only with num_workers="
+            f"{settings.workers} and the same ranks. To change them, start it with `bpslaunch`."
+        )
+    _suspended = None
+    _basics.enter()
+    if not can_change and _basics.size() != size:
+        raise UsageError("A job that met through init_method cannot resume. Use `torchrun`.")
     _catch_up()
 
 
@@ -59,7 +69,7 @@ def regroup() -> None:
     """Join an elastic job's next generation, of whoever is alive and whoever has come."""
     former = _basics.node()
     _basics.step_aside()
-    _basics.enter()
+    _basics.enter(regroups=True)
     _catch_up()
     if _basics.rank() == 0 and setting("log_level") != "SILENT":
         cause = former.cause_of_recess.decode(errors="replace") or "New workers have come."

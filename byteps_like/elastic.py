@@ -12,19 +12,19 @@ from . import _basics, _resizing
 from ._codecs import Codec
 from ._errors import HostsUpdatedInterrupt, PeerLostError, UsageError
 from ._objects import broadcast_object
-from ._operations import Call, Exchange, Kind, Op, start
+from ._operations import Call, Exchange, Kind, start
 
 __all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "run"]
 
 T = TypeVar("T")
 
-_has_synced = False
-
 
 class State:
     """What training needs to go on. A subclass gives `save`, `restore` and `sync`."""
 
-    def __init__(self) -> None:
+    def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
+        """The arguments are for subclasses that were written for Horovod, which use them."""
+        self._bcast_object, self._rank = bcast_object, get_rank
         self._reset_callbacks: list[Callable[[], Any]] = []
 
     def save(self) -> None:
@@ -51,9 +51,10 @@ class State:
         """Raise HostsUpdatedInterrupt on every rank if new workers wait."""
         if not _basics.is_elastic():
             return
-        has_newcomers = array.array("i", [_basics.node().has_newcomers])
-        start(Call(Kind.ALLREDUCE, op=Op.MAX), {"commit()": Exchange(has_newcomers)}).wait()
-        if has_newcomers[0]:
+        counts = array.array("i", [_basics.node().has_newcomers, 1])
+        start(Call(Kind.ALLREDUCE), {"commit()": Exchange(counts)}).wait()
+        have_heard, present = counts
+        if have_heard and present == _basics.size():  # A rank in join() would not regroup.
             raise HostsUpdatedInterrupt("New workers wait to join, which needs @elastic.run.")
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
@@ -69,8 +70,8 @@ class State:
 class ObjectState(State):
     """Each keyword becomes an attribute, whose value may be anything that can be pickled."""
 
-    def __init__(self, **values: Any) -> None:
-        super().__init__()
+    def __init__(self, bcast_object: Any = None, get_rank: Any = None, **values: Any) -> None:
+        super().__init__(bcast_object, get_rank)
         for name, value in values.items():
             if hasattr(self, name):
                 raise UsageError(f"A state cannot hold {name!r}, which is one of its own names.")
@@ -106,15 +107,19 @@ class ObjectState(State):
         return broadcast_object(value, 0, f"{prefix}value")
 
 
-def _sync(state: State) -> None:
-    """Rank 0 is the oldest. If it has come late and never had the state, nobody has it."""
-    global _has_synced
-    if _basics.rank() == 0 and _basics.node().member.first_generation and not _has_synced:
+def _sync(state: State, was_first: bool) -> None:
+    """Rank 0 is the oldest. Until the first sync, only the first one has the state."""
+    had_synced = _basics.has_synced
+    if _basics.rank() == 0 and not had_synced and not was_first:
         raise PeerLostError(
             "Every rank that had the job's state is lost. Start again from a checkpoint."
         )
-    state.sync()
-    _has_synced = True
+    _basics.has_synced = True  # So that a latecomer may exchange.
+    try:
+        state.sync()
+    except BaseException:
+        _basics.has_synced = had_synced
+        raise
 
 
 def run(function: Callable[..., T]) -> Callable[..., T]:
@@ -128,13 +133,13 @@ def run(function: Callable[..., T]) -> Callable[..., T]:
     def keep_going(state: State, *arguments: Any, **options: Any) -> T:
         if not isinstance(state, State):
             raise UsageError(f"The first argument must be a State, not {type(state).__name__}.")
-        has_changed = False
+        has_changed, was_first = False, _basics.rank() == 0 and not _basics.lacks_state()
         while True:
             node = _basics.node()
             try:
-                if has_changed:
+                if has_changed and not _basics.lacks_state():
                     state.on_reset()
-                _sync(state)
+                _sync(state, was_first)
                 return function(state, *arguments, **options)
             except HostsUpdatedInterrupt:
                 is_spoilt = False

@@ -31,14 +31,20 @@ def _run_worker(settings: Settings, command: Sequence[str]) -> int:
         raise ConfigError("A worker needs a command, as in: bpslaunch python train.py")
     given = os.environ.get("BYTEPS_LOCAL_SIZE", "").strip()
     count = settings.local_size if given else max(visible_gpus(os.environ), 1)
+
+    def tell_job(cause: str) -> None:
+        if settings.distributed:
+            message = f"A worker on {socket.gethostname()} failed at its start: {cause}"
+            _roles.report_early_failure(settings, message)
+
     try:
-        ending = supervise(rank_tasks(command, count, os.environ), min(settings.min_ranks, 1))
+        tasks = rank_tasks(command, count, os.environ)
+        ending = supervise(tasks, min(settings.min_ranks, 1), tell_job)
     except ConfigError as error:
         ending = Ending(1, str(error))
     status = announce("bpslaunch", ending)
-    if status and settings.distributed and not ending.known_to_job:
-        message = f"A worker on {socket.gethostname()} failed at its start: {ending.message}"
-        _roles.report_early_failure(settings, message)
+    if status and not ending.known_to_job:
+        tell_job(ending.message)
     return status
 
 

@@ -67,8 +67,9 @@ class Child:
         self.stopped_for = self.stopped_for + seconds if is_stopped else 0
         left = self.task.timeout - self.stopped_for
         if self.silence_left is not None:
-            left = self.silence_left = self.silence_left - seconds
-        if left < -_FROZEN_MARGIN_SECONDS:
+            self.silence_left -= seconds
+            left = self.silence_left + _FROZEN_MARGIN_SECONDS
+        if left < 0:
             self.is_frozen = True
             self.signal_group(signal.SIGKILL)
 

@@ -7,7 +7,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from .children import Child, Ending, Task, live_process_groups, start
@@ -53,7 +53,10 @@ def _drain(descriptor: int) -> bytes:
 
 
 class _Watch:
-    def __init__(self, children: list[Child], min_ranks: int) -> None:
+    def __init__(
+        self, children: list[Child], min_ranks: int, tell_job: Callable[[str], None] | None
+    ) -> None:
+        self.tell_job = tell_job
         self.children, self.min_ranks = children, min_ranks
         self.failed: list[Child] = []  # By themselves, in order.
         self.joined: set[int] = set()  # Local ranks that have called init().
@@ -101,10 +104,19 @@ class _Watch:
         never_joined = any(child.task.local_rank not in self.joined for child in self.failed)
         return self.children if self.too_few or never_joined else doomed
 
+    def tell_of_unjoined(self) -> None:
+        """Before its siblings are stopped, or the scheduler would blame one of those."""
+        unjoined = (child for child in self.failed if child.task.local_rank not in self.joined)
+        if self.tell_job is not None and (self.deserter or any(unjoined)):
+            tell, self.tell_job = self.tell_job, None
+            tell(self.ending().message)
+
     def stop_the_doomed(self) -> None:
+        is_deserted = not any(child.deadline for child in self.children) and self.find_deserter()
+        self.tell_of_unjoined()
         for child in self.find_doomed():
             child.deadline = child.deadline or time.monotonic() + _GRACE_SECONDS
-        if not any(child.deadline for child in self.children) and self.find_deserter():
+        if is_deserted:
             self.stop_all(signal.SIGTERM, _GRACE_SECONDS)
         for child in self.children:
             if child.deadline and time.monotonic() >= child.deadline:
@@ -178,15 +190,17 @@ class _Watch:
         if self.too_few and self.min_ranks > 1 and not self.stop_signal:
             text = f"{ending.message} That leaves fewer than {self.min_ranks} ranks (--min-np)."
             ending = Ending(ending.status or 1, text)
-        return ending._replace(
-            known_to_job=bool(self.report) or len(self.joined) == len(self.children)
-        )
+        has_heard = bool(self.report) or len(self.joined) == len(self.children)
+        return ending._replace(known_to_job=has_heard or self.tell_job is None)
 
 
-def supervise(tasks: Sequence[Task], min_ranks: int = 0) -> Ending:
+def supervise(
+    tasks: Sequence[Task], min_ranks: int = 0, tell_job: Callable[[str], None] | None = None
+) -> Ending:
     """Run all tasks until they have ended. The first failure, or a signal, stops them all.
 
-    With `min_ranks`, failures do so only when fewer than that are left.
+    With `min_ranks`, failures do so only when fewer than that are left. `tell_job` hears at
+    once of a rank that ends before it has joined.
     """
     with _signals_as_bytes() as signals, _pipe() as (records, writer), ExitStack() as cleanup:
         children = []
@@ -194,7 +208,7 @@ def supervise(tasks: Sequence[Task], min_ranks: int = 0) -> Ending:
             # By path, because shells and wrappers between here and the rank may close descriptors.
             children.append(start(task, f"/proc/{os.getpid()}/fd/{writer}"))
             cleanup.callback(children[-1].remove)
-        watch = _Watch(children, min_ranks)
+        watch = _Watch(children, min_ranks, tell_job)
         watch.run(signals, records)
     return watch.ending()
 

@@ -14,6 +14,12 @@ from netlab import Cluster
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """Files with long tests go first, so that none is left running alone at the end."""
+    long = {item.path for item in items if item.get_closest_marker("timeout")}
+    items.sort(key=lambda item: item.path not in long)
+
+
 @pytest.fixture
 def netlab():
     """Makes one emulated cluster for the test."""

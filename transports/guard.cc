@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <unordered_map>
@@ -42,7 +43,13 @@ bool are_equal(const Label& a, const Label& b) {
   return difference == std::byte{};
 }
 
-// Connections that have proved nothing must not use up the descriptors.
+// Connections that have proved nothing must not use up the descriptors. All guards of a process
+// share one allowance, but for a few each.
+constexpr size_t kOwnAllowance = 8;
+std::atomic<size_t> all_unproven{0};
+// In the order of eviction, those that have greeted come after those that are idle.
+constexpr uint64_t kHasGreeted = uint64_t{1} << 63;
+
 size_t most_unproven() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -95,7 +102,7 @@ class Guard final : public Van, Receiver {
   void forget(GuardedLink& link) {
     link.guard = nullptr;
     link.held.clear();
-    unproven_.erase(link.arrival);
+    all_unproven -= unproven_.erase(link.arrival);
     links_.erase(link.inner.get());
   }
 
@@ -105,7 +112,9 @@ class Guard final : public Van, Receiver {
   }
 
   void on_accepted(Link& bare) override {
-    if (unproven_.size() >= most_unproven_) unproven_.begin()->second->close();
+    if (all_unproven++ >= most_unproven_ && unproven_.size() >= kOwnAllowance) {
+      unproven_.begin()->second->close();
+    }
     GuardedLink& link = adopt(bare.shared_from_this(), Step::kGreeting);
     link.arrival = ++arrivals_;
     unproven_.emplace(link.arrival, &link);
@@ -137,6 +146,8 @@ class Guard final : public Van, Receiver {
       case Step::kGreeting:
         link.numbers += text_of(label);
         link.expected = Step::kClaim;
+        unproven_.erase(link.arrival);
+        unproven_.emplace(link.arrival |= kHasGreeted, &link);
         return send_number(link, Step::kChallenge);
       case Step::kChallenge:
         link.numbers += text_of(label);
@@ -164,7 +175,7 @@ class Guard final : public Van, Receiver {
 
   void open(GuardedLink& link) {
     link.is_proven = true;
-    unproven_.erase(link.arrival);
+    all_unproven -= unproven_.erase(link.arrival);
     for (auto& [label, payload] : std::exchange(link.held, {}))
       link.send(label, std::move(payload));
   }

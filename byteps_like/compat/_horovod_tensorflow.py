@@ -9,6 +9,7 @@ from typing import Any
 from .. import tensorflow as ours  # Before the framework, since it says how to get that.
 
 # isort: split
+import numpy as np
 import tensorflow as tf
 
 from .._process_sets import ProcessSet, global_process_set
@@ -75,8 +76,9 @@ def _allgather_object(
     return ours.allgather_object(obj, name, process_set)
 
 
-def _constant(function: Callable[[], int], name: str | None = None) -> tf.Tensor:
-    return tf.constant(function(), name=name)
+def _asking(function: Callable[[], int], name: str | None = None) -> tf.Tensor:
+    """It asks in each run, since a graph may outlive the job's size."""
+    return tf.ensure_shape(tf.numpy_function(lambda: np.int32(function()), [], tf.int32), [], name)
 
 
 _names = _horovod_names.of(
@@ -89,7 +91,7 @@ _names = _horovod_names.of(
     broadcast_object_fn=_broadcast_object_fn,
     broadcast_variables=_broadcast_variables,
     **{
-        f"{function.__name__}_op": functools.partial(_constant, function)
+        f"{function.__name__}_op": functools.partial(_asking, function)
         for function in (ours.rank, ours.size, ours.local_rank, ours.local_size)
     },
 )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 
+from .. import _resizing
 from .._objects import allgather_object, broadcast_object
 from .._process_sets import ProcessSet, global_process_set
 from ..tensorflow import _sync_batch_norm, broadcast_variables
@@ -16,7 +18,10 @@ from ._ops import evaluated
 
 
 class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
-    """Broadcasts the weights and the optimizers' state, in the first fit() that it is given to."""
+    """Broadcasts the weights and the optimizers' state, in the first fit() that it is given to.
+
+    It does so again after the job's ranks have changed, as a newcomer's does.
+    """
 
     def __init__(
         self, root_rank: int, device: str = "", process_set: ProcessSet = global_process_set
@@ -25,6 +30,7 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
         self.root_rank, self._process_set = root_rank, process_set
         self.broadcast_done = False
         self._sent: set[int] = set()
+        _callbacks.add(self)
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -75,3 +81,15 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
         new = self._new_variables()
         evaluated(broadcast_variables(new, self.root_rank, process_set=self._process_set))
         self._sent.update(map(id, new))
+
+
+_callbacks: weakref.WeakSet[BroadcastGlobalVariablesCallback] = weakref.WeakSet()
+
+
+def _rearm_all() -> None:
+    for callback in _callbacks:
+        callback.broadcast_done = False
+        callback._sent.clear()
+
+
+_resizing.after_resizing.append(_rearm_all)

@@ -34,7 +34,14 @@ def _finish_updates() -> None:
         _traps.spring_values(parameter)
 
 
+def _drop_updates() -> None:
+    """Those that a lost rank has spoilt."""
+    while _waiting:
+        _traps.clear(_waiting.popitem()[1])
+
+
 _basics.before_leaving.append(_finish_updates)
+_basics.after_leaving.append(_drop_updates)
 
 
 def _update(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import gc
 import math
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 
+from .. import _resizing
 from .._basics import rank, size
 from .._objects import broadcast_object
 from ..elastic import HostsUpdatedInterrupt, ObjectState, State, run
@@ -19,6 +21,23 @@ __all__ = ["ElasticSampler", "HostsUpdatedInterrupt", "ObjectState", "State", "T
 
 def _has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _forget_half_taken_steps() -> None:
+    """A GradScaler would take the redone step's gradients as unscaled already.
+
+    Scripts often leave theirs out of the state, so all are looked for.
+    """
+    scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+    for one in gc.get_objects():
+        if issubclass(type(one), scaler):
+            vars(one).get("_per_optimizer_states", {}).clear()
+        elif issubclass(type(one), torch.optim.Optimizer):
+            for name in ("grad_scale", "found_inf"):  # What a scaler lends to a fused step.
+                vars(one).pop(name, None)
+
+
+_resizing.after_resizing.append(_forget_half_taken_steps)
 
 
 class TorchState(ObjectState):

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .. import _async
-from .._basics import size
+from .._basics import lacks_state, size
 from .._errors import UsageError
 from .._operations import Call, Kind, start
 from .._process_sets import global_process_set
@@ -48,7 +48,8 @@ class DistributedDataParallel(torch.nn.Module):
         self.broadcast_buffers = broadcast_buffers
         self._compression = compression
         self._evaluating_alone = False
-        broadcast_parameters([*module.named_parameters(), *module.named_buffers()], 0)
+        if not lacks_state():  # Else elastic.run is about to bring it.
+            broadcast_parameters([*module.named_parameters(), *module.named_buffers()], 0)
         self._averager: Averager | None = None
         self._following()
 

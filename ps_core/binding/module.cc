@@ -121,7 +121,7 @@ void bind_settings(py::module_& module) {
       .def_readonly("rank", &Member::rank)
       .def_readonly("local_rank", &Member::local_rank)
       .def_readonly("local_size", &Member::local_size)
-      .def_readonly("first_generation", &Member::first_generation);
+      .def_readonly("is_latecomer", &Member::is_latecomer);
   py::class_<Application>(module, "Application")
       .def(py::init<Terms, Member, double, std::string, bool>());
 }

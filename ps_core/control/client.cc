@@ -35,7 +35,7 @@ void ControlClient::turn() {
   }
   channel_.turn(link_ == nullptr ? next_attempt_ - time : std::min(next_heartbeat_ - time, 0.25));
   // If this process was stopped itself, that time says nothing about the scheduler.
-  last_heard_ += std::max(now() - time - 1, 0.0);
+  last_heard_ = std::min(last_heard_ + std::max(now() - time - 1, 0.0), now());
   if (answered_ && now() - last_heard_ > timeouts_.peer) {
     throw Failure(Cause::kPeerLost,
                   name_ + " stopped answering " + seconds_text(now() - last_heard_) +

@@ -23,7 +23,8 @@ std::string describe(const Member& reporter, const Member& accused, const Broken
            ". Check the network between their hosts.";
   }
   return accused.name() + " cannot be reached at " + link.address + " from " + reporter.name() +
-         ": " + link.reason + ". Check its DMLC_NODE_HOST or DMLC_INTERFACE, and the firewall.";
+         ": " + link.reason +
+         ". Check its DMLC_NODE_HOST or DMLC_INTERFACE, and the routes and firewalls of both.";
 }
 
 }  // namespace
@@ -36,7 +37,6 @@ Generation::Generation(Peers roster, uint32_t number)
       unready_(roster_.size()) {
   for (const auto& peer : roster_) {
     peer->is_ready = false;
-    if (peer->is_newcomer()) peer->member.first_generation = number;
     if (!peer->is_gone()) peer->state = Peer::State::kSeated;
   }
   send_roster(roster_);
@@ -164,25 +164,33 @@ void Generation::announce_newcomers() {
   if (!std::exchange(has_newcomers_, true)) tell_ranks(Control::kNewcomers);
 }
 
-void Generation::on_broken_link(const Peer& reporter, BrokenLink link) {
+void Generation::on_broken_link(Peer& reporter, BrokenLink link) {
   if (link.seat >= roster_.size() || link.address.size() + link.reason.size() > 2 * kMaxTextBytes) {
     throw Garbled();
   }
   const std::shared_ptr<Peer>& accused = roster_[link.seat];
   if (accused->is_gone() || accused->member.epoch != link.epoch) return;
+  ++accused->broken_links;
+  ++reporter.broken_links;
   accused->send(Control::kProbe, next_dispute_);
   reporter.send(Control::kProbe, next_dispute_);
   disputes_.emplace(next_dispute_++, Dispute{roster_[seat_of(reporter)], accused, std::move(link)});
 }
 
-// The later seat gives way: a server before a rank, and a newcomer before a survivor.
+// Who gives way: a rank that an elastic job has just taken in, else a server, else the rank that
+// has had more trouble with others, else the younger.
+std::tuple<bool, bool, uint32_t, uint32_t> Generation::blame(const Peer& peer) const {
+  const bool is_untried = !is_running_ && peer.member.is_latecomer && peer.is_newcomer();
+  return {is_untried, peer.member.is_server, peer.broken_links, seat_of(peer)};
+}
+
 std::optional<Generation::Loss> Generation::on_probe_answer(uint64_t number) {
   const auto entry = disputes_.find(number);
   if (entry == disputes_.end() || ++entry->second.answers < 2) return std::nullopt;
   const Dispute dispute = std::move(disputes_.extract(entry).mapped());
   const Peer& reporter = *dispute.reporter;
   const Peer& accused = *dispute.accused;
-  return Loss{seat_of(reporter) > seat_of(accused) ? dispute.reporter : dispute.accused,
+  return Loss{blame(reporter) > blame(accused) ? dispute.reporter : dispute.accused,
               describe(reporter.member, accused.member, dispute.link)};
 }
 

@@ -47,7 +47,8 @@ class Generation {
   void on_ready(Peer& peer);
   void start_if_ready();
   void on_done(Peer& peer, bool& how);
-  void on_broken_link(const Peer& reporter, BrokenLink link);
+  void on_broken_link(Peer& reporter, BrokenLink link);
+  std::tuple<bool, bool, uint32_t, uint32_t> blame(const Peer& peer) const;
   std::optional<Loss> on_probe_answer(uint64_t number);
 
   Peers roster_;

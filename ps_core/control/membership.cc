@@ -1,6 +1,7 @@
 #include "ps_core/control/membership.h"
 
 #include <algorithm>
+#include <set>
 
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
@@ -30,13 +31,18 @@ bool has_survivor(const Peers& peers) {
   });
 }
 
-std::string exposure_of(const ControlAddress& address) {
-  const std::string& where = address.address;
-  const bool is_local =
-      address.van != "tcp" || where.rfind("127.", 0) == 0 || where.rfind("::1:", 0) == 0;
-  if (is_local || !address.key.empty()) return "";
-  return "This job listens on the network and has no BYTEPS_JOB_TOKEN, so anybody who can reach it "
-         "could join. Give every role the same secret in that variable.";
+size_t count_workers(const Peers& some, const Peers& others) {
+  std::set<std::string> launches;
+  for (const Peers* peers : {&some, &others}) {
+    for (const auto& peer : *peers) {
+      if (!peer->member.is_server) launches.insert(peer->member.launch);
+    }
+  }
+  return launches.size();
+}
+
+bool is_on_network(const std::string& address) {
+  return !address.empty() && address.rfind("127.", 0) != 0 && address.rfind("::1:", 0) != 0;
 }
 
 }  // namespace
@@ -45,7 +51,8 @@ Membership::Membership(Terms terms, const ControlAddress& address, const Timeout
     : channel_(address, *this, timeouts.peer),
       terms_(std::move(terms)),
       timeouts_(timeouts),
-      exposure_(exposure_of(address)),
+      is_open_(address.key.empty()),
+      is_on_network_(address.van == "tcp" && is_on_network(address.address)),
       roles_untold_(terms_.workers + terms_.servers),
       last_check_(now()),
       gathering_since_(last_check_) {}
@@ -60,7 +67,9 @@ void Membership::on_message(Link& link, const Label& label, Buffer payload) {
     link.close();
     on_closed(link, error.what());
   } catch (const Failure& failure) {
-    end(failure);
+    if (!is_elastic() || failure.cause() != Cause::kPeerLost) return end(failure);
+    begin_recess(failure);  // A rank has left although the others need it.
+    some_have_finished_ = false;
   }
 }
 
@@ -112,7 +121,8 @@ void Membership::take_in(const std::shared_ptr<Peer>& peer) {
   for (const auto& former : away_) {
     if (former->is_gone() || former->member.process != peer->member.process) continue;
     peer->former_rank = former->member.rank;
-    peer->member.first_generation = former->member.first_generation;
+    peer->broken_links = former->broken_links;
+    peer->member.is_latecomer = former->member.is_latecomer;
     former->dismiss(std::nullopt);
   }
   if (generation_ && !is_server && peer->member.local_rank == 0) {
@@ -162,6 +172,7 @@ void Membership::lose(const std::shared_ptr<Peer>& peer, const Failure& failure)
     begin_recess(failure);
   } else if (!peer->is_newcomer() || state == State::kAway) {
     cause_of_recess_ = cause_of_recess_.value_or(failure);
+    also_lost_.push_back(peer->member.name());
   }
 }
 
@@ -213,6 +224,10 @@ void Membership::call_the_roll() {
     return end(some_have_finished_ ? std::nullopt : cause_of_recess_);
   }
   if (!goes_by_terms_ && !is_elastic()) return;
+  // A rank that dies while it is suspended matters only if the others count on it.
+  if (!is_elastic() && cause_of_recess_ && count_workers(waiting_, away_) < terms_.workers) {
+    return end(cause_of_recess_);
+  }
   Terms terms = terms_;
   if (some_have_finished_)
     terms.min_ranks = std::min(terms.min_ranks, 1U);  // Little is left to do.
@@ -222,9 +237,22 @@ void Membership::call_the_roll() {
   if (call.roster.empty()) return;
   generation_ = std::make_unique<Generation>(std::move(call.roster), generations_++);
   erase_if(waiting_, [](const Peer& peer) { return peer.state != State::kWaiting; });
-  if (!exposure_.empty()) generation_->warn(std::exchange(exposure_, ""));
+  give_warnings();
   gathering_since_.reset();
   next_reminder_ = roles_untold_ = 0;
+}
+
+void Membership::give_warnings() {
+  for (const auto& peer : generation_->roster()) {
+    is_on_network_ |= is_on_network(peer->member.lanes[0].network);
+  }
+  if (is_on_network_ && std::exchange(is_open_, false)) {
+    generation_->warn(
+        "This job listens on the network and has no BYTEPS_JOB_TOKEN, so anybody who can reach it "
+        "could join. Give every role the same secret in that variable.");
+  }
+  if (also_lost_.empty()) return;
+  generation_->warn("Lost while the job regrouped: " + listed(std::exchange(also_lost_, {})) + ".");
 }
 
 void Membership::seat_latecomers() {
@@ -249,7 +277,8 @@ void Membership::check_clocks(double time) {
   const double asleep = std::max(time - std::exchange(last_check_, time) - 1, 0.0);
   for (const auto& [tag, peer] : peers_) {
     if (peer->is_gone()) continue;
-    const double silent = time - (peer->last_heard += asleep);
+    peer->last_heard = std::min(peer->last_heard + asleep, time);
+    const double silent = time - peer->last_heard;
     if (silent > peer->timeout) {
       lose(peer,
            {Cause::kPeerLost, peer->member.name() + " stopped answering " + seconds_text(silent) +
@@ -267,11 +296,11 @@ void Membership::check_clocks(double time) {
 
 void Membership::check_gathering(double waited) {
   const std::string span = seconds_text(waited);
+  const std::string cause = cause_of_recess_ ? cause_of_recess_->what() + std::string(" ") : "";
   const double interval = timeouts_.reminder();
   if (waited > timeouts_.start) {
     roles_untold_ = 0;
     if (goes_by_terms_ || away_.empty()) {
-      const std::string cause = cause_of_recess_ ? cause_of_recess_->what() + std::string(" ") : "";
       throw Failure(Cause::kPeerLost, cause + "The job did not come together within " + span +
                                           " (BYTEPS_START_TIMEOUT). " + missing_);
     }
@@ -281,7 +310,7 @@ void Membership::check_gathering(double waited) {
     }
   } else if (waited > next_reminder_ + interval) {
     next_reminder_ = waited;
-    const std::string notice = "Waiting for the job since " + span + ". " + missing_;
+    const std::string notice = cause + "Waiting for the job since " + span + ". " + missing_;
     log(Level::kWarning, notice);
     for (const auto& peer : waiting_) {
       if (peer->member.local_rank == 0 && !peer->member.lanes[0].network.empty()) {

@@ -35,6 +35,7 @@ class Membership final : Receiver {
   void check_clocks(double time);
   void check_gathering(double waited);
   void call_the_roll();
+  void give_warnings();
   void seat_latecomers();
   bool is_first() const { return generations_ == 0; }
   bool is_elastic() const { return terms_.min_ranks != 0; }
@@ -42,8 +43,9 @@ class Membership final : Receiver {
   Channel channel_;
   Terms terms_;
   Timeouts timeouts_;
-  std::string exposure_;  // A warning for the user, if strangers could join.
-  double roles_untold_;   // Workers and servers that have not been here yet.
+  bool is_open_;  // It has no token, and has yet to warn of that.
+  bool is_on_network_;
+  double roles_untold_;  // Workers and servers that have not been here yet.
 
   std::unordered_map<int, std::shared_ptr<Peer>> peers_;  // By their links' tags.
   int next_tag_ = 0;
@@ -59,6 +61,7 @@ class Membership final : Receiver {
   bool goes_by_terms_ = true;
   bool some_have_finished_ = false;
   std::optional<Failure> cause_of_recess_;
+  std::vector<std::string> also_lost_;
   std::optional<double> gathering_since_;
   double next_reminder_ = 0;
   std::string missing_;

@@ -46,6 +46,7 @@ struct Peer : Application {
   double last_heard;
   State state = State::kWaiting;
   int32_t former_rank = kNoRank;
+  uint32_t broken_links = 0;  // That it was an end of, in any generation.
   bool is_ready = false;
   bool stands_by = false;
   bool has_finished = false;

@@ -123,6 +123,7 @@ RollCall call_survivors(const Terms& terms, const Peers& waiting, const Peers& a
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     Member& member = ranks[rank]->member;
     member.rank = static_cast<int32_t>(rank);
+    member.is_latecomer |= ranks[rank]->is_newcomer();
     member.worker_id =
         static_cast<int32_t>(workers.try_emplace(member.launch, workers.size()).first->second);
   }

@@ -27,7 +27,7 @@ enum class Message : uint8_t {
   // Chunks, from a rank to its host's owner of the stripe to the site that serves, and back.
   // `id` is the strand's. `extra` is a Route on the way there, and on the way back how many
   // nanoseconds the host's piece waited for the others. A host result's `detail` is the share of
-  // the chunk's bytes that crossed the link, out of kDense.
+  // the chunk's bytes that crossed the link, out of kFullDensity.
   kPart,
   kPush,
   kResult,
@@ -48,7 +48,7 @@ enum class Message : uint8_t {
   kNoValue,
 };
 
-constexpr uint8_t kDense = 255;
+constexpr uint8_t kFullDensity = 255;
 
 struct Header {
   Message message = Message::kHello;

@@ -7,7 +7,8 @@ namespace {
 
 // In a result's detail, for the ranks' windows.
 Header with_density(Header result, size_t on_the_link, size_t dense) {
-  result.detail = static_cast<uint8_t>(dense == 0 ? kDense : kDense * on_the_link / dense);
+  result.detail =
+      static_cast<uint8_t>(dense == 0 ? kFullDensity : kFullDensity * on_the_link / dense);
   return result;
 }
 

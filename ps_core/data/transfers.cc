@@ -160,8 +160,8 @@ void Transfers::measure(const Header& header, const Flight& flight, size_t recei
   if (route.form == Form::kParcel) {
     if (transfer.tensors.operation().recipe.service == Service::kCompress) return;
     delivery.bytes = received;
-  } else if (header.detail != kDense || transfer.density < 1) {
-    const double density = header.detail / double{kDense};
+  } else if (header.detail != kFullDensity || transfer.density < 1) {
+    const double density = header.detail / double{kFullDensity};
     transfer.density = std::max(density, (3 * transfer.density + density) / 4);
     transfer.loads_all_links = false;
     if (density < kLeastDensity) return;

@@ -1,5 +1,6 @@
 """Jobs whose ranks change, through the NumPy API."""
 
+import functools
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from jobs import BPS, INIT, Job, Process, Program, all_fail_with, wait_until
 
 import byteps_like
 import byteps_like.numpy as bps
+from byteps_like import _basics
 
 
 class Elastic(Training):
@@ -51,13 +53,30 @@ def test_a_frozen_rank_and_an_unplugged_host_are_dropped(netlab):
         all_fail_with([frozen, unplugged])
 
 
-def test_a_newcomer_that_the_others_cannot_reach_is_dropped_again(netlab):
-    with Elastic(2, 0, netlab(3), BYTEPS_MIN_RANKS=1) as job:
+@pytest.mark.parametrize("unreached", [1, 2], ids=["a rank", "a server"])
+def test_a_newcomer_that_cannot_link_up_is_dropped_and_nobody_else(netlab, unreached):
+    lab = netlab(4)
+    with Elastic(2, 1, lab, BYTEPS_MIN_RANKS=1, BYTEPS_TIMEOUT=4) as job:
         job.begin(1, faults.train_elastically)
-        job.lost.append(job.start("worker", job.program.command, 2, DMLC_INTERFACE="lo"))
-        all_fail_with(job.lost, "cannot be reached at 127.0.0.1", "The job has dropped it")
+        lab.cut(3, unreached)
+        job.lost.append(job.start("worker", job.program.command, 3))
+        all_fail_with(job.lost, "cannot be reached at 198.18.0.", "The job has dropped it")
         job.go_on()
         job.finish()
+
+
+def test_a_host_with_bad_links_does_not_drive_out_all_the_others(netlab):
+    lab = netlab(4)
+    with Elastic(
+        3, 0, lab, BYTEPS_MIN_RANKS=1, BYTEPS_TIMEOUT=4, DMLC_PS_ROOT_URI=lab.address(3)
+    ) as job:
+        job.scheduler_host = 3
+        faulty, *others = job.begin(1, faults.train_elastically).workers
+        for other in (1, 2):
+            lab.cut(0, other)
+        all_fail_with([faulty], "The job has dropped it")
+        (job.directory / "stop").touch()
+        assert 0 in [worker.wait() for worker in others]
 
 
 def test_with_too_few_ranks_the_job_waits_for_more_and_at_last_gives_up():
@@ -106,7 +125,9 @@ def on_one_machine(least, *arguments):
     return program, Process([BPS, "run", "-np", 3, *flags, *program.command])
 
 
-@pytest.mark.parametrize("fate", [os.abort, {}.popitem], ids=["crash", "raise"])
+@pytest.mark.parametrize(
+    "fate", [os.abort, {}.popitem, functools.partial(sys.exit, 3)], ids=["crash", "raise", "exit"]
+)
 def test_the_survivors_go_on_from_the_last_commit(fate):
     program, launcher = on_one_machine(2, [0], fate)
     with launcher:
@@ -125,6 +146,57 @@ def test_what_an_elastic_job_cannot_outlive(least, victims, text):
     with launcher:
         all_fail_with([launcher], text, "dictionary is empty")
     assert program.results() == []
+
+
+def die_with_the_checkpoint():
+    if bps.rank() == 0:
+        os.abort()
+    bps.elastic.run(print)(bps.elastic.ObjectState(step=0))
+
+
+def test_the_job_does_not_go_on_without_what_only_rank_0_had_loaded():
+    program = Program(die_with_the_checkpoint)
+    with Process([BPS, "run", "-np", 3, "--min-np", 1, *program.command]) as launcher:
+        all_fail_with([launcher], "Every rank that had the job's state is lost")
+
+
+def broadcast_first(directory):
+    bps.broadcast_object("too early for a newcomer")
+    return faults.train_elastically(directory)
+
+
+def test_a_newcomer_that_exchanges_too_early_is_told_so_and_harms_nobody():
+    with Elastic(2, BYTEPS_MIN_RANKS=1) as job:
+        job.begin(1, broadcast_first)
+        job.lost.append(job.start("worker", job.program.command))
+        all_fail_with(job.lost, "Move every exchange into that function")
+        job.go_on()
+        job.finish()
+
+
+def run_out_of_data_while_a_newcomer_waits():
+    @bps.elastic.run
+    def train(state):
+        if bps.size() == 2:
+            print("running", flush=True)
+            wait_until(lambda: _basics.node().has_newcomers)
+            for _ in range(3 * bps.rank()):
+                state.commit()
+            bps.join()
+            state.epochs += 1
+        state.commit()
+        return state.epochs, bps.size()
+
+    return train(bps.elastic.ObjectState(epochs=0))
+
+
+def test_a_newcomer_waits_until_no_rank_is_in_join():
+    program = Program(run_out_of_data_while_a_newcomer_waits)
+    with Job(2, BYTEPS_MIN_RANKS=1) as job:
+        job.start_all(program.command).workers[0].wait_for_output("running")
+        job.start("worker", program.command)
+        job.succeed()
+    assert program.results() == [(1, 3)] * 3
 
 
 def fail_after_the_training():
@@ -185,7 +257,7 @@ def pause():
         bps.resume(1, 0)
     workers, before = int(os.environ.get("DMLC_NUM_WORKER", 1)), census()
     bps.suspend()
-    with pytest.raises(byteps_like.ConfigError, match="DMLC_NUM_WORKER"):
+    with pytest.raises(byteps_like.Error, match=r"DMLC_NUM_WORKER is '0'|only with num_workers=1"):
         bps.resume(0, 0)
     bps.resume(workers, 0)
     assert census() == before
@@ -207,6 +279,23 @@ def test_ranks_that_resume_with_different_sizes_are_told_so():
     program = Program(disagree_on_the_size)
     with Job(2) as job:
         all_fail_with(job.start_all(program.command).roles, "DMLC_NUM_WORKER is")
+
+
+def die_while_suspended(workers):
+    rank = bps.rank()
+    bps.suspend()
+    if rank == 1:
+        os.abort()
+    bps.resume(workers, 0, 0)
+
+
+def test_a_rank_that_dies_while_suspended_ends_the_job_only_if_that_counts_on_it():
+    smaller, same = (Program(die_while_suspended, workers) for workers in (1, 2))
+    with Job(2) as job:
+        job.start_all(smaller.command).workers[0].succeed()
+        job.scheduler.succeed()
+    with Job(2) as job:
+        all_fail_with(job.start_all(same.command).roles[:2], "worker rank 1 (", "is gone")
 
 
 def test_all_roles_must_agree_that_the_job_is_elastic():

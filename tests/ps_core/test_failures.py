@@ -87,12 +87,21 @@ def test_a_rank_that_is_lost_while_the_job_gathers(how):
         assert not job.count("did not come together")
 
 
-def test_a_rank_that_freezes_before_init_does_not_wait_for_the_start_timeout():
-    with Job(2, BYTEPS_TIMEOUT=2) as job:
+@pytest.mark.parametrize(
+    ("fate", "text"),
+    [
+        ("kill -STOP $$", "has been silent"),
+        ("exit 7", "status 7"),
+        ("exit 0", "without calling init()"),
+    ],
+)
+def test_a_rank_that_never_joins_is_blamed_and_not_its_neighbour(fate, text):
+    script = f'[ $BYTEPS_LOCAL_RANK = 0 ] && exec "$@"; sleep 2; {fate}'
+    with Job(2, BYTEPS_TIMEOUT=3) as job:
         job.start("scheduler")
         job.start("worker", jobs.INIT)
-        job.start("worker", ["sh", "-c", "kill -STOP $$"])
-        all_fail_with(job.roles, "Local rank 0 on", "silent for more than BYTEPS_TIMEOUT")
+        job.start("worker", ["sh", "-c", script, "sh", *jobs.INIT], BYTEPS_LOCAL_SIZE=2)
+        all_fail_with(job.roles, "Local rank 1 on", text)
 
 
 def leave_at_different_times():
@@ -187,13 +196,15 @@ def test_a_rank_that_has_finished_while_another_needs_it():
 
 def leave_with_another_tensor_in_flight():
     handle = bps.byteps_push_pull(np.ones(1), name=f"of rank {bps.rank()}")
-    if bps.rank() == 1:
-        bps.synchronize(handle)
+    while bps.rank() == 1 and not bps.poll(handle):
+        time.sleep(0.01)
 
 
 def test_a_rank_that_has_finished_after_as_many_calls_but_other_ones():
     program = Program(leave_with_another_tensor_in_flight)
-    with Process([BPS, "run", "-np", 2, *program.command], {"BYTEPS_TIMEOUT": 999}) as launcher:
+    with Process(
+        [BPS, "run", "-np", 2, *program.command], {"BYTEPS_TIMEOUT": 999, "BYTEPS_STALL_WARNING": 0}
+    ) as launcher:
         all_fail_with([launcher], 'still needs it for "of rank 1"', "join()")
 
 

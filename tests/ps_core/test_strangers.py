@@ -71,11 +71,13 @@ def test_a_running_job_is_unharmed_and_can_still_take_a_replacement(token):
 
 def test_a_job_that_gathers_is_unharmed_on_all_of_its_ports():
     program = Program(faults.train, None, 2)
-    with FewDescriptors(2, 1, BYTEPS_JOB_TOKEN=TOKEN, BYTEPS_SERVER_ENGINE_THREAD=1) as job:
+    with FewDescriptors(
+        2, 1, BYTEPS_JOB_TOKEN=TOKEN, BYTEPS_SERVER_ENGINE_THREAD=1, BYTEPS_IO_THREADS=4
+    ) as job:
         job.start("scheduler")
         job.start("server")
-        job.start("worker", program.command, BYTEPS_IO_THREADS=1)
-        wait_until(lambda: len(listeners(job.roles)) == 3)
+        job.start("worker", program.command, DMLC_WORKER_ID=1)
+        wait_until(lambda: len(listeners(job.roles)) == 6)
         pester([("127.0.0.1", job.port)], job)
         for address in listeners(job.roles[1:]):  # These accept nothing until the job is complete.
             for noise in (*NOISES, *[b""] * 1000):

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 import byteps_like.compat._horovod_keras as hvd
+from byteps_like.compat._horovod_tensorflow import size_op
 
 EPOCHS, BATCHES = 2, changes.STEPS // 2
 
@@ -29,12 +30,14 @@ def batches(first, last, shard=slice(None)):
 def fit_elastically():
     model = build(hvd.rank(), hvd.DistributedOptimizer)
     state = hvd.elastic.KerasState(model, batch=0, epoch=0, sizes="")
+    size_in_a_graph = tf.function(size_op)
 
     def begin_step(batch, logs):
         changes.meddle(state.epoch * BATCHES + state.batch)
-        state.sizes += str(hvd.size())
+        state.sizes += str(int(size_in_a_graph()))
 
     callbacks = [
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0),
         keras.callbacks.LambdaCallback(on_train_batch_begin=begin_step),
         hvd.elastic.UpdateBatchStateCallback(state),
         hvd.elastic.UpdateEpochStateCallback(state),

@@ -1,5 +1,9 @@
 """An elastic job ends with the weights of one process that met no fault."""
 
+import functools
+import os
+import signal
+
 import changes
 import jobs
 import pytest
@@ -62,6 +66,52 @@ def test_a_death_in_the_backward_pass_and_a_newcomer_change_nothing():
     assert survivor[0] == newcomer[0] == "222111111222"
     torch.testing.assert_close(survivor[1], model.state_dict(), rtol=1e-9, atol=1e-9)
     torch.testing.assert_close(survivor[1], newcomer[1], rtol=0, atol=0)
+
+
+def die_at_an_awkward_moment(form):
+    """All ranks have the same batch, so their number changes no result."""
+    torch.manual_seed(0)
+    is_victim, model = bps.rank() == 1, nn.Linear(1500, 1500)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    wrap = (
+        bps.DistributedOptimizer if form == "scaler" else functools.partial(bps.CrossBarrier, model)
+    )
+    wrap(optimizer, model.named_parameters())
+    scaler = torch.amp.GradScaler("cpu", enabled=form == "scaler")
+
+    @bps.elastic.run
+    def train(state):
+        while state.step < 4:
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(1500)).square().mean()).backward()
+            if form != "scaler":
+                optimizer.step()  # It leaves the gradients in flight.
+            scaler.unscale_(optimizer)
+            if is_victim and state.step == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if form == "scaler":
+                scaler.step(optimizer)
+                scaler.update()
+            state.step += 1
+            state.commit()
+
+    train(bps.elastic.TorchState(model, optimizer, step=0))
+    return model.bias.tolist()
+
+
+@pytest.mark.parametrize("form", ["scaler", "cross barrier"])
+def test_a_step_that_was_half_taken_is_taken_again(form):
+    program = jobs.Program(die_at_an_awkward_moment, form)
+    with jobs.Process([jobs.BPS, "run", "-np", 2, "--min-np", 1, *program.command]) as launcher:
+        launcher.succeed()
+    torch.manual_seed(0)
+    model = nn.Linear(1500, 1500)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for _ in range(4):
+        optimizer.zero_grad()
+        model(torch.ones(1500)).square().mean().backward()
+        optimizer.step()
+    assert program.results() == [pytest.approx(model.bias.tolist(), abs=1e-5)]
 
 
 def sample_and_pause():
