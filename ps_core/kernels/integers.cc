@@ -30,7 +30,7 @@ void add_and_divide(const Sum& sum, Wide divisor) {
     for (size_t input = 0; input < sum.input_count; ++input) {
       In value;
       std::memcpy(&value, sum.inputs[input] + i * sizeof value, sizeof value);
-      total += value;
+      __builtin_add_overflow(total, value, &total);  // It wraps, whatever a peer has sent.
     }
     const auto result = static_cast<Out>(total / divisor - (total % divisor < 0 ? 1 : 0));
     std::memcpy(sum.output + i * sizeof result, &result, sizeof result);
