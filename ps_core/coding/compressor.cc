@@ -45,7 +45,6 @@ const float* Compressor::sum_of_ranks(const Recipe& recipe, const std::vector<Bu
   total_.resize(std::max(total_.size(), count));
   const float* values = nullptr;
   for (const Buffer& rank : ranks) {
-    if (rank.size() != recipe.bytes()) throw Garbled();
     const auto* own = reinterpret_cast<const float*>(rank.data());
     if (!is_floats(recipe, rank.data())) {
       std::vector<float>& room = values == nullptr ? total_ : converted_;
@@ -90,6 +89,9 @@ Recipe Compressor::for_server(Recipe recipe) {
 
 Buffer Compressor::on_host(const Recipe& recipe, const std::vector<Buffer>& ranks) {
   const size_t count = recipe.elements;
+  for (const Buffer& rank : ranks) {
+    if (rank.size() != recipe.bytes()) throw Garbled();
+  }
   follow_scale(recipe, true);
   const float* values = sum_of_ranks(recipe, ranks);
   if (!all_finite(values, count)) return spoilt(recipe, true);
