@@ -8,6 +8,12 @@ bool has_route(Message message) {
          message == Message::kWithdrawal || message == Message::kPart || message == Message::kPush;
 }
 
+// Fields grow as they are read, so only these may come in fragments.
+bool carries_chunk(Message message) {
+  return message == Message::kPart || message == Message::kPush || message == Message::kResult ||
+         message == Message::kHostResult || message == Message::kRescue;
+}
+
 void check_route(const Topology& topology, const Header& header) {
   const Route route = Route::of(header);
   if (route.hosts == 0 || route.hosts > topology.hosts() || route.ranks_here == 0 ||
@@ -72,6 +78,7 @@ Buffer Dispatcher::destination(uint32_t from, const Header& header) {
 }
 
 void Dispatcher::on_message(uint32_t from, const Header& header, Buffer payload) {
+  if (payload.size() > kMaxPayload && !carries_chunk(header.message)) throw Garbled();
   if (has_route(header.message)) check_route(post_.topology, header);
   switch (header.message) {
     case Message::kOffer:
@@ -130,7 +137,11 @@ void Dispatcher::on_recipe(uint32_t from, Buffer payload) {
 
 Piece Dispatcher::piece_from(uint32_t from, const Header& header, Buffer payload) {
   Piece piece{from, std::move(payload)};
-  if (Route::of(header).form == Form::kParcel) piece.recipe = std::move(recipes_[from]);
+  if (Route::of(header).form == Form::kParcel) {
+    piece.recipe = std::move(recipes_[from]);
+  } else if (piece.payload.size() > kMaxPayload) {
+    throw Garbled();
+  }
   return piece;
 }
 

@@ -18,6 +18,14 @@ auto find_guest(Meeting& meeting, uint32_t from, uint64_t token) {
   });
 }
 
+// Offers that each fit in a message may not do so once they are merged, or quoted in a refusal.
+template <typename T>
+Buffer payload_of(const T& fields, Pool& pool, const Buffer& tail = {}) {
+  const Writer writer(fields);
+  if (writer.size() + tail.size() > kMaxPayload) throw Garbled();
+  return writer.finish(pool, tail);
+}
+
 }  // namespace
 
 void Matcher::on_offer(uint32_t from, const Header& header, Buffer payload) {
@@ -31,10 +39,10 @@ void Matcher::on_host_offer(uint32_t from, const Header& header, Buffer payload)
 }
 
 Matcher::Meetings::iterator Matcher::attend(Level& level, uint32_t from, const Header& header,
-                                            Buffer payload) {
+                                            Buffer payload) const {
   Reader reader(std::move(payload));
   auto offer = reader.get<Offer>();
-  if (offer.opinions.empty()) throw Garbled();
+  offer.check(post_.topology.ranks());
   const auto entry = level.open.try_emplace(offer.topic).first;
   Buffer data = offer.eager ? reader.rest() : Buffer();
   entry->second.push_back({from, header, std::move(offer), std::move(data)});
@@ -119,7 +127,7 @@ void Matcher::forward(Meeting meeting, const Offer& offer, const Buffer& partial
   Route route = Route::of(header);
   route.ranks_here = static_cast<uint32_t>(meeting.size());
   route.write(header);
-  post_.mesh.send(route.meeting_point, header, Writer(offer).finish(post_.pool, partial));
+  post_.mesh.send(route.meeting_point, header, payload_of(offer, post_.pool, partial));
   forwarded_.emplace(header.id, std::move(meeting));
 }
 
@@ -130,17 +138,17 @@ void Matcher::answer(const Meeting& meeting, Message message, const Offer& offer
   };
   const Kind kind = offer.signature().kind;
   if (const std::string objection = offer.objection(); !objection.empty()) {
-    return tell_all(Verdict::kRefusal, Writer(objection).finish(post_.pool));
+    return tell_all(Verdict::kRefusal, payload_of(objection, post_.pool));
   }
   if (offer.eager) {
     return tell_all(Verdict::kResult, kind == Kind::kAllGather
-                                          ? Writer(offer.blocks).finish(post_.pool, result)
+                                          ? payload_of(offer.blocks, post_.pool, result)
                                           : result);
   }
   Plan plan = make_plan(meeting, offer);
   if (kind != Kind::kAllToAll) {
     plan.blocks = offer.blocks;
-    return tell_all(Verdict::kPlan, Writer(plan).finish(post_.pool));
+    return tell_all(Verdict::kPlan, payload_of(plan, post_.pool));
   }
   std::unordered_map<uint32_t, std::vector<Block>> by_host;
   for (const Block& block : offer.blocks) {
@@ -149,7 +157,7 @@ void Matcher::answer(const Meeting& meeting, Message message, const Offer& offer
   }
   for (const Guest& guest : meeting) {
     plan.blocks = by_host[post_.site_of(guest.from)];
-    tell(guest, message, Verdict::kPlan, Writer(plan).finish(post_.pool));
+    tell(guest, message, Verdict::kPlan, payload_of(plan, post_.pool));
   }
 }
 

@@ -45,8 +45,8 @@ class Matcher {
     uint64_t most_joins = 0;
   };
 
-  static Meetings::iterator attend(Level& level, uint32_t from, const Header& header,
-                                   Buffer payload);
+  Meetings::iterator attend(Level& level, uint32_t from, const Header& header,
+                            Buffer payload) const;
   bool leave(Level& level, const Topic& topic, uint32_t from, uint64_t token, Message answer);
   std::optional<Offer> merged(const Level& level, const Meeting& meeting) const;
   bool find_absent(const Level& level, const Meeting& meeting, std::vector<int32_t>& absent) const;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ps_core/data/group.h"
+#include "ps_core/data/operation.h"
 #include "ps_core/text.h"
 
 namespace bps {
@@ -11,6 +11,15 @@ uint64_t hash_of(uint64_t group, const std::string& name) {  // FNV-1a
   uint64_t hash = 0xcbf29ce484222325;
   for (const char character : name) hash = (hash ^ static_cast<uint8_t>(character)) * 0x100000001b3;
   return mixed(group, hash);
+}
+
+void Offer::check(size_t ranks) const {
+  if (topic.name.size() > kMaxNameBytes || opinions.empty() || opinions.size() > ranks) {
+    throw Garbled();
+  }
+  for (const Opinion& opinion : opinions) {
+    if (!is_collective(opinion.signature.kind) || opinion.signature.op > Op::kCopy) throw Garbled();
+  }
 }
 
 void Offer::merge(const Offer& other) {

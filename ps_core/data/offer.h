@@ -42,6 +42,7 @@ struct Offer {
   }
 
   const Signature& signature() const { return opinions[0].signature; }
+  void check(size_t ranks) const;  // Throws Garbled.
   void merge(const Offer& other);
   std::string objection() const;  // Why the ranks cannot carry it out together, if so.
 };
