@@ -1,5 +1,7 @@
 #include "ps_core/data/bidder.h"
 
+#include <algorithm>
+
 #include "transports/wire.h"
 
 namespace bps {
@@ -95,6 +97,7 @@ void Bidder::on_answer(const Header& header, Buffer payload) {
     take_result(*operation, std::move(payload));
     post_.ledger.complete(*operation);
   } else if (verdict == Verdict::kPlan) {
+    if (operation->signature.kind == Kind::kJoin) throw Garbled();
     Plan plan = read_plan(std::move(payload));
     operation->make_room(plan.blocks);
     planned_(operation, std::move(plan));
@@ -132,7 +135,8 @@ Plan Bidder::read_plan(Buffer payload) const {
   auto plan = Reader(std::move(payload)).get<Plan>();
   const size_t servers = post_.topology.sites().size() - post_.topology.hosts();
   if (plan.chunk_bytes < kSmallestPlannedChunk || plan.chunk_bytes > kMaxPayload ||
-      (!plan.speeds.empty() && plan.speeds.size() != servers)) {
+      (!plan.speeds.empty() && plan.speeds.size() != servers) ||
+      std::count(plan.absent.begin(), plan.absent.end(), post_.rank) != 0) {
     throw Garbled();
   }
   return plan;

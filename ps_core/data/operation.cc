@@ -22,6 +22,12 @@ void copy_scaled(DType dtype, const std::byte* source, std::byte* target, size_t
   if (source != target && size != 0) std::memmove(target, source, size);
 }
 
+// A row of no bytes counts as one, so that the number of rows has a limit too.
+void add_rows(size_t& bytes, uint64_t rows, size_t row_bytes) {
+  if (rows > (kMaxResultBytes - bytes) / std::max<size_t>(row_bytes, 1)) throw Garbled();
+  bytes += rows * row_bytes;
+}
+
 }  // namespace
 
 Operation::Operation(Request request, const Topology& topology, int32_t own_rank)
@@ -191,8 +197,9 @@ std::vector<Block> Operation::own_blocks() const {
 void Operation::make_room(const std::vector<Block>& blocks) {
   if (table != nullptr) {
     extent = 0;
-    for (const Block& block : blocks)
-      extent += block.rows * (sizeof(int64_t) + signature.row_bytes());
+    for (const Block& block : blocks) {
+      add_rows(extent, block.rows, sizeof(int64_t) + signature.row_bytes());
+    }
     return table->make_room(extent);
   }
   size_t needed = bytes;
@@ -203,9 +210,13 @@ void Operation::make_room(const std::vector<Block>& blocks) {
       if (block.to != rank && block.to != Block::kEverybody) continue;
       received[group->index_of(block.from)] = static_cast<int64_t>(block.rows);
     }
+    // This rank's own rows are copied from its input by that count.
+    const size_t own = group->index_of(rank);
+    if (received[own] != splits[signature.kind == Kind::kAllToAll ? own : 0]) throw Garbled();
     needed = 0;
-    for (const int64_t count : received)
-      needed += static_cast<size_t>(count) * signature.row_bytes();
+    for (const int64_t count : received) {
+      add_rows(needed, static_cast<uint64_t>(count), signature.row_bytes());
+    }
   } else if (signature.kind == Kind::kReduceScatter) {
     received = {signature.rows_for(group->index_of(rank), group->size())};
     needed = static_cast<size_t>(received[0]) * signature.row_bytes();

@@ -7,6 +7,8 @@
 
 namespace bps {
 
+constexpr size_t kMaxResultBytes = size_t{1} << 40;  // Where peers' counts of rows set the size.
+
 // Any thread may call this, and any may let go of the block.
 std::shared_ptr<std::byte> take_result_memory(size_t bytes);
 
