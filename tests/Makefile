@@ -72,4 +72,5 @@ $(OUT)/kernels-x86_64 $(OUT)/kernels-aarch64: $(OUT)/kernels-%: $(KERNELS) $(KER
 	@mkdir -p $(@D)
 	$*-linux-gnu-g++ $(FLAGS) -O2 -static $(KERNELS) -o $@
 
+include fuzz/fuzz.mk
 -include $(shell find $(OUT) -name '*.d' 2>/dev/null)

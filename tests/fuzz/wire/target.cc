@@ -1,0 +1,21 @@
+// An input's first byte chooses who reads the messages that the rest describes.
+#include "ps_core/failure.h"
+#include "tests/fuzz/heap.h"
+#include "tests/fuzz/wire/parts.h"
+#include "transports/log.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace bps::fuzz;
+  bps::set_log_level(bps::Level::kSilent);
+  Script script(data, size);
+  try {
+    script.one_of({play_endpoints, play_scheduler, play_tcp, play_rdma})(script);
+  } catch (const bps::Garbled&) {
+    return 0;
+  } catch (const bps::Failure&) {
+    return 0;
+  } catch (const OutOfMemory&) {
+    return 0;
+  }
+  return 0;
+}
