@@ -10,56 +10,15 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import _roles, _torchrun
-from ._errors import ConfigError, Error, UsageError
+from ._errors import Error, UsageError
+from ._membership import Membership, check_can_join, has_lasting_scheduler
 from ._roles import core
 from ._settings import RANK_OF_PARENT, Settings
 
-_SIZES_OF_OTHER_LAUNCHERS = (
-    "WORLD_SIZE",
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-)
 _NOT_RUNNING = "byteps_like is not running. Call init() first, or resume() after suspend()."
-
-
-def abandon(node: core.Node, error: BaseException) -> None:
-    """End the job for everybody, with this as the cause."""
-    text = f"stopped with {type(error).__name__}" + (f": {error}" if str(error) else "")
-    text += "" if text.endswith((".", "!", "?")) else "."
-    node.abandon(text.encode(errors="replace").decode())
-
-
-@dataclass
-class _Membership:
-    node: core.Node
-    scheduler: core.Scheduler | None
-    settings: Settings
-    is_latecomer: bool = False
-    idle: bool = False  # The script exchanges through another library, and may never use this.
-
-    def wait_ended(self) -> None:
-        try:
-            self.node.wait_ended()
-        except Error:
-            self._wait_for_scheduler()
-            raise
-        self._wait_for_scheduler()
-
-    def _wait_for_scheduler(self) -> None:
-        """The other ranks hear the job's outcome from this process, so it must not go first."""
-        if self.scheduler is not None:
-            with suppress(Error):
-                self.scheduler.wait_ended()
-
-    def abandon(self, error: BaseException) -> None:
-        abandon(self.node, error)
-        with suppress(Error):
-            self.wait_ended()
 
 
 class _Place(NamedTuple):
@@ -72,8 +31,8 @@ class _Place(NamedTuple):
 _lock = threading.Lock()
 # A rank has both. A rank's child process knows the place, but is no member.
 _place: _Place | None = None
-_membership: _Membership | None = None
-_aside: _Membership | None = None  # In place of both, between two generations of a job.
+_membership: Membership | None = None
+_aside: Membership | None = None  # In place of both, between two generations of a job.
 _jobs_joined = 0
 has_synced = False  # An elastic state.
 # For what belongs to one job. The first run while it can still exchange, the others after its end.
@@ -96,7 +55,9 @@ def enter(meeting: _torchrun.Meeting | None = None, regroups: bool = False) -> N
         if _place is not None:
             return
         settings, scheduler = _torchrun.organise(os.environ, meeting, _jobs_joined)
-        _check_can_join(settings)
+        check_can_join(settings)
+        if settings.distributed and _jobs_joined and has_lasting_scheduler() and _aside is None:
+            raise UsageError("This rank's job has ended, and its scheduler with it.")
         scheduler = scheduler or _roles.start_local_scheduler(settings, _jobs_joined)
         joining = _join(settings, scheduler, resumes=_aside is not None and not regroups)
         _membership, member = joining, joining.node.member
@@ -109,13 +70,13 @@ def enter(meeting: _torchrun.Meeting | None = None, regroups: bool = False) -> N
         _leave_with_multiprocessing()
 
 
-def _join(settings: Settings, scheduler: core.Scheduler | None, resumes: bool) -> _Membership:
+def _join(settings: Settings, scheduler: core.Scheduler | None, resumes: bool) -> Membership:
     """An elastic job's generation may lose a rank before it has begun. Then there is another."""
     global _aside, _jobs_joined
     while True:
         former = _aside.node if _aside else None
         node = _roles.join(settings, _jobs_joined, former, resumes)
-        joining = _Membership(node, scheduler, settings)
+        joining = Membership(node, scheduler, settings)
         _jobs_joined += 1
         try:
             node.wait_started()
@@ -148,10 +109,6 @@ def step_aside() -> None:
             _forget()
 
 
-def has_lasting_scheduler() -> bool:
-    return bool(os.environ.get("DMLC_PS_ROOT_URI", "").strip())
-
-
 def _finish_errands() -> None:
     for errand in before_leaving:
         with suppress(Error):  # The job's own outcome says more.
@@ -165,34 +122,6 @@ def visiting() -> Iterator[None]:
     enter()
     yield
     _current().idle = not was_running
-
-
-def _check_can_join(settings: Settings) -> None:
-    if settings.role != "worker":
-        raise ConfigError(
-            f"DMLC_ROLE is {settings.role}, but init() is for workers. "
-            "Start this role with `bpslaunch`."
-        )
-    given = {name for name, value in os.environ.items() if value.strip()}
-    if (
-        settings.local_size > 1
-        and "BYTEPS_LOCAL_SIZE" in given
-        and "BYTEPS_LOCAL_RANK" not in given
-    ):
-        raise ConfigError(
-            f"BYTEPS_LOCAL_SIZE is {settings.local_size}, but BYTEPS_LOCAL_RANK is not set. "
-            "Start the script with `bpslaunch`, which sets it for each rank."
-        )
-    if settings.global_rank is None and not _torchrun.is_described(os.environ):
-        for name in _SIZES_OF_OTHER_LAUNCHERS:
-            if os.environ.get(name, "").strip() not in ("", "0", "1"):
-                raise ConfigError(
-                    f"{name} is {os.environ[name]}, but DMLC_NUM_WORKER is not set, so each "
-                    "process would train alone. Start the job with `bps run`, `bpslaunch` or "
-                    "`torchrun`, or set DMLC_NUM_WORKER=1 if that is meant."
-                )
-    if settings.distributed and _jobs_joined and has_lasting_scheduler() and _aside is None:
-        raise UsageError("This rank's job has ended, and its scheduler with it.")
 
 
 def shutdown() -> None:
@@ -252,7 +181,7 @@ def refuse_in_child() -> None:
         )
 
 
-def _current() -> _Membership:
+def _current() -> Membership:
     if _membership is None:
         refuse_in_child()
         raise UsageError(_NOT_RUNNING)

@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Callable
 
-from . import _basics
+from . import _basics, _membership
 from ._roles import core
 
 ENDED = -1
@@ -50,7 +50,7 @@ def _tell(node: core.Node, ticket: int, piece: int) -> None:
     try:
         (_listeners.pop(ticket) if piece == ENDED else _listeners[ticket])(piece)
     except Exception as error:  # Somebody would wait for that listener for ever.
-        _basics.abandon(node, error)
+        _membership.abandon(node, error)
 
 
 def _stop() -> None:

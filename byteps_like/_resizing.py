@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _basics
 from ._errors import UsageError
+from ._membership import has_lasting_scheduler
 from ._operations import whole_number
 from ._settings import Settings, read_settings, setting
 
@@ -49,7 +50,7 @@ def resume(
     if global_rank is not None:
         changes["BYTEPS_GLOBAL_RANK"] = str(whole_number(global_rank, "global_rank", 32))
         changes["DMLC_WORKER_ID"] = ""
-    can_change = _basics.has_lasting_scheduler()
+    can_change = has_lasting_scheduler()
     if can_change:
         read_settings(os.environ | changes)
         os.environ.update(changes)

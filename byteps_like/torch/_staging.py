@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import _basics, _meetings, _notices
+from .. import _basics, _meetings, _membership, _notices
 from .._errors import Error
 from .._roles import core
 
@@ -49,7 +49,7 @@ def _supply_for_ever() -> None:
             copier.wait(event)
             pending.supply(end)
         except Exception as error:  # The device has failed, and every rank would wait for it.
-            _basics.abandon(node, error)
+            _membership.abandon(node, error)
         finally:
             del event, node, pending
             _downloads.task_done()
