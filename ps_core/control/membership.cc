@@ -49,6 +49,7 @@ bool is_on_network(const std::string& address) {
 
 Membership::Membership(Terms terms, const ControlAddress& address, const Timeouts& timeouts)
     : channel_(address, *this, timeouts.peer),
+      address_(address.address),
       terms_(std::move(terms)),
       timeouts_(timeouts),
       is_open_(address.key.empty()),
@@ -76,9 +77,26 @@ void Membership::on_message(Link& link, const Label& label, Buffer payload) {
 void Membership::on_closed(Link& link, const std::string& reason) {
   const auto entry = peers_.extract(link.tag);
   if (entry.empty()) return;
-  lose(entry.mapped(), {Cause::kPeerLost, entry.mapped()->member.name() + " is gone: " + reason +
-                                              ". It crashed, was killed or is cut off; check its "
-                                              "log."});
+  const std::shared_ptr<Peer>& peer = entry.mapped();
+  lose(peer, {Cause::kPeerLost, peer->member.name() + " is gone: " + reason +
+                                    ". It crashed, was killed or is cut off; check its log." +
+                                    self_doubt(*peer)});
+}
+
+// To a scheduler that is cut off, everybody seems lost but those on its own host.
+std::string Membership::self_doubt(const Peer& lost) const {
+  const auto is_silent = [time = now()](const Peer& peer) {
+    return time - peer.last_heard > peer.timeout / 2;
+  };
+  if (lost.is_gone() || !is_silent(lost)) return "";
+  std::set<std::string> silent{lost.member.machine};
+  std::set<std::string> heard;
+  for (const auto& [tag, peer] : peers_) {
+    if (!peer->is_gone()) (is_silent(*peer) ? silent : heard).insert(peer->member.machine);
+  }
+  if (silent.size() < 2 || heard.size() > 1) return "";
+  return " But " + std::to_string(silent.size()) + " hosts fell silent together, so first check " +
+         "the network of the scheduler at " + address_ + ".";
 }
 
 // What is wrong with a role ends the job only until that has begun.
@@ -283,7 +301,8 @@ void Membership::check_clocks(double time) {
       lose(peer,
            {Cause::kPeerLost, peer->member.name() + " stopped answering " + seconds_text(silent) +
                                   " ago. Check that host and its log, or raise "
-                                  "BYTEPS_TIMEOUT."});
+                                  "BYTEPS_TIMEOUT." +
+                                  self_doubt(*peer)});
     } else if (peer->state == State::kWaiting && !peer->member.is_server && generation_ &&
                time - peer->came_at > timeouts_.start) {
       peer->dismiss(Failure(Cause::kPeerLost,

@@ -30,6 +30,7 @@ class Membership final : Receiver {
   void on_member(const std::shared_ptr<Peer>& peer, Control type, Reader& reader);
   void take_in(const std::shared_ptr<Peer>& peer);
   void lose(const std::shared_ptr<Peer>& peer, const Failure& failure);
+  std::string self_doubt(const Peer& lost) const;
   void begin_recess(const std::optional<Failure>& failure);
 
   void check_clocks(double time);
@@ -41,6 +42,7 @@ class Membership final : Receiver {
   bool is_elastic() const { return terms_.min_ranks != 0; }
 
   Channel channel_;
+  std::string address_;
   Terms terms_;
   Timeouts timeouts_;
   bool is_open_;  // It has no token, and has yet to warn of that.

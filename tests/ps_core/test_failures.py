@@ -134,6 +134,16 @@ def test_a_host_that_is_cut_off_one_way(netlab, is_deaf):
             assert "worker rank 2 (host2, 198.18.0.3)" in role.output.splitlines()[-1]
 
 
+def test_a_scheduler_that_hears_nobody_suspects_itself(netlab):
+    lab, program = netlab(3), Program(sum_for_ever)
+    with Job(2, 0, lab, BYTEPS_TIMEOUT=5, DMLC_PS_ROOT_URI=lab.address(2)) as job:
+        job.scheduler_host = 2
+        job.start_all(program.command).workers[1].wait_for_output("running")
+        for worker in (0, 1):
+            lab.cut(worker, 2)
+        all_fail_with(job.roles, "the scheduler at 198.18.0.3")
+
+
 def test_two_hosts_that_reach_the_scheduler_but_not_each_other(netlab):
     lab, program = netlab(3), Program(sum_for_ever)
     with Job(3, 0, lab, BYTEPS_TIMEOUT=5) as job:

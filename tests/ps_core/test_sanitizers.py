@@ -21,18 +21,15 @@ SHORT = [
     "test_failures.py::test_a_killed_rank_on_one_machine[0]",
     "../package/test_elastic.py::test_the_survivors_go_on_from_the_last_commit[raise]",
 ]
-ALL = [
-    ".",
-    "../package/test_elastic.py",
-    "-k",
-    "not (resources or sanitizers or kernels or policies or gibibytes or fallen_silent)",
-]
+# Native programs, and the tests that measure memory.
+UNFIT = ["sanitizers", "kernels", "policies", "decoders", "resources", "gibibytes", "fallen_silent"]
+ALL = [".", "../package/test_elastic.py", "-k", f"not ({' or '.join(UNFIT)})"]
 
 
 def with_core(module, directory):
     """A copy of the package that takes the place of the installed one."""
     package = directory / "byteps_like"
-    shutil.copytree(ROOT / "byteps_like", package, ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(ROOT / "byteps_like", package, ignore=shutil.ignore_patterns("_core.*.so"))
     shutil.copytree(ROOT / "launcher", package / "_launcher")
     shutil.copy(module, package / f"_core{sysconfig.get_config_var('EXT_SUFFIX')}")
     return package
@@ -54,7 +51,8 @@ def test_the_sanitizers_find_nothing(native, tmp_path, kind, runtime):
         "LD_PRELOAD": f"{library(runtime)} {library('libstdc++.so')}",
         "ASAN_OPTIONS": f"{options}:detect_leaks=0",  # Python frees little at its exit.
         "UBSAN_OPTIONS": f"{options}:print_stacktrace=1",
-        "TSAN_OPTIONS": f"{options}:die_after_fork=0",
+        # A node that Python never frees leaves its thread finished, but not joined.
+        "TSAN_OPTIONS": f"{options}:die_after_fork=0:report_thread_leaks=0",
         "OPENBLAS_NUM_THREADS": 1,
     }
     show = [sys.executable, "-c", "from byteps_like import _core; print(_core.__file__)"]
