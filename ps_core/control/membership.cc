@@ -94,9 +94,9 @@ std::string Membership::self_doubt(const Peer& lost) const {
   for (const auto& [tag, peer] : peers_) {
     if (!peer->is_gone()) (is_silent(*peer) ? silent : heard).insert(peer->member.machine);
   }
-  if (silent.size() < 2 || heard.size() > 1) return "";
-  return " But " + std::to_string(silent.size()) + " hosts fell silent together, so first check " +
-         "the network of the scheduler at " + address_ + ".";
+  if (heard.size() > 1 || silent.size() <= heard.size()) return "";
+  return " But the scheduler at " + address_ + " hears from " +
+         (heard.empty() ? "no host" : "only one host") + ", so check its own network too.";
 }
 
 // What is wrong with a role ends the job only until that has begun.

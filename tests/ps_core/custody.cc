@@ -60,7 +60,7 @@ class Model {
 };
 
 TEST(Custody, KeepsEachResultThatAnotherHostLacksAndLittleElse) {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   Model model;
   for (uint32_t chunk = 0; chunk < 3000; ++chunk) {
     model.serve(

@@ -142,6 +142,7 @@ def test_a_scheduler_that_hears_nobody_suspects_itself(netlab):
         for worker in (0, 1):
             lab.cut(worker, 2)
         all_fail_with(job.roles, "the scheduler at 198.18.0.3")
+        assert "hears from no host" in job.scheduler.output
 
 
 def test_two_hosts_that_reach_the_scheduler_but_not_each_other(netlab):
