@@ -134,7 +134,7 @@ class Pending:
         """It counts as stalled only once somebody waits for it."""
 
     def await_elsewhere(self) -> None:
-        """Somebody needs it, though no thread waits for it here."""
+        """Somebody needs it, though no thread waits for it here. A patient one stays so."""
 
     def follow(self, ticket: int, /) -> None: ...
     def take_memory(self) -> ResultMemory | None:

@@ -101,6 +101,7 @@ class Averager:
                 self._adopt(parameter, index, rounds)
         for parameter in [known for known in self._hooks if known not in listed]:
             _traps.clear_gradient(parameter)
+            self._names.pop(parameter, None)
             hooks = self._hooks.pop(parameter)
             hooks.averagers = [held for held in hooks.averagers if held() is not self]
         if self._bystanders is None and not self._is_bystander:

@@ -50,7 +50,7 @@ class Pending {
   void supply(size_t bytes) { node_->supply(operation_, bytes); }
   void be_patient() { operation_->patient = true; }
   void await_elsewhere() {
-    if (operation_->awaited_since == 0) operation_->awaited_since = now();
+    if (!operation_->patient && operation_->awaited_since == 0) operation_->awaited_since = now();
   }
   void follow(uint64_t ticket) { node_->ledger().follow(*operation_, ticket); }
 

@@ -64,7 +64,7 @@ def finish(explicitly):
 @pytest.mark.parametrize("explicitly", [False, True])
 def test_every_role_exits_cleanly_and_leaves_nothing(netlab, tmp_path, explicitly):
     lab, program = netlab(3), Program(finish, explicitly)
-    with Job(2, 1, lab, TMPDIR=tmp_path) as job:
+    with Job(2, 1, lab, TMPDIR=tmp_path, BYTEPS_JOB_TOKEN="secret") as job:
         job.start_all(program.command, ranks=2).succeed()
         assert [role.output for role in job.roles] == [""] * 4
         assert len(program.results()) == 4
