@@ -37,7 +37,9 @@ def test_a_frozen_peer_is_named(van):
     van_checks.check_a_frozen_peer(**van)
 
 
+@pytest.mark.parametrize("van", ["tcp;ofi_rxm", "strict"], indirect=True)
 def test_the_job_outlives_its_servers(van):
+    """Not on shm, where the links of the living can stand still after a peer has died."""
     van_checks.check_lost_servers(**van)
 
 
