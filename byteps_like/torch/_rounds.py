@@ -58,6 +58,7 @@ class Rounds:
         self._names: set[str] = set()
         self._last_name = ""
         self._attempt, self._spoilt = 0, False
+        self._attempt_after_abort = 0
         self._steps = self._joins = 0
 
     def enrol(self, parameter: torch.Tensor, name: str, policy: Policy) -> Gradient:
@@ -113,6 +114,7 @@ class Rounds:
                 gradient.recall()
             gradient.sent = False
         self._close_round()
+        self._attempt, self._attempt_after_abort = self._attempt_after_abort, 0
 
     def _close_round(self) -> None:
         self.sent.clear()
@@ -126,7 +128,12 @@ class Rounds:
         if (counted := _census.take(own, self._ranks, visit.would_yield)) is None:
             return None
         least, most = counted
-        self._check(least, most)
+        try:
+            self._check(least, most)
+        except MismatchError:
+            # A slower rank has yet to withdraw its gradients, which the next pass must not meet.
+            self._attempt_after_abort = most.attempt + 1
+            raise
         if least.due != most.due:
             due = _census.unite(due, self._serials, self._ranks)
         behind = least.stage < Stage.SYNCHRONIZE <= most.stage
