@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from . import _network
+from ._cores import read_processors
 from ._errors import ConfigError, Error
 from ._settings import Settings
 
@@ -37,6 +38,8 @@ __all__ = [
 _EARLY_FAILURE_PATIENCE = 5.0
 _LEAST_MB_FOR_A_LANE = 4
 _KEY_ROUNDS = 20_000  # They slow down the guessing of a weak token from an overheard proof.
+
+_processors = functools.cache(read_processors)
 
 
 @functools.cache
@@ -70,10 +73,10 @@ def _timeouts(settings: Settings) -> core.Timeouts:
 
 def _lanes(settings: Settings) -> int:
     """One thread moves some tens of Gbit/s. On a worker, most cores belong to the model."""
-    cores = len(os.sched_getaffinity(0))
     if settings.role == "server":
-        return settings.server_threads or min(max(cores // 2, 1), 16)
-    return settings.worker_threads or min(max(cores // settings.local_size // 4, 1), 8)
+        return settings.server_threads or min(max(_processors().cpus_for_each(1) // 2, 1), 16)
+    cpus = _processors().cpus_for_each(settings.local_size)
+    return settings.worker_threads or min(max(cpus // 4, 1), 8)
 
 
 def _van_problem(settings: Settings) -> str:

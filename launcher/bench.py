@@ -19,7 +19,9 @@ from .run import job_environment
 EPILOG = """\
 Variables: NUM_KEY_PER_SERVER [40], LOG_DURATION [10 rounds], BENCHMARK_NTHREAD [1], and
 TOTAL_DURATION [2000000000 rounds under DMLC_ROLE, else 100]. With DMLC_ROLE set this is one role
-of a benchmark, so run it for each role. Without, it starts all roles on this machine."""
+of a benchmark, so run it for each role. Without, it starts all roles on this machine.
+
+example: bps bench --sweep --workers 4 --json sweep.json"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,6 +14,8 @@ from .arguments import count
 from .processes import announce, supervise
 from .ranks import rank_tasks
 
+EPILOG = "example: bps run -np 4 python train.py"
+
 # Left over from another job, these would describe that one.
 JOB_VARIABLES = (
     "DMLC_ROLE",

@@ -1,0 +1,1 @@
+"""What `bps doctor`, `plan`, `status` and `timeline` know about slow jobs."""
