@@ -17,6 +17,7 @@ from ._errors import Error, UsageError
 from ._membership import Membership, check_can_join, has_lasting_scheduler
 from ._roles import core
 from ._settings import RANK_OF_PARENT, Settings
+from ._spelling import warn_of_near_misses
 
 _NOT_RUNNING = "byteps_like is not running. Call init() first, or resume() after suspend()."
 
@@ -54,6 +55,7 @@ def enter(meeting: _torchrun.Meeting | None = None, regroups: bool = False) -> N
             _membership.idle = False
         if _place is not None:
             return
+        warn_of_near_misses(os.environ)
         settings, scheduler = _torchrun.organise(os.environ, meeting, _jobs_joined)
         check_can_join(settings)
         if settings.distributed and _jobs_joined and has_lasting_scheduler() and _aside is None:

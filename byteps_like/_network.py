@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import os
 import socket
 import struct
@@ -71,6 +72,19 @@ def _interface_address(name: str) -> str:
                 f"DMLC_INTERFACE is {name!r}, which has no IPv4 address. Set DMLC_NODE_HOST."
             ) from None
     return socket.inet_ntoa(reply[20:24])
+
+
+@functools.cache
+def _reservation(address: str) -> socket.socket:
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((address, 0))
+    return reservation
+
+
+def reserved_port(address: str) -> int:
+    """Bound but not listening, it is kept from others, and still free for a child process."""
+    return int(_reservation(address).getsockname()[1])
 
 
 def machine_identity() -> str:

@@ -28,6 +28,7 @@ except ImportError as error:
 
 __all__ = [
     "core",
+    "host_scheduler",
     "join",
     "report_early_failure",
     "serve",
@@ -204,6 +205,16 @@ def start_scheduler(settings: Settings) -> core.Scheduler:
         raise _listening_error(
             error, "DMLC_PS_ROOT_PORT", "Unless DMLC_USE_KUBERNETES=1, DMLC_PS_ROOT_URI"
         ) from None
+
+
+def host_scheduler(
+    settings: Settings, port: int, everywhere: bool
+) -> tuple[core.Scheduler, Settings]:
+    """A launcher's own, on any free port if that is 0. The settings come back with the port."""
+    scheduler = start_scheduler(
+        replace(settings, scheduler_port=port, listen_everywhere=everywhere)
+    )
+    return scheduler, replace(settings, scheduler_port=int(scheduler.address.rpartition(":")[2]))
 
 
 def serve(settings: Settings) -> None:

@@ -6,9 +6,11 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
+from ._cores import parse_cpus
 from ._errors import ConfigError
 
 T = TypeVar("T")
@@ -24,7 +26,7 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
-def _seconds(lowest: float) -> Callable[[str], float]:
+def seconds(lowest: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             value = float(text)
@@ -56,6 +58,13 @@ def _device_list(text: str) -> str:
     if not re.fullmatch(r"[\w.:,*?^\[\] -]+", text, re.ASCII) or not text.strip(", "):
         raise ValueError("names of devices between commas, as in mlx5_0,mlx5_1:2 or ^mlx5_4")
     return text
+
+
+def _cpus_by_rank(text: str) -> tuple[frozenset[int], ...]:
+    with suppress(ValueError):
+        if all(lists := tuple(map(parse_cpus, text.split(":")))):
+            return lists
+    raise ValueError("each local rank's CPUs between colons, as in 1,4-5:20-25")
 
 
 switch = _one_of({"0": False, "1": True, "false": False, "true": True})
@@ -119,13 +128,21 @@ class Settings:
     traffic_class: int = _variable("BYTEPS_RDMA_TRAFFIC_CLASS", whole_number(0, 255), 0)
     rdma_memory_mb: int = _variable("BYTEPS_RDMA_MEMORY_MB", whole_number(4, 1 << 20), 256)
 
-    timeout: float = _variable("BYTEPS_TIMEOUT", _seconds(1), 60.0)
-    start_timeout: float = _variable("BYTEPS_START_TIMEOUT", _seconds(1), 600.0)
-    stall_warning: float = _variable("BYTEPS_STALL_WARNING", _seconds(0), 60.0)
-    stall_timeout: float = _variable("BYTEPS_STALL_TIMEOUT", _seconds(0), 1800.0)
+    timeout: float = _variable("BYTEPS_TIMEOUT", seconds(1), 60.0)
+    start_timeout: float = _variable("BYTEPS_START_TIMEOUT", seconds(1), 600.0)
+    stall_warning: float = _variable("BYTEPS_STALL_WARNING", seconds(0), 60.0)
+    stall_timeout: float = _variable("BYTEPS_STALL_TIMEOUT", seconds(0), 1800.0)
 
     worker_threads: int | None = _variable("BYTEPS_IO_THREADS", whole_number(1, 64))
     server_threads: int | None = _variable("BYTEPS_SERVER_ENGINE_THREAD", whole_number(1, 64))
+    pins_cores: bool = _variable("BYTEPS_NUMA_ON", switch, True)
+    hyperthreads: bool = _variable("BYTEPS_MULTITHREADED_CPU", switch, True)
+    core_quota: int = _variable("BYTEPS_NUMA_DEFAULT_QUOTA", whole_number(0, 1 << 16), 0)
+    root_quota: int = _variable("BYTEPS_NUMA_ROOT_QUOTA", whole_number(0, 1 << 16), 0)
+    visible_cores: tuple[frozenset[int], ...] = _variable(
+        "BYTEPS_VISIBLE_CPU_CORES", _cpus_by_rank, ()
+    )
+    avoided_cpus: frozenset[int] = _variable("BYTEPS_CPU_BLACKLIST", parse_cpus, frozenset())
     log_level: str = _variable("BYTEPS_LOG_LEVEL", _log_level, "WARNING")
 
     partition_bytes: int = _variable("BYTEPS_PARTITION_BYTES", whole_number(64, 1 << 40), 4096000)
@@ -170,8 +187,23 @@ UNSUPPORTED = {
 }
 
 
+# Horovod's variables, which count where ours is not set.
+ALIASES = {
+    "HOROVOD_LOG_LEVEL": ("BYTEPS_LOG_LEVEL",),
+    "HOROVOD_STALL_CHECK_TIME_SECONDS": ("BYTEPS_STALL_WARNING",),
+    "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": ("BYTEPS_STALL_TIMEOUT",),
+    "HOROVOD_STALL_CHECK_DISABLE": ("BYTEPS_STALL_WARNING", "BYTEPS_STALL_TIMEOUT"),
+}
+
+
 def _read_field(environ: Mapping[str, str], entry: Field[Any]) -> Any:
-    return read_variable(environ, entry.metadata["name"], entry.metadata["parse"], entry.default)
+    name, parse, value = entry.metadata["name"], entry.metadata["parse"], entry.default
+    for alias in (alias for alias, names in ALIASES.items() if name in names):
+        if not alias.endswith("_DISABLE"):
+            value = read_variable(environ, alias, parse, value)
+        elif read_variable(environ, alias, switch, False):
+            value = 0.0
+    return read_variable(environ, name, parse, value)
 
 
 def setting(name: str) -> Any:

@@ -6,7 +6,9 @@ import sys as _sys
 from ._errors import Error as _Error
 from ._roles import serve as _serve
 from ._settings import read_settings as _read_settings
+from ._spelling import warn_of_near_misses as _warn_of_near_misses
 
+_warn_of_near_misses(_os.environ)
 try:
     _serve(_read_settings(_os.environ))
 except _Error as _error:

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-from byteps_like._settings import whole_number
+from byteps_like import _settings
+
+T = TypeVar("T")
 
 
-def count(lowest: int, highest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
+def _for_argparse(read: Callable[[str], T]) -> Callable[[str], T]:
+    def parse(text: str) -> T:
         try:
-            return whole_number(lowest, highest)(text)
+            return read(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(f"{text!r} is not {error}") from None
 
     return parse
+
+
+def count(lowest: int, highest: int) -> Callable[[str], int]:
+    return _for_argparse(_settings.whole_number(lowest, highest))
+
+
+def seconds(lowest: float) -> Callable[[str], float]:
+    return _for_argparse(_settings.seconds(lowest))
 
 
 def byte_size(text: str) -> int:
@@ -25,3 +36,22 @@ def byte_size(text: str) -> int:
     if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 64K, 16M or 1G")
     return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())
+
+
+def quantity(
+    units: Mapping[str, float], wanted: str, may_be_zero: bool = False
+) -> Callable[[str], float]:
+    """A number and one of the units, which are in lower case."""
+
+    def read(text: str) -> float:
+        match = re.fullmatch(
+            r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d\d?)?) *([a-z/]*)", text.strip().lower()
+        )
+        if match is None or len(text) > 30:
+            raise ValueError(wanted)
+        value = float(match[1])
+        if (value == 0 and not may_be_zero) or (value != 0 and match[2] not in units):
+            raise ValueError(wanted)
+        return value and value * units[match[2]]
+
+    return _for_argparse(read)

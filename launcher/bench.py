@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import argparse
 import os
-import socket
 import sys
 from pathlib import Path
 
-from byteps_like import ConfigError, _roles
+from byteps_like import ConfigError, _network, _roles
 from byteps_like._settings import read_settings
+from byteps_like._spelling import warn_of_near_misses
 
 from .arguments import byte_size, count
 from .children import Task
 from .processes import announce, supervise
-from .run import job_environment
+from .ranks import job_environment
 
 EPILOG = """\
 Variables: NUM_KEY_PER_SERVER [40], LOG_DURATION [10 rounds], BENCHMARK_NTHREAD [1], and
@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    warn_of_near_misses(os.environ)
     # The network is what is measured, also between roles on one machine.
     _set_default("BYTEPS_ENABLE_IPC", "0")
     if not os.environ.get("DMLC_ROLE", "").strip():
@@ -98,21 +99,18 @@ def _run_all_roles(arguments: argparse.Namespace) -> int:
     workers = arguments.workers or (2 if arguments.sweep else 1)
     servers = arguments.servers if arguments.servers is not None else int(not arguments.sweep)
     _check(arguments, servers)
-    # Bound but not listening, the port is kept from others and still free for the scheduler.
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        _set_default("TOTAL_DURATION", "100")
-        _set_default("BYTEPS_RDMA_DEVICES", "*")  # The loopback address belongs to no RDMA port.
-        environ = job_environment() | {
-            "DMLC_NUM_WORKER": str(workers),
-            "DMLC_NUM_SERVER": str(servers),
-            "DMLC_PS_ROOT_URI": "127.0.0.1",
-            "DMLC_PS_ROOT_PORT": str(reservation.getsockname()[1]),
-        }
-        if problem := read_settings(environ).van_problem:
-            raise ConfigError(problem)
-        command = [sys.executable, *sys.argv]
-        roles = ["scheduler"] + ["server"] * servers + ["worker"] * workers
-        tasks = [Task(f"A {role}", command, environ | {"DMLC_ROLE": role}) for role in roles]
-        return announce("bps", supervise(tasks))
+    _set_default("TOTAL_DURATION", "100")
+    _set_default("BYTEPS_RDMA_DEVICES", "*")  # The loopback address belongs to no RDMA port.
+    environ = job_environment(os.environ) | {
+        "DMLC_PORT": "",
+        "DMLC_NUM_WORKER": str(workers),
+        "DMLC_NUM_SERVER": str(servers),
+        "DMLC_PS_ROOT_URI": "127.0.0.1",
+        "DMLC_PS_ROOT_PORT": str(_network.reserved_port("127.0.0.1")),
+    }
+    if problem := read_settings(environ).van_problem:
+        raise ConfigError(problem)
+    command = [sys.executable, *sys.argv]
+    roles = ["scheduler"] + ["server"] * servers + ["worker"] * workers
+    tasks = [Task(f"A {role}", command, environ | {"DMLC_ROLE": role}) for role in roles]
+    return announce("bps", supervise(tasks))

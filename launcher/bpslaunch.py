@@ -8,6 +8,9 @@ until the job ends, and ignore COMMAND.
 
 Every role needs DMLC_NUM_WORKER, DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, and DMLC_NUM_SERVER
 if there are servers. Roles may start in any order.
+
+example: DMLC_ROLE=worker DMLC_NUM_WORKER=2 DMLC_PS_ROOT_URI=10.0.0.1 DMLC_PS_ROOT_PORT=9000 \\
+         bpslaunch python train.py
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from collections.abc import Sequence
 
 from byteps_like import ConfigError, Error, _roles
 from byteps_like._settings import Settings, read_settings
+from byteps_like._spelling import warn_of_near_misses
 
 from .children import Ending
 from .processes import announce, supervise
@@ -32,9 +36,9 @@ def _run_worker(settings: Settings, command: Sequence[str]) -> int:
     given = os.environ.get("BYTEPS_LOCAL_SIZE", "").strip()
     count = settings.local_size if given else max(visible_gpus(os.environ), 1)
 
-    def tell_job(cause: str) -> None:
+    def tell_job(ending: Ending) -> None:
         if settings.distributed:
-            message = f"A worker on {socket.gethostname()} failed at its start: {cause}"
+            message = f"A worker on {socket.gethostname()} failed at its start: {ending.message}"
             _roles.report_early_failure(settings, message)
 
     try:
@@ -44,7 +48,7 @@ def _run_worker(settings: Settings, command: Sequence[str]) -> int:
         ending = Ending(1, str(error))
     status = announce("bpslaunch", ending)
     if status and not ending.known_to_job:
-        tell_job(ending.message)
+        tell_job(ending)
     return status
 
 
@@ -53,11 +57,12 @@ def main() -> int:
     if command[:1] in (["-h"], ["--help"]):
         print(__doc__)
         return 0
+    warn_of_near_misses(os.environ)
     try:
         if not os.environ.get("DMLC_ROLE", "").strip():
             raise ConfigError(
-                "DMLC_ROLE is not set. Set it to worker, server or scheduler, or use `bps run` "
-                "for a job on one machine."
+                "DMLC_ROLE is not set. Set it to worker, server or scheduler, or use `bps run`, "
+                "which starts every role."
             )
         settings = read_settings(os.environ)
         if settings.role == "worker":

@@ -28,12 +28,19 @@ class Task(NamedTuple):
     environment: Mapping[str, str]
     local_rank: int | None = None
     timeout: float = math.inf  # For how long it may be stopped while others need it.
+    cpus: frozenset[int] | None = None
+    label: str = ""  # These two are for output that the launcher takes.
+    output: tuple[int, int] | None = None
 
 
 class Ending(NamedTuple):
     status: int
     message: str = ""
     known_to_job: bool = False  # The scheduler has heard from these ranks themselves.
+    label: str = ""  # Of the task that is to blame.
+    is_hearsay: bool = (
+        False  # The message is the job's own account, and the cause may be elsewhere.
+    )
 
 
 @dataclass
@@ -88,22 +95,35 @@ class Child:
     def ending(self) -> Ending:
         assert self.status is not None
         if self.is_frozen:
-            text = "has been silent for more than BYTEPS_TIMEOUT, so its launcher has killed it."
-            return Ending(1, f"{self.task.name} {text}")
-        if self.status >= 0:
-            return Ending(self.status, f"{self.task.name} exited with status {self.status}.")
-        cause = f"signal {-self.status} ({signal.strsignal(-self.status)})"
-        return Ending(128 - self.status, f"{self.task.name} was killed by {cause}.")
+            status = 1
+            text = "has been silent for more than BYTEPS_TIMEOUT, so its launcher has killed it"
+        elif self.status >= 0:
+            status, text = self.status, f"exited with status {self.status}"
+        else:
+            status = 128 - self.status
+            text = f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return Ending(status, f"{self.task.name} {text}.", label=self.task.label)
 
 
 def start(task: Task, pipe: str) -> Child:
     prctl = ctypes.CDLL(None).prctl
+
+    def prepare() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if task.cpus is not None:
+            with suppress(OSError):  # Some sandboxes forbid it.
+                os.sched_setaffinity(0, task.cpus)
+
+    stdout, stderr = task.output or (None, None)
     try:
         process = subprocess.Popen(
             task.command,
             env={**task.environment, "_BYTEPS_LAUNCHER_PIPE": pipe},
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)),
+            stdin=subprocess.DEVNULL if task.output else None,
+            stdout=stdout,
+            stderr=stderr,
+            preexec_fn=prepare,
         )
     except OSError as error:
         program = task.command[0]

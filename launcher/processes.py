@@ -7,13 +7,13 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
 
 from .children import Child, Ending, Task, live_process_groups, start
+from .signals import PASSED_SIGNALS, STOP_SIGNALS, drain, pipe, signals_as_bytes, stopped_by
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # After a failure, ranks get this long to raise and exit by themselves, and as long again to obey
 # SIGTERM.
 _GRACE_SECONDS = 3.0
@@ -22,39 +22,16 @@ _SIGNAL_GRACE_SECONDS = 30.0
 _TICK_SECONDS = 0.5
 
 
-@contextmanager
-def _pipe() -> Iterator[tuple[int, int]]:
-    ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    try:
-        yield ends
-    finally:
-        for end in ends:
-            os.close(end)
+class Progress(NamedTuple):
+    joined: bool = False  # Some rank has called init().
+    generation: int = -1
+    alive: int = 0  # With the ranks that have finished.
+    has_failed: bool = False
 
 
-@contextmanager
-def _signals_as_bytes() -> Iterator[int]:
-    """A descriptor that delivers the numbers of the signals that the launcher acts on."""
-    wanted = {*_STOP_SIGNALS, *_PASSED_SIGNALS, signal.SIGTSTP, signal.SIGCHLD}
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
-        wanted.remove(signal.SIGHUP)
-    with _pipe() as (reader, writer), ExitStack() as restore:
-        restore.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
-        for number in wanted:
-            restore.callback(signal.signal, number, signal.signal(number, lambda *_: None))
-        yield reader
-
-
-def _drain(descriptor: int) -> bytes:
-    try:
-        return os.read(descriptor, 1 << 16)
-    except BlockingIOError:
-        return b""
-
-
-class _Watch:
+class Watch:
     def __init__(
-        self, children: list[Child], min_ranks: int, tell_job: Callable[[str], None] | None
+        self, children: list[Child], min_ranks: int, tell_job: Callable[[Ending], None] | None
     ) -> None:
         self.tell_job = tell_job
         self.children, self.min_ranks = children, min_ranks
@@ -64,22 +41,40 @@ class _Watch:
         self.deserter: Child | None = None
         self.too_few = False
         self.stop_signal = 0
+        self.is_aborted = False
+        self.is_paused = False
 
-    def run(self, signals: int, records: int) -> None:
+    def run(self, signals: int, records: int, attend: Attendant) -> None:
         while self.must_wait():
             began = time.monotonic()
             is_stopping = any(c.deadline and c.status is None for c in self.children)
             is_stopping |= all(child.status is not None for child in self.children)
-            select.select([signals, records], [], [], 0.05 if is_stopping else _TICK_SECONDS)
+            attend(self, [signals, records], 0.05 if is_stopping else _TICK_SECONDS)
             # If the launcher was stopped itself, that time says nothing about the ranks.
             self.count_silence(min(time.monotonic() - began, _TICK_SECONDS))
-            for number in _drain(signals):
+            for number in drain(signals):
                 self.on_signal(number)
             for child in self.children:
                 if child.has_just_exited() and child.status and not child.last_sent:
                     self.failed.append(child)
             self.read_records(records)
             self.stop_the_doomed()
+        attend(self, [signals], 0)
+
+    def progress(self) -> Progress:
+        return Progress(
+            bool(self.joined),
+            max(child.generation for child in self.children),
+            sum(not (child.report or child.status) for child in self.children),
+            bool(self.failed or self.report),
+        )
+
+    def abort(self) -> None:
+        """The job has failed elsewhere."""
+        self.is_aborted = True
+
+    def terminate(self) -> None:
+        self.stop_all(signal.SIGTERM, _GRACE_SECONDS)
 
     def must_wait(self) -> bool:
         if any(child.status is None for child in self.children):
@@ -90,13 +85,13 @@ class _Watch:
 
     def count_silence(self, seconds: float) -> None:
         for child in self.children:
-            if child.status is None and not self.stop_signal:
+            if child.status is None and not self.stop_signal and not self.is_paused:
                 child.count_silence(seconds)
 
     def find_doomed(self) -> list[Child]:
         """An elastic job does without the ranks that fail, once they have joined it."""
-        if not self.min_ranks:
-            return self.children if self.failed or self.report else []
+        if not self.min_ranks or self.is_aborted:
+            return self.children if self.failed or self.report or self.is_aborted else []
         doomed = [child for child in self.children if child.report or child.status]
         has_finished = any(child.status == 0 for child in self.children)
         is_short = len(self.children) - len(doomed) < self.min_ranks
@@ -109,7 +104,7 @@ class _Watch:
         unjoined = (child for child in self.failed if child.task.local_rank not in self.joined)
         if self.tell_job is not None and (self.deserter or any(unjoined)):
             tell, self.tell_job = self.tell_job, None
-            tell(self.ending().message)
+            tell(self.ending())
 
     def stop_the_doomed(self) -> None:
         is_deserted = not any(child.deadline for child in self.children) and self.find_deserter()
@@ -117,7 +112,7 @@ class _Watch:
         for child in self.find_doomed():
             child.deadline = child.deadline or time.monotonic() + _GRACE_SECONDS
         if is_deserted:
-            self.stop_all(signal.SIGTERM, _GRACE_SECONDS)
+            self.terminate()
         for child in self.children:
             if child.deadline and time.monotonic() >= child.deadline:
                 child.stop(signal.SIGKILL if child.last_sent else signal.SIGTERM, _GRACE_SECONDS)
@@ -131,10 +126,10 @@ class _Watch:
             child.stop(number, grace)
 
     def on_signal(self, number: int) -> None:
-        if number in _STOP_SIGNALS:
+        if number in STOP_SIGNALS:
             self.stop_all(signal.SIGKILL if self.stop_signal else number, _SIGNAL_GRACE_SECONDS)
             self.stop_signal = self.stop_signal or number
-        elif number in _PASSED_SIGNALS:
+        elif number in PASSED_SIGNALS:
             self.send(number)
         elif number == signal.SIGTSTP:
             self.send(signal.SIGSTOP)
@@ -144,7 +139,7 @@ class _Watch:
     def read_records(self, descriptor: int) -> None:
         """ps_core/control/launcher_pipe.h writes them."""
         by_session = {str(child.process.pid): child for child in self.children}
-        for record in _drain(descriptor).decode(errors="replace").split("\0")[:-1]:
+        for record in drain(descriptor).decode(errors="replace").split("\0")[:-1]:
             letter, (session, _, text) = record[0], record[1:].partition(" ")
             if letter == "J":
                 self.joined.add(int(text))
@@ -177,16 +172,16 @@ class _Watch:
             reports = (c.report for c in (*failed, *self.children) if c.generation == latest)
             report = next(filter(None, reports), "")
         # A rank that only heard of the failure exits with 1, so any other status is the cause.
-        cause = min(failed, key=lambda child: child.status == 1, default=None)
+        cause = min(failed, key=lambda child: bool(report) and child.status == 1, default=None)
         if self.stop_signal:
-            name = signal.Signals(self.stop_signal).name
-            ending = Ending(128 + self.stop_signal, f"The launcher was stopped by {name}.")
+            ending = stopped_by(self.stop_signal)
         elif self.deserter is not None:
-            ending = Ending(1, f"{self.deserter.task.name} ended without calling init().")
+            task = self.deserter.task
+            ending = Ending(1, f"{task.name} ended without calling init().", label=task.label)
         elif cause is not None and not (report and (cause.status == 1 or cause.is_frozen)):
             ending = cause.ending()
         else:
-            ending = Ending(int(bool(report)), report)
+            ending = Ending(int(bool(report)), report, is_hearsay=True)
         if self.too_few and self.min_ranks > 1 and not self.stop_signal:
             text = f"{ending.message} That leaves fewer than {self.min_ranks} ranks (--min-np)."
             ending = Ending(ending.status or 1, text)
@@ -194,22 +189,33 @@ class _Watch:
         return ending._replace(known_to_job=has_heard or self.tell_job is None)
 
 
+# Waits for so many seconds at most, or until one of the descriptors is readable.
+Attendant = Callable[[Watch, Sequence[int], float], None]
+
+
+def _only_wait(_watch: Watch, descriptors: Sequence[int], seconds: float) -> None:
+    select.select(descriptors, [], [], seconds)
+
+
 def supervise(
-    tasks: Sequence[Task], min_ranks: int = 0, tell_job: Callable[[str], None] | None = None
+    tasks: Sequence[Task],
+    min_ranks: int = 0,
+    tell_job: Callable[[Ending], None] | None = None,
+    attend: Attendant = _only_wait,
 ) -> Ending:
     """Run all tasks until they have ended. The first failure, or a signal, stops them all.
 
     With `min_ranks`, failures do so only when fewer than that are left. `tell_job` hears at
     once of a rank that ends before it has joined.
     """
-    with _signals_as_bytes() as signals, _pipe() as (records, writer), ExitStack() as cleanup:
+    with signals_as_bytes() as signals, pipe() as (records, writer), ExitStack() as cleanup:
         children = []
         for task in tasks:
             # By path, because shells and wrappers between here and the rank may close descriptors.
             children.append(start(task, f"/proc/{os.getpid()}/fd/{writer}"))
             cleanup.callback(children[-1].remove)
-        watch = _Watch(children, min_ranks, tell_job)
-        watch.run(signals, records)
+        watch = Watch(children, min_ranks, tell_job)
+        watch.run(signals, records, attend)
     return watch.ending()
 
 

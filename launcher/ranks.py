@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import re
+import secrets
 import socket
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from byteps_like import _network
+from byteps_like._cores import read_processors
 from byteps_like._settings import RANK_OF_PARENT, read_settings
 from byteps_like._torch_plugin import GUESSED_MASTER
 
 from .children import Task
+from .pinning import share_out
+
+# Left over from another job, these would describe that one.
+_OF_ANOTHER_JOB = (
+    "DMLC_ROLE",
+    "DMLC_NUM_WORKER",
+    "DMLC_NUM_SERVER",
+    "DMLC_WORKER_ID",
+    "DMLC_PS_ROOT_URI",
+    "DMLC_PS_ROOT_PORT",
+    "BYTEPS_FORCE_DISTRIBUTED",
+    "BYTEPS_GLOBAL_RANK",
+    "BYTEPS_LOCAL_RANK",
+    "BYTEPS_LOCAL_SIZE",
+    RANK_OF_PARENT,
+)
+_OF_A_PARENT_RANK = ("RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
+_HOROVODS_NAMES = {
+    "RANK": "HOROVOD_RANK",
+    "WORLD_SIZE": "HOROVOD_SIZE",
+    "LOCAL_RANK": "HOROVOD_LOCAL_RANK",
+    "LOCAL_WORLD_SIZE": "HOROVOD_LOCAL_SIZE",
+}
 
 
 def visible_gpus(environ: Mapping[str, str], devices: Path = Path("/dev")) -> int:
@@ -31,7 +56,7 @@ def visible_gpus(environ: Mapping[str, str], devices: Path = Path("/dev")) -> in
     return sum(bool(re.fullmatch(r"nvidia\d+", path.name)) for path in devices.iterdir())
 
 
-def _as_arguments(command: Sequence[str]) -> list[str]:
+def as_arguments(command: Sequence[str]) -> list[str]:
     """One word is a shell's command line. Several reach the program exactly as they are."""
     if len(command) == 1 and not os.path.isfile(command[0]):
         return ["/bin/sh", "-c", command[0]]
@@ -40,28 +65,31 @@ def _as_arguments(command: Sequence[str]) -> list[str]:
     return list(command)
 
 
-@functools.cache
-def _reservation() -> socket.socket:
-    """Bound but not listening, its port is kept from others and still free for rank 0's store."""
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(("127.0.0.1", 0))
-    return reservation
+def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """For a new job, with a token of its own unless the user has given one."""
+    own = {name: value for name, value in environ.items() if name not in _OF_ANOTHER_JOB}
+    if "RANK" in own and "LOCAL_WORLD_SIZE" in own:
+        own = {name: value for name, value in own.items() if name not in _OF_A_PARENT_RANK}
+    if not own.get("BYTEPS_JOB_TOKEN", "").strip():
+        own["BYTEPS_JOB_TOKEN"] = secrets.token_hex(32)
+    return own
 
 
-def _torch_variables(count: int, environ: Mapping[str, str]) -> list[dict[str, str]]:
+def _torch_variables(
+    count: int, environ: Mapping[str, str], place: tuple[int, ...] | None
+) -> list[dict[str, str]]:
     """What torch.distributed reads, for each rank.
 
-    Across hosts they hold if all workers have this many ranks, and the first has the scheduler.
-    The ranks correct them when they join the job.
+    Without a `place`, they hold if all workers have this many ranks, and the first has the
+    scheduler. The ranks correct them when they join the job.
     """
     settings = read_settings(environ)
     if settings.workers == 1:
-        address, port = "127.0.0.1", _reservation().getsockname()[1]
+        address, port = "127.0.0.1", _network.reserved_port("127.0.0.1")
     else:
         address, port = settings.scheduler_host, settings.scheduler_port % 65535 + 1
     shared = {
-        "WORLD_SIZE": str(settings.workers * count),
+        "WORLD_SIZE": str(place[1] if place else settings.workers * count),
         "LOCAL_WORLD_SIZE": str(count),
         "MASTER_ADDR": environ.get("MASTER_ADDR") or address,
         "MASTER_PORT": environ.get("MASTER_PORT") or str(port),
@@ -70,31 +98,38 @@ def _torch_variables(count: int, environ: Mapping[str, str]) -> list[dict[str, s
         shared[GUESSED_MASTER] = f"{address}:{shared['MASTER_PORT']}"
     variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(count)]
     worker = 0 if settings.workers == 1 else settings.worker_id
-    if worker is not None:
-        first = worker * count if settings.global_rank is None else settings.global_rank
-        for rank, own in enumerate(variables):
+    first = place[0] if place else settings.global_rank
+    if first is None and worker is not None:
+        first = worker * count
+    for rank, own in enumerate(variables):
+        if first is not None:
             own["RANK"] = str(first + rank)
+        own |= {theirs: own[ours] for ours, theirs in _HOROVODS_NAMES.items() if ours in own}
     return variables
 
 
-def rank_tasks(command: Sequence[str], count: int, environ: Mapping[str, str]) -> list[Task]:
+def rank_tasks(
+    command: Sequence[str],
+    count: int,
+    environ: Mapping[str, str],
+    place: tuple[int, ...] | None = None,
+) -> list[Task]:
+    """`place` is the first of these ranks and the job's size, if the launcher knows them."""
     shared = {**environ, "BYTEPS_LOCAL_SIZE": str(count), "_BYTEPS_LAUNCH": uuid.uuid4().hex}
-    if "RANK" in shared and "LOCAL_WORLD_SIZE" in shared:  # A rank of another job has started this.
-        for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"):
-            shared.pop(name, None)
-    for name in (RANK_OF_PARENT, GUESSED_MASTER, "RANK"):
+    has_parent = "RANK" in shared and "LOCAL_WORLD_SIZE" in shared
+    for name in (RANK_OF_PARENT, GUESSED_MASTER, "RANK", *(_OF_A_PARENT_RANK * has_parent)):
         shared.pop(name, None)
-    if count > 1:  # Otherwise every rank would start a thread for every core.
-        shared.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // count, 1)))
     settings = read_settings(shared)
     timeout = settings.timeout if count > 1 or settings.distributed else math.inf
+    shares = share_out(read_processors(), count, settings, shared)
     return [
         Task(
             f"Local rank {rank} on {socket.gethostname()}",
-            _as_arguments(command),
-            {**shared, **own, "BYTEPS_LOCAL_RANK": str(rank)},
+            as_arguments(command),
+            {**shared, **own, **shares[rank].variables, "BYTEPS_LOCAL_RANK": str(rank)},
             rank,
             timeout,
+            shares[rank].cpus,
         )
-        for rank, own in enumerate(_torch_variables(count, shared))
+        for rank, own in enumerate(_torch_variables(count, shared, place))
     ]

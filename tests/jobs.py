@@ -50,7 +50,8 @@ class Process:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
         given = {name: str(value) for name, value in (env or {}).items() if value is not None}
         self._directory = tempfile.TemporaryDirectory()
-        self._log = Path(self._directory.name, "output")
+        self.directory = Path(self._directory.name)
+        self._log = self.directory / "output"
         self.command = [*prefix, *map(str, command)]
         with self._log.open("wb") as log:
             self.popen = subprocess.Popen(

@@ -1,0 +1,103 @@
+"""`bps plan`: how many spare servers a job should have."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from byteps_like._diagnosis import model
+
+from .arguments import count, quantity
+
+EPILOG = """\
+Workers are hosts: however many ranks one has, its link carries the gradients once.
+
+example: bps plan --workers 8 --link 25Gbit --model 440MB --compute 150ms"""
+
+_JSON_VERSION = 1
+_WORTHWHILE = 1.03  # A server that gains less than this is not recommended.
+_MOST_ROWS = 17
+_DECIMAL = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_BITS = {p + unit: size / 8 for p, size in _DECIMAL.items() for unit in ("", "bit", "bit/s", "bps")}
+_BYTES = {f"{prefix}b": size for prefix, size in _DECIMAL.items()} | {
+    f"{prefix}ib": 1024.0**power for power, prefix in enumerate(_DECIMAL, 1)
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workers", type=count(1, 1 << 16), required=True, metavar="N", help="worker hosts")
+    add(
+        "--link",
+        type=quantity(_BITS, "a link's speed such as 500Mbit or 25Gbit"),
+        required=True,
+        metavar="SPEED",
+        help="of each host, each way, such as 25Gbit",
+    )
+    size = parser.add_mutually_exclusive_group(required=True).add_argument
+    size(
+        "--model",
+        type=quantity(_BYTES, "a size such as 440MB or 1.5GiB"),
+        metavar="SIZE",
+        help="the gradients of one step as they are sent, such as 440MB",
+    )
+    size(
+        "--parameters",
+        dest="model",
+        type=quantity({"": 4, "k": 4e3, "m": 4e6, "b": 4e9}, "a number such as 110M or 1.5B"),
+        metavar="N",
+        help="the same by their number, in float32, such as 110M",
+    )
+    add(
+        "--compute",
+        type=quantity({"s": 1, "ms": 1e-3}, "a time such as 150ms or 1.2s", may_be_zero=True),
+        required=True,
+        metavar="TIME",
+        help="a step on one rank alone, such as 150ms",
+    )
+    add("--no-overlap", action="store_true", help="gradients leave only after the backward pass")
+    add("--json", action="store_true", help="print the result as JSON")
+
+
+def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
+    def step(crossings: float) -> float:
+        exchange = crossings * arguments.model / (arguments.link * model.PAYLOAD_SHARE)
+        return model.step_seconds(arguments.compute, exchange, not arguments.no_overlap)
+
+    workers = arguments.workers
+    steps = [step(model.crossings(workers, spares)) for spares in range(workers + 1)]
+    return {
+        "version": _JSON_VERSION,
+        "all_reduce_seconds": step(model.crossings_of_a_ring(workers)),
+        "step_seconds": steps,
+        "servers": next(k for k, seconds in enumerate(steps) if seconds <= _WORTHWHILE * steps[-1]),
+    }
+
+
+def _describe(plan: dict[str, Any], compute: float) -> Iterator[str]:
+    steps, ring, best = plan["step_seconds"], plan["all_reduce_seconds"], plan["servers"]
+    yield f"{'Spare servers':>13}{'Step, ms':>12}{'Beside all-reduce':>20}{'Waiting':>10}"
+    stride = -(-len(steps) // _MOST_ROWS)
+    shown = sorted({*range(0, len(steps), stride), best, len(steps) - 1})
+    for label, seconds in (("all-reduce", ring), *((k, steps[k]) for k in shown)):
+        gain, waiting = (ring / seconds, 1 - compute / seconds) if seconds else (1, 0)
+        yield f"{label:>13}{seconds * 1000:>12,.1f}{gain:>19.2f}x{waiting:>10.0%}"
+    if best:
+        yield (
+            f"\nStart {best} spare server{'s' * (best > 1)}, each on a host of its own: a step is "
+            f"then {ring / steps[best]:.2f} times as fast as with all-reduce. More gain under 3%."
+        )
+    elif len(steps) <= 3:
+        yield "\nStart no server: they gain nothing with fewer than three worker hosts."
+    else:
+        yield "\nStart no server: the computing hides nearly all of the exchange."
+    if steps[best] > 2 * compute and len(steps) > 2:
+        yield "The job still waits for most of each step. Compression or a larger batch would help."
+
+
+def main(arguments: argparse.Namespace) -> int:
+    plan = _plan(arguments)
+    print(json.dumps(plan) if arguments.json else "\n".join(_describe(plan, arguments.compute)))
+    return 0
