@@ -107,6 +107,6 @@ def main(arguments: argparse.Namespace) -> int:
         print(json.dumps(result, indent=2))
     else:
         parts = [*map(_describe_host, result["hosts"]), *map(_describe_network, result["networks"])]
-        texts = [*map("\n".join, parts), *map(str, findings or ["Nothing is wrong."])]
+        texts = [*map("\n".join, parts), *([*map(str, findings)] or ["Nothing is wrong."])]
         print("\n\n".join(texts))
     return int(bool(findings))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Callable
 
 from .arguments import seconds
 
 # Each flag's variable, and how its value is checked.
-_VARIABLES = {
+_VARIABLES: dict[str, tuple[str, Callable[[str], object]]] = {
     "--elastic-timeout": ("BYTEPS_START_TIMEOUT", seconds(1)),
     "--gloo-timeout-seconds": ("BYTEPS_TIMEOUT", seconds(1)),
     "--log-level": ("BYTEPS_LOG_LEVEL", str),

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 import byteps_like
@@ -43,7 +43,7 @@ def _answer_questions(line: Line) -> list[Message]:
             "measure": lambda asked: {"rate": probes.measure(asked["target"], asked["seconds"])},
             "examine": _examine,
         }
-        working = {}
+        working: dict[Future[Message], str] = {}
         while not line.is_cut:
             messages = line.wait(0.005 if working else BEAT_SECONDS)[0]
             for position, message in enumerate(messages):

@@ -74,7 +74,8 @@ def _check_links(survey: Survey, names: Sequence[str]) -> tuple[list[Links], lis
         problem, _, fix = str(error).partition(". Check")
         return [], [Finding("no-common-network", "network", f"{problem}.", f"Check{fix}")]
     measured = [_measure(survey, network) for network in networks]
-    used, findings = max(measured, key=lambda each: each.usual), []
+    used = max(measured, key=lambda each: each.usual)
+    findings: list[Finding] = []
     if (choice := _in_use(networks, names)) is not None:
         if choice[0] not in networks:
             problem = f"Not all hosts reach each other on {', '.join(names)}."

@@ -211,7 +211,7 @@ class Fleet:
 
     def _receive(self) -> Iterator[tuple[Agent, Message]]:
         route, header, *payload = self._socket.recv_multipart(copy=False)
-        agent = self._agents[str(header.get("User-Id"))]  # type: ignore[arg-type]
+        agent = self._agents[str(header.get("User-Id"))]
         message = json.loads(header.bytes) | {"data": b"".join(part.bytes for part in payload)}
         if not agent.route:  # It tries all of our addresses, and keeps the one that we answer.
             agent.route, agent.hello = route.bytes, message

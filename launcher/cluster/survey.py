@@ -114,7 +114,8 @@ class Survey:
 
     def _probe(self, seconds: float) -> dict[tuple[Agent, Interface], Agent]:
         """Each interface that some host does not reach, with such a host."""
-        count, misses, tries = len(self.machines), {}, {}
+        count, tries = len(self.machines), {}
+        misses: dict[tuple[Agent, Interface], Agent] = {}
         offsets = range(1, count, -(-(count - 1) // _MOST_PROBERS))
         for position, prober in enumerate(self.machines):
             own = {each.address for each in interfaces_of(prober)}

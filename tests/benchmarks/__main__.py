@@ -13,6 +13,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 
 import adaptation
 import frameworks
+import launching
 import rdma
 import recovery
 import resources
@@ -41,6 +42,9 @@ SECTIONS = {
         adaptation.urgent,
         recovery.lost_servers,
         recovery.lost_workers,
+        launching.start,
+        launching.threads,
+        launching.plan,
         resources.cpu,
         resources.memory,
         rdma.rdma_speed,

@@ -21,8 +21,8 @@ STAYS = "import time, byteps_like.numpy as bps; bps.init(); print('up'); time.sl
 @pytest.fixture
 def ssh(netlab):
     with ExitStack() as stack:
-        yield lambda hosts, mbit=None, **options: stack.enter_context(
-            SshLab(netlab(hosts, mbit), **options)
+        yield lambda size, mbit=None, **options: stack.enter_context(
+            SshLab(netlab(size, mbit), **options)
         )
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import signal
 import sys
@@ -130,6 +131,12 @@ def test_two_jobs_share_a_machine():
     [
         (["-np", "0", "true"], {}, "'0' is not a whole number"),
         (["true"], {}, "-np"),
+        (["-np", "3", "-H", "localhost:2", "true"], {}, "only 2 slots"),
+        (["-H=-oProxyCommand=id", "true"], {}, "is no host name"),
+        (["-np", "2", "--max-np", "4", "true"], {}, "Give --min-np too"),
+        (["-np", "2", "--host-discovery-script", "exit 3", "true"], {}, "exited with status 3"),
+        (["-np", "2", "--mpi-args=-x A", "true"], {}, "not supported"),
+        (["-np", "2", "-x", "NOT_SET_HERE", "true"], {}, "is not set here"),
         (["-np", "2"], {}, "A command is needed"),
         (["-np", "2", "no-such-program", "x"], {}, "Cannot run 'no-such-program'"),
         (["-np", "2", "true"], {"BYTEPS_TIMEOUT": "soon"}, "BYTEPS_TIMEOUT is 'soon'"),
@@ -140,6 +147,28 @@ def test_bad_input(arguments, variables, text):
         assert launcher.wait(30) != 0
         assert text in launcher.output.splitlines()[-1]
         assert "Traceback" not in launcher.output
+
+
+def test_horovodruns_flags_become_variables():
+    flags = ["--no-stall-check", "--log-level", "INFO", "--fusion-threshold-mb=32", "--autotune"]
+    with run("-np", 1, *flags, "echo $BYTEPS_STALL_WARNING $BYTEPS_LOG_LEVEL $HOROVOD_SIZE") as job:
+        assert job.succeed() == "0 INFO 1\n"
+
+
+def test_a_flood_of_output_arrives_whole_and_in_order():
+    with run("-H", "localhost:2", "seq 500000") as launcher:
+        lines = launcher.succeed().splitlines()
+    for label in ("[0] ", "[1] "):
+        assert [int(x[4:]) for x in lines if x.startswith(label)] == list(range(1, 500001))
+
+
+def test_every_command_has_help_with_an_example():
+    with Process([BPS, "--help"]) as overview:
+        commands = re.findall(r"^    (\w+) ", overview.succeed(), re.M)
+    assert {"run", "doctor", "plan", "bench"} <= set(commands)
+    for command in commands:
+        with Process([BPS, command, "--help"]) as process:
+            assert re.search(rf"examples?:\s+.*bps {command}", process.succeed())
 
 
 def test_version():

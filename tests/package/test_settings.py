@@ -5,6 +5,7 @@ from jobs import ROOT
 
 from byteps_like import ConfigError
 from byteps_like._settings import UNSUPPORTED, VARIABLES, read_settings
+from byteps_like._spelling import IDLE
 
 JOB = {"DMLC_NUM_WORKER": "2", "DMLC_PS_ROOT_URI": "head", "DMLC_PS_ROOT_PORT": "9000"}
 
@@ -71,5 +72,13 @@ def test_the_manual_lists_exactly_the_variables_that_are_read():
 
 def test_variables_with_no_effect_are_accepted_whatever_they_hold():
     _, idle = manual()
-    assert "BYTEPS_SCHEDULING_CREDIT" in idle
+    assert {name.rstrip("*") for name in IDLE} <= idle
     assert read_settings(JOB | dict.fromkeys(idle, "anything")) == read_settings(JOB)
+
+
+def test_horovods_variables_count_where_ours_are_not_set():
+    theirs = {"HOROVOD_STALL_CHECK_TIME_SECONDS": "7", "HOROVOD_LOG_LEVEL": "error"}
+    settings = read_settings(theirs | {"BYTEPS_LOG_LEVEL": "info"})
+    assert (settings.stall_warning, settings.log_level) == (7, "INFO")
+    settings = read_settings(theirs | {"HOROVOD_STALL_CHECK_DISABLE": "1"})
+    assert (settings.stall_warning, settings.stall_timeout, settings.log_level) == (0, 0, "SILENT")

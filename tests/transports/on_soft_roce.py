@@ -1,5 +1,6 @@
 """Whole jobs on two Soft-RoCE devices. test_verbs.py runs this file in the guest."""
 
+import json
 import re
 import subprocess
 from contextlib import contextmanager
@@ -163,3 +164,15 @@ def test_a_link_that_goes_down_ends_the_job_and_then_no_port_is_active():
             all_fail_with(job.roles, "ib_write_bw")
             assert re.search(r"from rxe\d:1 to rxe\d:1", job.roles[0].output)
             check_refused("no RDMA port is active: rxe0:1 is down", DMLC_ENABLE_RDMA=1)
+
+
+def test_the_doctor_reads_the_ports_with_pyverbs():
+    command = [*locking(8192), jobs.BPS, "doctor", "--json"]
+    with jobs.Process(command, {"DMLC_ENABLE_RDMA": 1}) as doctor:
+        assert doctor.wait() == 1
+        result = json.loads(doctor.output)
+    ports = [
+        (p["name"], p["state"], p["mtu"], p["problem"]) for p in result["hosts"][0]["rdma_ports"]
+    ]
+    assert ports == [(f"{device}:1", "ACTIVE", MTU, "") for device in ADDRESSES]
+    assert [finding["kind"] for finding in result["findings"]] == ["locked-memory"]
