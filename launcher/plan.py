@@ -86,9 +86,9 @@ def _describe(plan: dict[str, Any], compute: float) -> Iterator[str]:
         yield f"{label:>13}{seconds * 1000:>12,.1f}{gain:>19.2f}x{waiting:>10.0%}"
     if best:
         yield (
-            f"\nStart {best} spare server{'s' * (best > 1)}, each on a host of its own. A step is then "
-            f"{ring / steps[best]:.2f} times as fast as with\nall-reduce, and further servers would "
-            "gain under 3%."
+            f"\nStart {best} spare server{'s' * (best > 1)}, each on a host of its own.\n"
+            f"A step is then {ring / steps[best]:.2f} times as fast as with all-reduce, and more "
+            "would gain under 3%."
         )
     elif len(steps) <= 3:
         yield "\nStart no server: they gain nothing with fewer than three worker hosts."
