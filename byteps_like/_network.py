@@ -5,10 +5,12 @@ from __future__ import annotations
 import fcntl
 import functools
 import os
+import resource
 import socket
 import struct
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from ._errors import ConfigError
@@ -85,6 +87,13 @@ def _reservation(address: str) -> socket.socket:
 def reserved_port(address: str) -> int:
     """Bound but not listening, it is kept from others, and still free for a child process."""
     return int(_reservation(address).getsockname()[1])
+
+
+def allow_many_sockets() -> None:
+    """Each peer takes descriptors, and the usual soft limit of 1,024 is too low for a large job."""
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def machine_identity() -> str:

@@ -6,7 +6,6 @@ import errno
 import functools
 import hashlib
 import os
-import resource
 import socket
 import sys
 import uuid
@@ -38,6 +37,7 @@ __all__ = [
 
 _EARLY_FAILURE_PATIENCE = 5.0
 _LEAST_MB_FOR_A_LANE = 4
+_MANY_LOCAL_RANKS = 16
 _KEY_ROUNDS = 20_000  # They slow down the guessing of a weak token from an overheard proof.
 
 _processors = functools.cache(read_processors)
@@ -161,6 +161,8 @@ def join(
         settings = replace(settings, start_timeout=settings.timeout)  # It was just there.
     core.set_log_level(getattr(core.Level, settings.log_level))
     place = socket.gethostname()
+    if settings.distributed or settings.local_size > _MANY_LOCAL_RANKS:
+        _network.allow_many_sockets()
     if settings.distributed:
         scheduler_ip = _network.scheduler_address(settings)
         address = _network.own_address(settings, scheduler_ip)
@@ -197,6 +199,7 @@ def _listening_error(error: OSError, port_variable: str, address_variable: str) 
 
 def start_scheduler(settings: Settings) -> core.Scheduler:
     core.set_log_level(getattr(core.Level, settings.log_level))
+    _network.allow_many_sockets()
     address = "0.0.0.0" if settings.listen_everywhere else _network.scheduler_address(settings)
     where = _over_tcp(settings, address)
     try:
@@ -228,9 +231,6 @@ def serve(settings: Settings) -> None:
             file=sys.stderr,
         )
         return
-    with suppress(ValueError, OSError):  # Each peer takes a descriptor.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if settings.role == "scheduler":
         start_scheduler(settings).wait_ended()
         return

@@ -73,8 +73,10 @@ class Process:
         except subprocess.TimeoutExpired:
             raise AssertionError(f"{self.command} runs after {seconds} s:\n{self.output}") from None
 
-    def wait_for_output(self, text, count=1):
-        wait_until(lambda: self.output.count(text) >= count or self.popen.poll() is not None)
+    def wait_for_output(self, text, count=1, seconds=PATIENCE):
+        wait_until(
+            lambda: self.output.count(text) >= count or self.popen.poll() is not None, seconds
+        )
         assert self.output.count(text) >= count, self.output
 
     def succeed(self, seconds=PATIENCE):

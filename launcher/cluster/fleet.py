@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import json
 import os
-import resource
 import subprocess
 import threading
 import time
@@ -21,7 +20,7 @@ from typing import Any
 import zmq
 import zmq.utils.z85
 
-from byteps_like import ConfigError, Error, PeerLostError
+from byteps_like import ConfigError, Error, PeerLostError, _network
 from byteps_like._diagnosis.interfaces import read_interfaces
 
 from ..hosts import Host
@@ -54,9 +53,7 @@ class Fleet:
         self._ssh, self._timeout = ssh, timeout + _SILENCE_MARGIN_SECONDS
         self._agents: dict[str, Agent] = {}  # By their public keys.
         self._addresses = [each.address for each in read_interfaces()] if on_network else []
-        with suppress(ValueError, OSError):  # Each agent takes several descriptors.
-            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _network.allow_many_sockets()
         self._context = zmq.Context()
         self._door = self._context.socket(zmq.REP)
         self._door.bind("inproc://zeromq.zap.01")

@@ -17,6 +17,7 @@ import launching
 import rdma
 import recovery
 import resources
+import scaling
 import sending_less
 import speed
 import training
@@ -47,6 +48,9 @@ SECTIONS = {
         launching.plan,
         resources.cpu,
         resources.memory,
+        scaling.hosts,
+        scaling.tensors,
+        scaling.names,
         rdma.rdma_speed,
         rdma.rdma_work,
     )
@@ -58,7 +62,7 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} [all]")
     parser.add_argument("--horovod", type=Path, metavar="DIR", help="a conda environment with it")
     parser.add_argument("--horovod-tensorflow", type=Path, metavar="DIR", help="another such")
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="update the manual")
     options = parser.parse_args()
     names = options.sections or list(SECTIONS)
     if unknown := set(names) - set(SECTIONS):

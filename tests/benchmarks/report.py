@@ -1,4 +1,4 @@
-"""Tables and the plot, written into docs/performance.md between its markers."""
+"""Tables and the plot, written into the manual between its markers."""
 
 import re
 
@@ -36,8 +36,8 @@ def time_text(timing):
 class Table:
     """Prints each row as it comes, and remembers whether a target was missed."""
 
-    def __init__(self, *headings):
-        self.lines, self.missed = [], False
+    def __init__(self, *headings, page=PAGE):
+        self.lines, self.missed, self.page = [], False, page
         self.add(*headings)
         self.add(*["---"] * len(headings))
 
@@ -52,9 +52,11 @@ class Table:
     def write(self, section):
         pattern = rf"(<!-- {section} -->\n).*?(<!-- end -->)"
         body = "\n".join(self.lines) + "\n"
-        page, count = re.subn(pattern, lambda m: m[1] + body + m[2], PAGE.read_text(), flags=re.S)
-        assert count == 1, f"{PAGE} has no place for {section}"
-        PAGE.write_text(page)
+        page, count = re.subn(
+            pattern, lambda m: m[1] + body + m[2], self.page.read_text(), flags=re.S
+        )
+        assert count == 1, f"{self.page} has no place for {section}"
+        self.page.write_text(page)
 
 
 def plot(file, ticks, series, baseline, **labels):
