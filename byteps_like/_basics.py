@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from . import _roles, _torchrun
+from . import _engines, _roles
 from ._errors import Error, UsageError
 from ._membership import Membership, check_can_join, has_lasting_scheduler
 from ._roles import core
@@ -41,8 +41,8 @@ before_leaving: list[Callable[[], None]] = []
 after_leaving: list[Callable[[], None]] = []
 
 
-def enter(meeting: _torchrun.Meeting | None = None, regroups: bool = False) -> None:
-    """Join the job, unless it is running. The meeting describes it if the environment does not.
+def enter(store: _engines.Store | None = None, regroups: bool = False) -> None:
+    """Join the job, unless it is running. The store describes it if the environment does not.
 
     After `step_aside`, the variables give the size of the next generation, unless it `regroups`.
     """
@@ -56,7 +56,7 @@ def enter(meeting: _torchrun.Meeting | None = None, regroups: bool = False) -> N
         if _place is not None:
             return
         warn_of_near_misses(os.environ)
-        settings, scheduler = _torchrun.organise(os.environ, meeting, _jobs_joined)
+        settings, scheduler = _engines.organise(os.environ, store, _jobs_joined)
         check_can_join(settings)
         if settings.distributed and _jobs_joined and has_lasting_scheduler() and _aside is None:
             raise UsageError("This rank's job has ended, and its scheduler with it.")

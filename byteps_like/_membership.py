@@ -6,17 +6,9 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-from . import _torchrun
 from ._errors import ConfigError, Error
 from ._roles import core
 from ._settings import Settings
-
-_SIZES_OF_OTHER_LAUNCHERS = (
-    "WORLD_SIZE",
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-)
 
 
 def abandon(node: core.Node, error: BaseException) -> None:
@@ -74,11 +66,3 @@ def check_can_join(settings: Settings) -> None:
             f"BYTEPS_LOCAL_SIZE is {settings.local_size}, but BYTEPS_LOCAL_RANK is not set. "
             "Start the script with `bpslaunch`, which sets it for each rank."
         )
-    if settings.global_rank is None and not _torchrun.is_described(os.environ):
-        for name in _SIZES_OF_OTHER_LAUNCHERS:
-            if os.environ.get(name, "").strip() not in ("", "0", "1"):
-                raise ConfigError(
-                    f"{name} is {os.environ[name]}, but DMLC_NUM_WORKER is not set, so each "
-                    "process would train alone. Start the job with `bps run`, `bpslaunch` or "
-                    "`torchrun`, or set DMLC_NUM_WORKER=1 if that is meant."
-                )

@@ -28,6 +28,7 @@ except ImportError as error:
 __all__ = [
     "core",
     "host_scheduler",
+    "job_key",
     "join",
     "report_early_failure",
     "serve",
@@ -44,7 +45,7 @@ _processors = functools.cache(read_processors)
 
 
 @functools.cache
-def _key(token: str) -> bytes:
+def job_key(token: str) -> bytes:
     if not token:
         return b""
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(token), b"byteps_like job", _KEY_ROUNDS)
@@ -56,7 +57,7 @@ def _identity(pid: int) -> str:
 
 
 def _over_tcp(settings: Settings, ip: str) -> core.ControlAddress:
-    return core.ControlAddress("tcp", f"{ip}:{settings.scheduler_port}", _key(settings.token))
+    return core.ControlAddress("tcp", f"{ip}:{settings.scheduler_port}", job_key(settings.token))
 
 
 def _terms(settings: Settings) -> core.Terms:
@@ -101,7 +102,7 @@ def _device_options(settings: Settings) -> core.DeviceOptions:
 def _local_scheduler(settings: Settings, generation: int) -> core.ControlAddress:
     launch = settings.launch or f"port{settings.scheduler_port}"
     name = f"byteps_like-{os.geteuid()}-{launch}-{generation}"
-    return core.ControlAddress("shm", name, _key(settings.token))
+    return core.ControlAddress("shm", name, job_key(settings.token))
 
 
 def start_local_scheduler(settings: Settings, generation: int) -> core.Scheduler | None:

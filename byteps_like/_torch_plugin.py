@@ -12,6 +12,7 @@ from typing import Any
 BACKEND = "byteps"
 # From a launcher that cannot know rank 0's host: what it has set MASTER_ADDR:MASTER_PORT to.
 GUESSED_MASTER = "_BYTEPS_GUESSED_MASTER"
+_SIGNS_OF_ENGINES = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_TASKS")
 
 
 def _create_group(options: Any, _backend_options: Any = None) -> Any:
@@ -28,8 +29,17 @@ def register() -> None:
     dist.Backend.register_backend(
         BACKEND, _create_group, extended_api=True, devices=["cpu", "cuda"]
     )
-    if GUESSED_MASTER in os.environ:
+    if any(name in os.environ for name in (GUESSED_MASTER, *_SIGNS_OF_ENGINES)):
         _correct_the_master()
+
+
+def _needs_the_job(url: str) -> bool:
+    """Whether a launcher has only guessed where to meet, or srun or mpirun has not said it."""
+    master = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    if GUESSED_MASTER in os.environ:
+        return master == os.environ[GUESSED_MASTER]
+    has_rank = "RANK" in os.environ or "rank=" in url
+    return not (has_rank and "MASTER_ADDR" in os.environ)
 
 
 def _correct_the_master() -> None:
@@ -39,8 +49,7 @@ def _correct_the_master() -> None:
     stock = handlers["env"]
 
     def meet(url: str, **options: Any) -> Iterator[Any]:
-        master = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-        if master != os.environ.get(GUESSED_MASTER):
+        if not _needs_the_job(url):
             return stock(url, **options)
         from .torch._store import meet_through_the_job
 

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from .. import _basics
+from .._engines import Store
 from .._errors import MismatchError, UsageError
 from .._operations import Call, Exchange, Kind, Op, Operation, start
 from .._process_sets import ProcessSet, in_this_order
 from .._torch_plugin import BACKEND
-from .._torchrun import Meeting
 from . import _sparse, _tensors
 from ._store import check_place
 from ._work import Work
@@ -35,12 +35,12 @@ _LOGICAL_OPS = {
 def create_group(options: Any) -> Group:
     ranks = list(options.global_ranks_in_group)
     if not ranks:  # The default group.
-        _basics.enter(Meeting(options.store, options.group_rank, options.group_size))
+        _basics.enter(Store(options.store, options.group_rank, options.group_size))
         check_place(options.group_rank, options.group_size)
         ranks = list(range(options.group_size))
     else:  # The default group may be another backend's.
         is_whole = len(ranks) == dist.get_world_size()
-        _basics.enter(Meeting(options.store, dist.get_rank(), len(ranks)) if is_whole else None)
+        _basics.enter(Store(options.store, dist.get_rank(), len(ranks)) if is_whole else None)
         check_place(dist.get_rank(), dist.get_world_size())
     return Group(options.group_rank, ranks, options.group_id)
 

@@ -12,7 +12,6 @@ from torch._C._distributed_c10d import TCPStore
 from .. import _basics, _network
 from .._errors import ConfigError
 from .._objects import broadcast_object
-from .._settings import read_settings
 from .._torch_plugin import GUESSED_MASTER
 
 _servers: list[Any] = []  # Kept open, so that the port stays this job's.
@@ -41,9 +40,12 @@ def _correct_variables(url: str) -> None:
     )
     master = None
     if _basics.rank() == 0:
-        settings = read_settings(os.environ)
-        address = _network.own_address(settings, _network.scheduler_address(settings))
+        settings, address = _basics.job_settings(), "127.0.0.1"
+        if settings.distributed:
+            address = _network.own_address(settings, _network.scheduler_address(settings))
         _servers.append(TCPStore(address, 0, None, True, wait_for_workers=False, multi_tenant=True))
         master = address, str(_servers[-1].port)
     os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"] = broadcast_object(master, 0, "the store")
-    del os.environ[GUESSED_MASTER]
+    os.environ.update(RANK=str(_basics.rank()), WORLD_SIZE=str(_basics.size()))
+    os.environ["LOCAL_RANK"] = str(_basics.local_rank())
+    os.environ.pop(GUESSED_MASTER, None)
