@@ -178,6 +178,8 @@ class Settings:
 
 VARIABLES = {entry.name: entry.metadata["name"] for entry in fields(Settings)}
 
+# From a launcher that cannot know rank 0's host: what it has set MASTER_ADDR:MASTER_PORT to.
+GUESSED_MASTER = "_BYTEPS_GUESSED_MASTER"
 # From a rank to its child processes.
 RANK_OF_PARENT = "_BYTEPS_RANK_OF_PARENT"
 

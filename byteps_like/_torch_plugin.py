@@ -1,6 +1,6 @@
 """Makes the backend "byteps" known to torch.distributed.
 
-Every `import torch` calls `register`, through an entry point. So it loads nothing else yet.
+Every `import torch` calls `register`, through an entry point. So it loads little else yet.
 """
 
 from __future__ import annotations
@@ -9,9 +9,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from ._settings import GUESSED_MASTER
+
 BACKEND = "byteps"
-# From a launcher that cannot know rank 0's host: what it has set MASTER_ADDR:MASTER_PORT to.
-GUESSED_MASTER = "_BYTEPS_GUESSED_MASTER"
 _SIGNS_OF_ENGINES = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_TASKS")
 
 

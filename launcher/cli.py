@@ -10,7 +10,7 @@ import sys
 import byteps_like
 
 # Each is a module here, with add_arguments(), main() and an EPILOG that has an example.
-_COMMANDS = {
+COMMANDS = {
     "run": "run a job, on this machine or on several",
     "doctor": "check this host, or several and their links",
     "plan": "estimate the step time for each number of spare servers",
@@ -43,7 +43,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=byteps_like.__version__)
     users: list[str] = []
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
+    for name, summary in COMMANDS.items():
         command = commands.add_parser(
             name,
             help=summary,

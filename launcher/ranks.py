@@ -13,8 +13,7 @@ from pathlib import Path
 
 from byteps_like import _network
 from byteps_like._cores import read_processors
-from byteps_like._settings import RANK_OF_PARENT, read_settings
-from byteps_like._torch_plugin import GUESSED_MASTER
+from byteps_like._settings import GUESSED_MASTER, RANK_OF_PARENT, read_settings
 
 from .children import Task
 from .pinning import share_out

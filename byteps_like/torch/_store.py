@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import TCPStore
 from .. import _basics, _network
 from .._errors import ConfigError
 from .._objects import broadcast_object
-from .._torch_plugin import GUESSED_MASTER
+from .._settings import GUESSED_MASTER
 
 _servers: list[Any] = []  # Kept open, so that the port stays this job's.
 
