@@ -29,16 +29,22 @@ _OTHERS = """
     MKL_NUM_THREADS NUM_KEY_PER_SERVER NVIDIA_VISIBLE_DEVICES OMP_NUM_THREADS TF_NUM_INTEROP_THREADS
     TF_NUM_INTRAOP_THREADS TOTAL_DURATION WORLD_SIZE
 """.split()  # noqa: SIM905
-# These are spelt as they should be, but would pass for one of the above.
-_UNRELATED = ("ROLE_WORLD_SIZE", "MUSA_VISIBLE_DEVICES", "HOROVOD_CROSS_", "HOROVOD_TIMELINE_")
 _OWN_PREFIXES = ("BYTEPS_", "DMLC_")
 _TOLD = "_BYTEPS_MISSPELT"  # From a launcher to its ranks, so that each name is told of once.
+
+
+def _slips(name: str, meant: str) -> int:
+    """The letters that one has and the other lacks. A wrong letter, or a swap, makes two."""
+    common = sum(
+        run.size for run in difflib.SequenceMatcher(None, name, meant).get_matching_blocks()
+    )
+    return len(name) + len(meant) - 2 * common
 
 
 def near_misses(names: Iterable[str]) -> dict[str, str]:
     """For each name that looks misspelt, the one that is meant."""
     known = {*VARIABLES.values(), *ALIASES, *UNSUPPORTED, *IDLE, *_OTHERS}
-    families = ("_", *_UNRELATED, *(name[:-1] for name in known if name.endswith("*")))
+    families = ("_", *(name[:-1] for name in known if name.endswith("*")))
     candidates = sorted(name for name in known if not name.startswith("_"))
     found = {}
     for name in names:
@@ -49,7 +55,8 @@ def near_misses(names: Iterable[str]) -> dict[str, str]:
         is_own = upper.startswith(_OWN_PREFIXES)
         meant = [swap for swap in swaps if swap in known and is_own]
         if is_own or len(name) > len("WORLD_SIZE"):  # Scripts have their own `world_size`.
-            meant += difflib.get_close_matches(upper, candidates, 1, 0.77 if is_own else 0.9)
+            close = difflib.get_close_matches(upper, candidates, 1, 0.8)
+            meant += [each for each in close if _slips(upper, each) <= (3 if is_own else 2)]
         if meant:
             found[name] = meant[0]
     return found

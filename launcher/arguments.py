@@ -39,15 +39,15 @@ def byte_size(text: str) -> int:
 
 
 def quantity(
-    units: Mapping[str, float], wanted: str, may_be_zero: bool = False
+    units: Mapping[str, float], wanted: str, may_be_zero: bool = False, unclear: str = "(?!)"
 ) -> Callable[[str], float]:
-    """A number and one of the units, which are in lower case."""
+    """A number and one of the units, in any case. What matches `unclear` is refused."""
 
     def read(text: str) -> float:
         match = re.fullmatch(
             r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d\d?)?) *([a-z/]*)", text.strip().lower()
         )
-        if match is None or len(text) > 30:
+        if match is None or len(text) > 30 or re.search(unclear, text):
             raise ValueError(wanted)
         value = float(match[1])
         if (value == 0 and not may_be_zero) or (value != 0 and match[2] not in units):

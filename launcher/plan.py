@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=count(1, 1 << 16), required=True, metavar="N", help="worker hosts")
     add(
         "--link",
-        type=quantity(_BITS, "a link's speed such as 500Mbit or 25Gbit"),
+        type=quantity(_BITS, "a link's speed such as 500Mbit or 25Gbit", unclear="Bps"),
         required=True,
         metavar="SPEED",
         help="of each host, each way, such as 25Gbit",
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     size = parser.add_mutually_exclusive_group(required=True).add_argument
     size(
         "--model",
-        type=quantity(_BYTES, "a size such as 440MB or 1.5GiB"),
+        type=quantity(_BYTES, "a size such as 440MB or 1.5GiB", unclear="[KMGT]i?b"),
         metavar="SIZE",
         help="the gradients of one step as they are sent, such as 440MB",
     )

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import select
 import signal
-import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from .children import Child, Ending, Task, live_process_groups, start
@@ -221,5 +220,6 @@ def supervise(
 
 def announce(program: str, ending: Ending) -> int:
     if ending.status:
-        print(f"{program}: {ending.message}", file=sys.stderr)
+        with suppress(OSError):  # Its reader may be gone.
+            os.write(2, f"{program}: {ending.message}\n".encode(errors="backslashreplace"))
     return ending.status

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from byteps_like import _network
 from byteps_like._cores import read_processors
+from byteps_like._pinning import share_out
 from byteps_like._settings import GUESSED_MASTER, RANK_OF_PARENT, read_settings
 
 from .children import Task
-from .pinning import share_out
 
 # Left over from another job, these would describe that one.
 _OF_ANOTHER_JOB = (

@@ -16,6 +16,7 @@ from typing import Any
 
 from .._cores import Processors, cpus_text, read_processors
 from .._errors import ConfigError
+from .._pinning import share_out
 from .._settings import Settings, read_settings
 from .._spelling import near_misses
 from .findings import Finding
@@ -159,7 +160,9 @@ def _check_interface(interfaces: Sequence[Interface], name: str) -> Iterator[Fin
         )
 
 
-def _read_settings(environ: Mapping[str, str]) -> tuple[Settings, list[Finding]]:
+def _read_settings(
+    environ: Mapping[str, str], processors: Processors, ranks: int
+) -> tuple[Settings, list[Finding]]:
     findings = [
         Finding("misspelt", name, f"{name} is set, but has no effect.", f"Did you mean {meant}?")
         for name, meant in near_misses(environ).items()
@@ -167,6 +170,8 @@ def _read_settings(environ: Mapping[str, str]) -> tuple[Settings, list[Finding]]
     try:
         settings = read_settings(environ)
         problem = settings.van_problem
+        if ranks:
+            share_out(processors, ranks, settings, environ)
     except ConfigError as error:
         settings, problem = Settings(), str(error)
     if problem:
@@ -176,9 +181,9 @@ def _read_settings(environ: Mapping[str, str]) -> tuple[Settings, list[Finding]]
 
 def examine(environ: Mapping[str, str], ranks: int) -> dict[str, Any]:
     """For a job of so many ranks here, under these variables. The result is plain data."""
-    settings, findings = _read_settings(environ)
     packages, vans, interfaces, ports = Packages(), _vans(), read_interfaces(), read_ports()
     processors, lockable = read_processors(), _lockable_mib()
+    settings, findings = _read_settings(environ, processors, ranks)
     findings += [
         *_check_build(vans, settings),
         *packages.findings(),

@@ -16,7 +16,6 @@ from byteps_like._diagnosis.links import Links
 
 from ..hosts import Host
 from .fleet import Agent, Fleet
-from .line import BEAT_SECONDS
 from .order import portable
 from .survey import Network, Survey, named_interface
 
@@ -26,11 +25,9 @@ _MOST_SECOND_LOOKS = 16
 
 def _start(fleet: Fleet, hosts: Sequence[Host]) -> tuple[list[Agent], list[Finding]]:
     agents, findings = [fleet.add(host) for host in hosts], []
-    while not all(agent.route or agent.is_gone for agent in agents):
-        for agent, message in fleet.events(BEAT_SECONDS):
-            if message["kind"] == "lost":
-                fix = message["advice"] or "Check that host."
-                findings.append(Finding("unreachable", str(agent.host), message["problem"], fix))
+    for agent, loss in fleet.greet(agents):
+        fix = loss["advice"] or "Check that host."
+        findings.append(Finding("unreachable", str(agent.host), loss["problem"], fix))
     return [agent for agent in agents if not agent.is_gone], findings
 
 

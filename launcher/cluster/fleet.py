@@ -12,7 +12,7 @@ import os
 import subprocess
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,7 +70,7 @@ class Fleet:
         self._lifelines = threading.Lock()
         self._closing = threading.Event()
         self._last_look = time.monotonic()
-        # A thread, since the main one waits for as long as nobody reads the launcher's output.
+        # A thread, since the main one also waits for a reader of its output, or a scheduler.
         threading.Thread(target=self._beat, name="bps-lifelines", daemon=True).start()
 
     def __enter__(self) -> Fleet:
@@ -167,9 +167,16 @@ class Fleet:
                 agent.process.terminate()
                 yield agent, {"kind": "lost", "problem": problem, "advice": advice}
 
-    def gather(self, agents: Iterable[Agent], kind: str) -> dict[Agent, Message]:
-        """The next such message of each. Any agent's loss is an error."""
-        answers: dict[Agent, Message] = {agent: {} for agent in agents}
+    def greet(self, agents: Sequence[Agent]) -> Iterator[tuple[Agent, Message]]:
+        """Waits until each has said hello or is lost, and yields the losses."""
+        while not all(agent.route or agent.is_gone for agent in agents):
+            yield from (event for event in self.events(BEAT_SECONDS) if event[1]["kind"] == "lost")
+
+    def ask(self, kind: str, questions: Mapping[Agent, Message]) -> dict[Agent, Message]:
+        """Any agent's loss is an error."""
+        for agent, fields in questions.items():
+            self.send(agent, kind, **fields)
+        answers: dict[Agent, Message] = {agent: {} for agent in questions}
         deadline = time.monotonic() + 2 * self._ssh.patience + self._timeout
         while late := [agent for agent, answer in answers.items() if not answer]:
             if time.monotonic() > deadline:
@@ -180,11 +187,6 @@ class Fleet:
                 if message["kind"] == kind and agent in answers:
                     answers[agent] = message
         return answers
-
-    def ask(self, kind: str, questions: Mapping[Agent, Message]) -> dict[Agent, Message]:
-        for agent, fields in questions.items():
-            self.send(agent, kind, **fields)
-        return self.gather(questions, kind)
 
     @staticmethod
     def _stderr(agent: Agent) -> int:

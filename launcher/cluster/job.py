@@ -9,12 +9,12 @@ import time
 from collections.abc import Sequence
 
 import byteps_like
-from byteps_like import ConfigError, _roles
+from byteps_like import ConfigError, Error, _roles
 from byteps_like._diagnosis.interfaces import LOOPBACK, Interface
 from byteps_like._settings import read_settings
 
 from ..children import Ending
-from ..hosts import Host, fill
+from ..hosts import fill
 from ..processes import Progress
 from ..signals import PASSED_SIGNALS, STOP_SIGNALS, drain, signals_as_bytes, stopped_by
 from .discovery import Discovery
@@ -26,10 +26,7 @@ from .survey import Survey, named_interface, usual_interface
 from .verdict import Role, first_cause
 
 _SERVERS_FAREWELL_SECONDS = 5.0
-
-
-def _tell(text: str) -> None:
-    print(f"bps: {text}", file=sys.stderr)
+_LAST_OUTPUT_SECONDS = 3.0  # After a signal.
 
 
 def _check_version(agent: Agent) -> None:
@@ -50,19 +47,13 @@ class Job:
         self._ranks_started = 0
         self._variables = dict(order.environment)
         self._interface = LOOPBACK  # The first worker's.
-        self._is_stopping = False
+        self._is_stopping = self._was_signalled = False
         self._own_cause: Ending | None = None  # The launcher's own reason to end the job.
         self._remark = ""
+        self._unread: list[Agent] = []  # One entry for each piece of output.
 
     def run(self) -> Ending:
-        for host in self._order.workers:
-            self._add_worker(host)
-        servers = (host for host in self._order.servers for _ in range(host.slots))
-        for number, host in enumerate(servers):
-            agent = self._fleet.add(host)
-            self._roles[agent] = Role(agent, [f"server{number}"], is_server=True)
-        for agent in self._fleet.gather(self._roles, "hello"):
-            _check_version(agent)
+        self._start_agents()
         survey = Survey(self._fleet, list(self._roles))
         network = survey.choose(self._order.interfaces, may_grow=self._discovery is not None)
         first = next(iter(self._roles))
@@ -80,23 +71,42 @@ class Job:
                 self._turn(signals)
         return self._ending()
 
+    def _start_agents(self) -> None:
+        order = self._order
+        workers = [self._fleet.add(host) for host in order.workers]
+        servers = [self._fleet.add(host) for host in order.servers for _ in range(host.slots)]
+        for agent, loss in self._fleet.greet([*workers, *servers]):
+            slots = sum(worker.host.slots for worker in workers if not worker.is_gone)
+            if self._discovery is None or agent in servers or slots < order.min_ranks:
+                raise Error(cause_of(loss))
+            self._discovery.bar(agent.host)
+            print(f"bps: {cause_of(loss)} The job begins without it.", file=sys.stderr)
+        for agent in workers:
+            if not agent.is_gone:
+                self._add_worker(agent)
+        for number, agent in enumerate(servers):
+            self._roles[agent] = Role(agent, [f"server{number}"], is_server=True)
+        for agent in self._roles:
+            _check_version(agent)
+
     def _workers(self) -> list[Role]:
         return [role for role in self._roles.values() if not role.is_server]
 
     def _has_begun(self) -> bool:
         return any(role.progress.generation >= 0 for role in self._roles.values())
 
-    def _add_worker(self, host: Host, is_latecomer: bool = False) -> None:
+    def _add_worker(self, agent: Agent, is_latecomer: bool = False) -> None:
+        host = agent.host
         labels = [str(self._ranks_started + rank) for rank in range(host.slots)]
         if not self._order.starts_ranks:
             labels = [f"worker{len(self._roles)}"]
         self._ranks_started += host.slots
-        agent = self._fleet.add(host)
-        self._roles[agent] = Role(agent, labels, is_latecomer=is_latecomer)
+        progress = Progress(alive=len(labels))
+        self._roles[agent] = Role(agent, labels, is_latecomer=is_latecomer, progress=progress)
 
     def _describe_the_job(self, first: Agent) -> None:
         order, variables = self._order, self._variables
-        variables["DMLC_NUM_WORKER"] = str(len(order.workers))
+        variables["DMLC_NUM_WORKER"] = str(len(self._workers()))
         variables.setdefault("MASTER_ADDR", self._interface.address)
         variables.setdefault("MASTER_PORT", str(first.hello["free_port"]))
         if not order.needs_scheduler:
@@ -121,12 +131,13 @@ class Job:
         if order.needs_scheduler:
             own["DMLC_PS_ROOT_URI"] = role.agent.hello["launcher"]
             own["DMLC_NODE_HOST"] = interface.address
+            if "GLOO_SOCKET_IFNAME" not in self._variables:  # It would go by the host's name.
+                own["GLOO_SOCKET_IFNAME"] = interface.name
         if worker_id is not None:
             own["DMLC_WORKER_ID"] = str(worker_id)
         has_ranks = order.starts_ranks and not role.is_server
         for label in role.labels:
             self._output.begin(label)
-        role.progress = Progress(alive=len(role.labels))
         self._fleet.send(
             role.agent,
             "run",
@@ -139,16 +150,22 @@ class Job:
         )
 
     def _turn(self, signals: int) -> None:
-        for agent, message in self._fleet.events(BEAT_SECONDS, [signals]):
+        terminal = self._output.terminal
+        for agent, message in self._fleet.events(0.02 if self._unread else BEAT_SECONDS, [signals]):
             self._on_message(self._roles[agent], message)
         for number in drain(signals):
             self._on_signal(number)
+        if terminal.problem and not self._is_stopping:
+            self._on_signal(signal.SIGTERM)
+            self._own_cause = Ending(1, f"Cannot write the job's output: {terminal.problem}.")
+        while self._unread and (self._is_stopping or not terminal.is_behind):
+            self._fleet.send(self._unread.pop(), "read")
 
     def _on_message(self, role: Role, message: Message) -> None:
         kind = message["kind"]
         if kind == "output":
             self._output.write(message["label"], message["stream"], message["data"])
-            self._fleet.send(role.agent, "read")
+            self._unread.append(role.agent)
         elif kind == "hello":
             self._admit(role)
         elif kind == "progress":
@@ -176,6 +193,10 @@ class Job:
             self._start(role, interface, None)
 
     def _on_end(self, role: Role, ending: Ending) -> None:
+        if role.is_retired and ending.status:
+            text = "has left the discovery script's list, before the others could go on without it."
+            ending = Ending(ending.status, f"{role.agent.host} {text}")
+            self._failed.append(role)
         role.ending = ending
         role.progress = role.progress._replace(alive=0)
         self._fleet.dismiss(role.agent)
@@ -184,7 +205,7 @@ class Job:
         if ending.status and not role.is_retired:
             self._on_failure(role)
             if not self._is_stopping and not ending.is_hearsay:
-                _tell(f"{ending.message} The job tries to go on without it.")
+                self._output.terminal.tell(f"{ending.message} The job tries to go on without it.")
         if self._discovery is not None and not role.is_server and not role.is_retired:
             self._discovery.bar(role.agent.host)
 
@@ -217,6 +238,7 @@ class Job:
 
     def _on_signal(self, number: int) -> None:
         if number in STOP_SIGNALS:
+            self._was_signalled = True
             self._own_cause = self._own_cause or (None if self._is_stopping else stopped_by(number))
             self._is_stopping = True
         if number in STOP_SIGNALS or number in PASSED_SIGNALS:
@@ -252,19 +274,24 @@ class Job:
             return
         listed = {host.identity for host in self._discovery.listed}
         running = [role for role in self._workers() if role.ending is None]
+        has_finished = any(r.ending and not r.failure and not r.is_retired for r in self._workers())
+        if has_finished or all(role.progress.generation < 0 for role in running):
+            for role in running:
+                if role.is_latecomer and role.progress.generation < 0 and not role.is_retired:
+                    self._retire(role)  # Nobody is left to take it in.
+            return
         leaving = [r for r in running if r.agent.host.identity not in listed and not r.is_retired]
         # Only the running ranks have the state, so the last of them stay until others have it too.
         staying = [role for role in running if role not in leaving and not role.is_retired]
         for role in leaving if any(role.progress.generation >= 0 for role in staying) else ():
-            _tell(f"{role.agent.host} has left the discovery script's list, and so the job.")
+            self._output.terminal.tell(
+                f"{role.agent.host} has left the discovery script's list, and so the job."
+            )
             self._retire(role)
-        if any(r.ending and not r.failure and not r.is_retired for r in self._workers()):
-            return  # The training is over.
         taken = {role.agent.host.identity for role in running}
         free = [host for host in self._discovery.usable() if host.identity not in taken]
         for host in fill(free, self._order.max_ranks - sum(r.progress.alive for r in staying)):
-            self._add_worker(host, is_latecomer=True)
-            self._workers()[-1].progress = Progress(alive=host.slots)
+            self._add_worker(self._fleet.add(host), is_latecomer=True)
 
     def _retire(self, role: Role) -> None:
         role.is_retired = True
@@ -284,4 +311,5 @@ class Job:
             )
         ending = self._own_cause or ending
         self._output.repeat_last_words(ending.label)
+        self._output.terminal.flush(_LAST_OUTPUT_SECONDS if self._was_signalled else None)
         return ending

@@ -34,8 +34,15 @@ class Line:
             self._socket.connect(f"tcp://{address}:{invitation['port']}")
             self.send("hello", launcher=address, **hello)
             tries.register(self._socket, zmq.POLLIN)
-        answered = dict(tries.poll(int(invitation["patience"] * 1000)))
-        for socket, _ in tries.sockets:
+        sockets, answered = [socket for socket, _ in tries.sockets], []
+        tries.register(_LIFELINE, zmq.POLLIN)
+        deadline = time.monotonic() + invitation["patience"]
+        while not answered and time.monotonic() < deadline:
+            ready = dict(tries.poll(int(BEAT_SECONDS * 1000)))
+            if _LIFELINE in ready and not os.read(_LIFELINE, 4096):
+                raise Error("its launcher has ended.")
+            answered = [socket for socket in sockets if socket in ready]
+        for socket in sockets:
             if socket not in answered:
                 socket.close()
         if not answered:

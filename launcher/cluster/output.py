@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import os
-import select
-import sys
 import time
 from collections import defaultdict, deque
 from pathlib import Path
 
-from byteps_like import ConfigError, Error
+from byteps_like import ConfigError
+
+from .terminal import Terminal
 
 _LONGEST_LINE = 1 << 20
 _LAST_LINES = 15
-_DESCRIPTORS = {"stdout": 1, "stderr": 2}
-
-
-def _write(stream: str, data: bytes) -> None:
-    while data:
-        try:
-            data = data[os.write(_DESCRIPTORS[stream], data) :]
-        except BlockingIOError:  # Another program has left the terminal that way.
-            select.select([], [_DESCRIPTORS[stream]], [], 1)
-        except OSError as error:
-            raise Error(f"Cannot write the job's output: {error.strerror}.") from None
+_STREAMS = ("stdout", "stderr")
 
 
 class Output:
     def __init__(self, folder: Path | None, timestamps: bool) -> None:
         self._folder, self._timestamps = folder, timestamps
+        self.terminal = Terminal()
         self._unfinished: dict[tuple[str, str], bytes] = {}
         self._last: dict[str, deque[bytes]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
         self._last_writer = ""
@@ -41,7 +31,7 @@ class Output:
 
     def begin(self, label: str) -> None:
         """So that no log of an earlier job is left under that name."""
-        for stream in _DESCRIPTORS:
+        for stream in _STREAMS:
             self._log(label, stream, b"")
 
     def write(self, label: str, stream: str, data: bytes) -> None:
@@ -56,14 +46,14 @@ class Output:
         self._show(label, stream, lines)
 
     def finish(self, label: str) -> None:
-        for stream in _DESCRIPTORS:
+        for stream in _STREAMS:
             if rest := self._unfinished.pop((label, stream), b""):
                 self._show(label, stream, [rest + b"\n"])
 
     def repeat_last_words(self, label: str) -> None:
         """A traceback is otherwise buried under those of the ranks that have lost this one."""
         if (lines := self._last.get(label)) and self._last_writer != label:
-            _write("stderr", f"bps: The last that [{label}] wrote to stderr:\n".encode())
+            self.terminal.tell(f"The last that [{label}] wrote to stderr:")
             self._show(label, "stderr", [line.rstrip(b"\r\n") + b"\n" for line in lines])
 
     def _show(self, label: str, stream: str, lines: list[bytes]) -> None:
@@ -71,7 +61,7 @@ class Output:
             return
         stamp = time.strftime("%Y-%m-%d %H:%M:%S ") if self._timestamps else ""
         prefix = f"{stamp}[{label}] ".encode()
-        _write(stream, b"".join(prefix + line for line in lines))
+        self.terminal.write(stream, b"".join(prefix + line for line in lines))
         self._last_writer = label
         if stream == "stderr":
             self._last[label].extend(lines)
@@ -87,7 +77,5 @@ class Output:
                 file.write(data)
             self._logs.add(path)
         except OSError as error:  # A full disk is no reason to stop the training.
-            print(
-                f"bps: Cannot write {path}: {error.strerror}. The logs end here.", file=sys.stderr
-            )
+            self.terminal.tell(f"Cannot write {path}: {error.strerror}. The logs end here.")
             self._folder = None

@@ -247,7 +247,7 @@ def _train_until(stop):
 
 
 def test_an_elastic_job_follows_its_discovery_script(ssh, tmp_path):
-    cluster = ssh(4)
+    cluster = ssh(5, hosts=range(4))
     listing, stop = tmp_path / "hosts", tmp_path / "stop"
 
     def offer(text):
@@ -259,8 +259,9 @@ def test_an_elastic_job_follows_its_discovery_script(ssh, tmp_path):
     flags = ["-np", 2, "--min-np", 1, "--max-np", 3, "--host-discovery-script", f"cat {listing}"]
     launcher = cluster.bps("run", *flags, *program.command)
     launcher.wait_for_output("lists 1 slots, and the job needs 2")
-    offer("host1\nhost2\n")
+    offer("host1\nhost2\nhost4\n")
     launcher.wait_for_output("with 2", 2)
+    assert "Cannot start on host4" in launcher.output
     offer("host1\nhost2\nhost3:4\n")
     launcher.wait_for_output("with 3", 3)
     offer("host 2 of 3\n")
@@ -291,3 +292,33 @@ def test_an_elastic_job_on_fixed_hosts_ends_below_its_least_size(ssh, tmp_path):
         launcher.wait_for_output(then)
     assert last_line(launcher, 137).endswith("fewer than 2 ranks (--min-np).")
     assert "Rank 1 on host1" in last_line(launcher, 137)
+
+
+ENDS = """
+import os, sys, time, byteps_like.numpy as bps
+if os.uname()[1] == "host3":
+    print("slow"), time.sleep(999)
+bps.init()
+print("up")
+while not os.path.exists(sys.argv[1]): time.sleep(0.05)
+if bps.rank() == 0 and sys.argv[2] == "saves":
+    print("saving"), time.sleep(999)
+"""
+
+
+@pytest.mark.parametrize(("how", "status"), [("ends", 0), ("saves", 143)])
+def test_the_end_of_an_elastic_job(ssh, tmp_path, how, status):
+    """A newcomer that is still starting does not hold it up, and a lost last step is no success."""
+    cluster, listing = ssh(4), tmp_path / "hosts"
+    listing.write_text("host1\nhost2\n")
+    flags = ["-np", 2, "--min-np", 1, "--host-discovery-script", f"cat {listing}"]
+    launcher = cluster.bps("run", *flags, *PYTHON, ENDS, tmp_path / "stop", how)
+    launcher.wait_for_output("] up", 2)
+    with listing.open("a") as file:
+        file.write("host3\n")
+    launcher.wait_for_output("] slow")
+    (tmp_path / "stop").touch()
+    if how == "saves":
+        launcher.wait_for_output("] saving")
+        listing.write_text("host2\nhost3\n")
+    assert launcher.wait(60) == status, launcher.output

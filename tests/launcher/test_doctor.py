@@ -52,6 +52,9 @@ def test_threads_cores_and_variables():
     held = here(prefix=["taskset", "-c", str(cpus[0])], DMLC_INTERFACE="ib9")
     few = {("few-cores", "affinity")} if cpus[1:] else set()
     assert held.keys() == {("bad-setting", "DMLC_INTERFACE"), *few}
+    assert here(BYTEPS_VISIBLE_CPU_CORES=9999).keys() == {
+        ("bad-setting", "BYTEPS_VISIBLE_CPU_CORES")
+    }
 
 
 def test_packages_that_do_not_go_together(tmp_path):
@@ -135,7 +138,8 @@ def test_near_misses():
     }
     sound = """BYTEPS_NCCL_GROUP_SIZE BYTEPS_SCHEDULING_CREDIT HIP_VISIBLE_DEVICES MASTER_HOST PATH
         OPENBLAS_NUM_THREADS GROUP_WORLD_SIZE ROLE_WORLD_SIZE DMLC_LOG_STACK_TRACE_DEPTH world_size
-        SLURM_LOCALID NCCL_DEBUG DMLC_ROLE BYTEPS_SCHEDULER_SERVICE_HOST"""
+        SLURM_LOCALID NCCL_DEBUG DMLC_ROLE BYTEPS_SCHEDULER_SERVICE_HOST BYTEPS_BASE_PATH
+        DMLC_WORKER_CORES JAX_CUDA_VISIBLE_DEVICES MUSA_VISIBLE_DEVICES GLOBAL_WORLD_SIZE"""
     assert near_misses([*meant, *sound.split()]) == meant
 
 

@@ -32,7 +32,16 @@ def test_its_advice():
 
 
 @pytest.mark.parametrize(
-    "change", [{"link": "25"}, {"link": "1GB/s"}, {"link": "0G"}, {"model": "4"}, {"compute": "5"}]
+    "change",
+    [
+        {"link": "25"},
+        {"link": "1GB/s"},
+        {"link": "1GBps"},
+        {"model": "4Mb"},
+        {"link": "0G"},
+        {"model": "4"},
+        {"compute": "5"},
+    ],
 )
 def test_a_number_without_a_clear_unit_is_refused(change):
     status, output = plan(**change)

@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -160,6 +161,27 @@ def test_a_flood_of_output_arrives_whole_and_in_order():
         lines = launcher.succeed().splitlines()
     for label in ("[0] ", "[1] "):
         assert [int(x[4:]) for x in lines if x.startswith(label)] == list(range(1, 500001))
+
+
+@pytest.mark.parametrize("reader", ["stalled", "gone"])
+def test_ctrl_c_leaves_time_to_save_whatever_the_reader_does(tmp_path, reader):
+    saves = f"sleep 1; echo saving; touch {tmp_path}/saved; exit"
+    script = f"trap '{saves}' INT; touch {tmp_path}/up; " + (
+        "yes" if reader == "stalled" else "sleep 99"
+    )
+    command = [BPS, "run", "-H", "localhost", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+        try:
+            wait_until((tmp_path / "up").exists, 60)
+            if reader == "gone":
+                launcher.stdout.close()
+            else:
+                launcher.stdout.peek()
+            launcher.send_signal(signal.SIGINT)
+            assert launcher.wait(60) == 130
+        finally:
+            launcher.kill()
+    assert (tmp_path / "saved").exists()
 
 
 def test_every_command_has_help_with_an_example():

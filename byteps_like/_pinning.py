@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from byteps_like import ConfigError
-from byteps_like._cores import Core, Processors, cpus_text
-from byteps_like._settings import Settings
+from ._cores import Core, Processors, cpus_text
+from ._errors import ConfigError
+from ._settings import Settings
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 # A rank stays within one NUMA node if that leaves it so much of an equal share.
@@ -104,9 +104,11 @@ def share_out(
     shares: list[Sequence[Core]] = [cores] * count
     if not settings.pins_cores:
         shares = [processors.cores] * count
-    elif settings.visible_cores or settings.core_quota or settings.root_quota:
-        choose = _listed_shares(processors, count, settings) if settings.visible_cores else None
-        shares = choose or _quota_shares(cores, count, settings)
+    elif settings.visible_cores:
+        shares = _listed_shares(processors, count, settings)
+        threads = [len(share) for share in shares]
+    elif settings.core_quota or settings.root_quota:
+        shares = _quota_shares(cores, count, settings)
         threads = [len(share) for share in shares]
     else:
         even = _even_shares(cores, count)

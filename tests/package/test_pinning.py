@@ -4,11 +4,11 @@ import os
 import sys
 
 import pytest
-from byteps_like._launcher.pinning import share_out
 from jobs import BPS, Process
 
 from byteps_like import ConfigError
 from byteps_like._cores import Core, Processors, cpus_text, read_processors
+from byteps_like._pinning import share_out
 from byteps_like._settings import read_settings
 
 # Two sockets of 12 cores. CPU n + 24 is the hyperthread of CPU n.
