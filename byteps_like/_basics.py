@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from . import _engines, _roles
+from . import _engines, _roles, _timeline
 from ._errors import Error, UsageError
+from ._greeting import greet
 from ._membership import Membership, check_can_join, has_lasting_scheduler
 from ._roles import core
 from ._settings import RANK_OF_PARENT, Settings
@@ -35,6 +36,7 @@ _place: _Place | None = None
 _membership: Membership | None = None
 _aside: Membership | None = None  # In place of both, between two generations of a job.
 _jobs_joined = 0
+_recorder = _timeline.Timeline()
 has_synced = False  # An elastic state.
 # For what belongs to one job. The first run while it can still exchange, the others after its end.
 before_leaving: list[Callable[[], None]] = []
@@ -60,6 +62,7 @@ def enter(store: _engines.Store | None = None, regroups: bool = False) -> None:
         check_can_join(settings)
         if settings.distributed and _jobs_joined and has_lasting_scheduler() and _aside is None:
             raise UsageError("This rank's job has ended, and its scheduler with it.")
+        _timeline.prepare(settings)
         scheduler = scheduler or _roles.start_local_scheduler(settings, _jobs_joined)
         joining = _join(settings, scheduler, resumes=_aside is not None and not regroups)
         _membership, member = joining, joining.node.member
@@ -70,6 +73,8 @@ def enter(store: _engines.Store | None = None, regroups: bool = False) -> None:
         if settings.launcher_pipe:  # A launcher can only guess these for a job of several hosts.
             os.environ.update(RANK=str(_place.rank), WORLD_SIZE=str(_place.size))
         _leave_with_multiprocessing()
+        greet(joining.node, settings)
+        _recorder.enter(joining.node, settings)
 
 
 def _join(settings: Settings, scheduler: core.Scheduler | None, resumes: bool) -> Membership:
@@ -150,7 +155,9 @@ def shutdown() -> None:
 
 def _forget() -> None:
     global _place, _membership
-    _place = _membership = None
+    left, _place, _membership = _membership, None, None
+    if left is not None:
+        _recorder.leave(left.node, comes_back=_aside is not None)
     os.environ.pop(RANK_OF_PARENT, None)
     for errand in after_leaving:
         errand()
@@ -236,6 +243,22 @@ def local_size() -> int:
     return _known_place().local_size
 
 
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Record this rank and the servers until `stop_timeline()`. Rank 0 then writes the file.
+
+    `bps timeline file_path` adds a report. `mark_cycles` has no effect, since there are no cycles.
+    """
+    path = os.fspath(file_path) if isinstance(file_path, os.PathLike) else file_path
+    if not isinstance(path, str) or not path or os.path.isdir(path):
+        raise UsageError(f"file_path must be the path of a file, not {file_path!r}.")
+    _recorder.start(node(), path)
+
+
+def stop_timeline() -> None:
+    """End this rank's recording, if it has one."""
+    _recorder.stop(node())
+
+
 def _ranks_across_hosts() -> list[int]:
     hosts = node().ranks_by_host
     position = next(ranks.index(rank()) for ranks in hosts if rank() in ranks)
@@ -295,7 +318,8 @@ def _leave_with_multiprocessing() -> None:
 
 
 def _after_fork() -> None:
-    global _lock, _membership, _aside
+    global _lock, _membership, _aside, _recorder
+    _recorder = _timeline.Timeline()
     _lock, _membership, _aside = threading.Lock(), None, None
 
 

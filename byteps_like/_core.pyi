@@ -95,6 +95,7 @@ class Member:
         machine: str,
         place: str,
         process: str,
+        interface: bytes,
     ) -> None: ...
     @property
     def rank(self) -> int: ...
@@ -163,6 +164,8 @@ class Node:
         lane_addresses: list[str],
         launcher_pipe: str,
         devices: DeviceOptions,
+        facts: str,
+        counter_files: list[bytes],
         /,
     ) -> None: ...
     def wait_started(self) -> None:
@@ -193,6 +196,19 @@ class Node:
 
     @property
     def ranks_by_host(self) -> list[list[int]]: ...
+    @property
+    def generation(self) -> int: ...
+    @property
+    def interfaces_by_site(self) -> list[bytes]:
+        """Of each worker host, then of each server."""
+
+    def record(self, folder: bytes, first_step: int, end_step: int, /) -> bytes:
+        """End the last recording, and return the file of a new one. Step 0 means at once."""
+
+    def stop_recording(self) -> None: ...
+    def wait_recorded(self) -> None:
+        """Until the recording has ended and is written."""
+
     def group(self, ranks: Sequence[int], /) -> Group: ...
     def submit(
         self,
@@ -244,6 +260,12 @@ class Scheduler:
     def address(self) -> str: ...
     def wait_ended(self) -> None: ...
 
+def ask_status(
+    scheduler: ControlAddress, patience: float, /
+) -> tuple[int, bytes, list[tuple[int, bool, int, bytes, float, bytes]]]:
+    """The job's stage, a detail, and its roles, as in ps_core/control/status.h."""
+
+def status_socket_prefix() -> str: ...
 def report_early_failure(scheduler: ControlAddress, message: str, patience: float, /) -> None: ...
 def leave_as_the_status_says(node: Node, /) -> bool:
     """After Python has ended: finish if the status is 0, else end the job. False: it cannot."""

@@ -66,14 +66,20 @@ def _interface_address(name: str) -> str:
     known = [interface for _, interface in socket.if_nameindex()]
     if name not in known:
         raise ConfigError(f"DMLC_INTERFACE is {name!r}, but this host has only {', '.join(known)}.")
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", os.fsencode(name)))
-        except OSError:
-            raise ConfigError(
-                f"DMLC_INTERFACE is {name!r}, which has no IPv4 address. Set DMLC_NODE_HOST."
-            ) from None
-    return socket.inet_ntoa(reply[20:24])
+    if address := interface_addresses().get(name):
+        return address
+    raise ConfigError(f"DMLC_INTERFACE is {name!r}, which has no IPv4 address. Set DMLC_NODE_HOST.")
+
+
+def interface_addresses() -> dict[str, str]:
+    """The first IPv4 address of each interface that has one."""
+    found = {}
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", os.fsencode(name)))
+                found[name] = socket.inet_ntoa(reply[20:24])
+    return found
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import replace
 
-from . import _network
+from . import _facts, _network
 from ._cores import read_processors
 from ._errors import ConfigError, Error
 from ._settings import Settings
@@ -30,6 +30,7 @@ __all__ = [
     "host_scheduler",
     "job_key",
     "join",
+    "over_tcp",
     "report_early_failure",
     "serve",
     "start_local_scheduler",
@@ -56,7 +57,7 @@ def _identity(pid: int) -> str:
     return f"{uuid.uuid4().hex}-{pid}"
 
 
-def _over_tcp(settings: Settings, ip: str) -> core.ControlAddress:
+def over_tcp(settings: Settings, ip: str) -> core.ControlAddress:
     return core.ControlAddress("tcp", f"{ip}:{settings.scheduler_port}", job_key(settings.token))
 
 
@@ -121,10 +122,10 @@ def start_local_scheduler(settings: Settings, generation: int) -> core.Scheduler
         ) from None
 
 
-def _member(settings: Settings, place: str) -> core.Member:
+def _member(settings: Settings, place: str, interface: bytes) -> core.Member:
     machine, process = _network.machine_identity(), _identity(os.getpid())
     if settings.role == "server":
-        return core.Member(True, -1, -1, 0, 1, "", machine, place, process)
+        return core.Member(True, -1, -1, 0, 1, "", machine, place, process, interface)
     on_its_own = settings.local_size == 1 and settings.worker_id is None
     return core.Member(
         is_server=False,
@@ -136,6 +137,7 @@ def _member(settings: Settings, place: str) -> core.Member:
         machine=machine,
         place=place,
         process=process,
+        interface=interface,
     )
 
 
@@ -161,14 +163,14 @@ def join(
         former.wait_for_recess()  # This raises if the job has ended since.
         settings = replace(settings, start_timeout=settings.timeout)  # It was just there.
     core.set_log_level(getattr(core.Level, settings.log_level))
-    place = socket.gethostname()
+    place, address = socket.gethostname(), ""
     if settings.distributed or settings.local_size > _MANY_LOCAL_RANKS:
         _network.allow_many_sockets()
     if settings.distributed:
         scheduler_ip = _network.scheduler_address(settings)
         address = _network.own_address(settings, scheduler_ip)
         where = f"{scheduler_ip}:{settings.scheduler_port}"
-        scheduler = _over_tcp(settings, scheduler_ip)
+        scheduler = over_tcp(settings, scheduler_ip)
         name = f"the scheduler at {where} (DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT)"
         place, lanes = f"{place}, {address}", _lane_addresses(settings, address)
     elif settings.local_size > 1:
@@ -176,7 +178,9 @@ def join(
         name, lanes = f"worker rank 0 ({place})", [""] * _lanes(settings)
     else:
         scheduler, name, lanes = core.ControlAddress("", "", b""), "", []
-    member, problem = _member(settings, place), _van_problem(settings)
+    facts = _facts.gather(address, settings.van, _processors())
+    member = _member(settings, place, os.fsencode(facts.interface))
+    problem = _van_problem(settings)
     try:
         return core.Node(
             core.Application(_terms(settings), member, settings.timeout, problem, resumes),
@@ -186,6 +190,8 @@ def join(
             lanes,
             settings.launcher_pipe,
             _device_options(settings),
+            facts.to_json(),
+            list(map(os.fsencode, facts.counter_files)),
         )
     except OSError as error:
         raise _listening_error(error, "DMLC_PORT", "DMLC_NODE_HOST") from None
@@ -202,7 +208,7 @@ def start_scheduler(settings: Settings) -> core.Scheduler:
     core.set_log_level(getattr(core.Level, settings.log_level))
     _network.allow_many_sockets()
     address = "0.0.0.0" if settings.listen_everywhere else _network.scheduler_address(settings)
-    where = _over_tcp(settings, address)
+    where = over_tcp(settings, address)
     try:
         return core.Scheduler(_terms(settings), where, _timeouts(settings), settings.van_problem)
     except OSError as error:
@@ -248,5 +254,5 @@ def report_early_failure(settings: Settings, message: str) -> None:
     """Spare the other hosts the wait for a worker whose ranks will never join."""
     with suppress(ConfigError):
         address = _network.resolve("DMLC_PS_ROOT_URI", settings.scheduler_host)
-        scheduler = _over_tcp(settings, address)
+        scheduler = over_tcp(settings, address)
         core.report_early_failure(scheduler, message, _EARLY_FAILURE_PATIENCE)

@@ -152,6 +152,12 @@ class Settings:
     is_async: bool = _variable("BYTEPS_ENABLE_ASYNC", switch, False)
     staleness: int | None = _variable("BYTEPS_ASYNC_STALENESS", whole_number(0, 1 << 30))
 
+    trace_on: bool = _variable("BYTEPS_TRACE_ON", switch, False)
+    trace_dir: str = _variable("BYTEPS_TRACE_DIR", str, "trace")
+    trace_start: int = _variable("BYTEPS_TRACE_START_STEP", whole_number(1, 1 << 62), 10)
+    trace_end: int = _variable("BYTEPS_TRACE_END_STEP", whole_number(2, 1 << 62), 20)
+    horovod_timeline: str = _variable("HOROVOD_TIMELINE", str, "")
+
     # From a launcher to its ranks.
     launch: str = _variable("_BYTEPS_LAUNCH", str, "")
     launcher_pipe: str = _variable("_BYTEPS_LAUNCHER_PIPE", str, "")
@@ -160,6 +166,11 @@ class Settings:
     def distributed(self) -> bool:
         """Whether the job has a scheduler process."""
         return self.workers > 1 or self.force_distributed or self.min_ranks > 0
+
+    @property
+    def timeline_file(self) -> str:
+        """With DYNAMIC, Horovod only makes ready for start_timeline()."""
+        return "" if self.horovod_timeline == "DYNAMIC" else self.horovod_timeline
 
     @property
     def van(self) -> str:
@@ -213,6 +224,12 @@ def setting(name: str) -> Any:
     return _read_field(os.environ, Settings.__dataclass_fields__[name])
 
 
+def read_some(environ: Mapping[str, str], *names: str) -> Settings:
+    """For a process that is no role. The others keep their defaults."""
+    entries = Settings.__dataclass_fields__
+    return Settings(**{name: _read_field(environ, entries[name]) for name in names})
+
+
 def read_settings(environ: Mapping[str, str]) -> Settings:
     settings = Settings(**{entry.name: _read_field(environ, entry) for entry in fields(Settings)})
     given = {name for name, value in environ.items() if value.strip()}
@@ -250,6 +267,8 @@ def _check_consistent(settings: Settings) -> None:
     if settings.role == "worker":
         below("worker_id", "workers")
         below("local_rank", "local_size")
+    if settings.trace_on:
+        below("trace_start", "trace_end")
     if settings.role == "server" and settings.distributed and settings.servers == 0:
         raise ConfigError("DMLC_ROLE is server, but DMLC_NUM_SERVER is 0 or not set.")
     if settings.van_problem and not settings.distributed:

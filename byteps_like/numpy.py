@@ -18,6 +18,8 @@ from ._basics import (
     rank,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from ._calls import Adasum, AnyCompressor, Average, Max, Min, Product, Sum, sum_call
 from ._compression import Compression
@@ -87,6 +89,8 @@ __all__ = [
     "resume",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
     "synchronize",
 ]

@@ -15,6 +15,8 @@ COMMANDS = {
     "doctor": "check this host, or several and their links",
     "plan": "estimate the step time for each number of spare servers",
     "bench": "measure the network through the core",
+    "status": "show how a running job is doing, and what holds it up",
+    "timeline": "merge a job's recordings into a trace and a report",
 }
 
 

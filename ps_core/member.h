@@ -46,14 +46,15 @@ struct Member {
   std::string place;    // Host name and address, for messages.
   std::string process;  // The same in each generation that this process joins.
   std::vector<LaneAddress> lanes = {};
-  bool is_latecomer = false;  // The scheduler sets these two. An elastic job took it in later.
-  uint16_t epoch = 0;         // Of a server: how many replacements there were, up to this one.
+  bool is_latecomer = false;   // The scheduler sets these two. An elastic job took it in later.
+  uint16_t epoch = 0;          // Of a server: how many replacements there were, up to this one.
+  std::string interface = {};  // That has its address, for messages.
 
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.is_server, self.worker_id, self.rank, self.local_rank, self.local_size,
                     self.launch, self.machine, self.place, self.process, self.lanes,
-                    self.is_latecomer, self.epoch);
+                    self.is_latecomer, self.epoch, self.interface);
   }
 
   std::string name() const;  // Such as "worker rank 3 (host3, 198.18.0.4)".

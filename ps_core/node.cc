@@ -3,6 +3,7 @@
 #include "ps_core/data/bidder.h"
 #include "ps_core/data/parcels.h"
 #include "ps_core/thread.h"
+#include "ps_core/watch/process.h"
 #include "transports/log.h"
 
 namespace bps {
@@ -14,10 +15,15 @@ using Stage = Outcome::Stage;
 constexpr double kVerdictSeconds = 2;
 // How long a role that cannot take part tries to tell the scheduler so.
 constexpr double kProblemPatienceSeconds = 5;
+// A recording begins with so many readings of the scheduler's clock, of which the quickest counts.
+constexpr int kFirstClocks = 16;
+constexpr double kClockSeconds = 0.5;
+constexpr std::chrono::milliseconds kDiskPatience{2000};
 
 }  // namespace
 
 Node::Node(NodeConfig config) : config_(std::move(config)), launcher_(config_.launcher_pipe) {
+  if (config_.facts.size() > kMostFactBytes) config_.facts.clear();
   if (config_.scheduler.address.empty()) {
     config_.application.member.rank = config_.application.member.worker_id = 0;
     config_.application.member.lanes.resize(1);
@@ -149,6 +155,7 @@ void Node::withdraw(const std::shared_ptr<Operation>& operation) {
 }
 
 void Node::on_planned(const std::shared_ptr<Operation>& operation, Plan plan) {
+  ledger_.note_plan(*operation, plan.id);
   operation->lanes_left = site_->lanes;
   post_to_all({Lane::Task::kTransfer, operation, std::make_shared<Plan>(std::move(plan))});
 }
@@ -163,8 +170,72 @@ bool Node::wait_done(Operation& operation, std::chrono::milliseconds timeout, bo
   return false;
 }
 
+Identity Node::identity() const {
+  const auto seat =
+      static_cast<uint32_t>(self().rank) + (self().is_server ? topology_->ranks() : 0);
+  return {topology_->job(),         topology_->generation(), self().is_server,   self().rank,
+          topology_->site_of(seat), topology_->ranks(),      topology_->hosts(), config_.facts};
+}
+
+Sample Node::sample(bool with_kernel_figures) {
+  Sample sample = ledger_.sample();
+  for (const auto& lane : lanes_) lane->traffic().add_to(sample.traffic);
+  if (with_kernel_figures) add_kernel_figures(sample, config_.counter_files);
+  return sample;
+}
+
+std::string Node::record(const std::string& folder, uint64_t first_step, uint64_t end_step) {
+  const auto tell_servers = [this, folder](bool is_open) {
+    if (alone() || self().is_server) return;
+    on_control_thread(
+        [this, told = is_open ? folder : ""] { client_->send(Control::kRecord, told); });
+  };
+  std::string path =
+      recorder_.start(folder, identity(), first_step, end_step,
+                      {[this](bool in_full) { return sample(in_full); }, tell_servers});
+  if (!alone()) {
+    on_control_thread([this] {
+      quick_clocks_ = kFirstClocks;
+      next_clock_ = 0;
+    });
+  }
+  return path;
+}
+
+void Node::stop_recording() {
+  recorder_.stop();
+  recorder_.wait_written(kDiskPatience);
+}
+
+// A server that cannot record goes on serving.
+void Node::record_for_ranks(const std::string& folder) {
+  if (topology_ == nullptr || !self().is_server) throw Garbled();
+  recorder_.stop();
+  try {
+    if (!folder.empty() && recorder_.wait_written(kDiskPatience / 10))
+      record(folder, 0, UINT64_MAX);
+  } catch (const std::system_error& error) {
+    log(Level::kWarning, self().name() + " cannot record: " + error.what());
+  }
+}
+
+void Node::ask_the_time() {
+  if (ledger_.journal().state() == Journal::State::kClosed || now() < next_clock_) return;
+  next_clock_ = now() + kClockSeconds;
+  client_->send(Control::kClock, now());
+}
+
+void Node::note_the_time(Reader& reader) {
+  const auto asked_at = reader.get<double>();
+  ledger_.journal().add(Record::kClock, asked_at, reader.get<double>(), now());
+  if (quick_clocks_ == 0) return;
+  --quick_clocks_;
+  client_->send(Control::kClock, now());
+}
+
 void Node::finish() {
   if (finishing_.exchange(true)) return;
+  stop_recording();
   ledger_.close();
   if (!alone()) return on_control_thread([this] { client_->send(Control::kFinished); });
   ledger_.close(Failure(Cause::kUsage, "The job has shut down."));
@@ -173,6 +244,7 @@ void Node::finish() {
 
 void Node::suspend() {
   if (alone()) return finish();
+  stop_recording();
   ledger_.close();
   on_control_thread([this] { client_->send(Control::kSuspended); });
 }
@@ -237,6 +309,7 @@ void Node::run_control() {
         launcher_.tell_alive(config_.timeouts.peer);
       }
       watch_stalls();
+      ask_the_time();
       client_->turn();
     }
   } catch (const Failure& thrown) {
@@ -297,6 +370,13 @@ void Node::on_control(Control type, Reader& reader) {
       return client_->send(Control::kProbe, reader.get<uint64_t>());
     case Control::kServerChange:
       return change_server(reader.get<ServerChange>());
+    case Control::kClock:
+      return note_the_time(reader);
+    case Control::kRecord:
+      return record_for_ranks(reader.get<std::string>());
+    case Control::kSample:
+      if (topology_ == nullptr) throw Garbled();
+      return client_->send(type, reader.get<uint64_t>(), Writer(identity(), sample(true)).bytes());
     default:
       throw Garbled();
   }
@@ -331,6 +411,7 @@ void Node::stop_lanes() {
 // The line to the scheduler stays, so that it can tell a busy rank from a dead one.
 void Node::begin_recess(const std::string& cause) {
   stop_lanes();
+  stop_recording();
   {
     const std::lock_guard lock(mutex_);
     cause_of_recess_ = cause;
@@ -343,6 +424,7 @@ void Node::begin_recess(const std::string& cause) {
 void Node::end(const std::optional<Failure>& failure) {
   client_->close();
   stop_lanes();
+  stop_recording();  // Its last sample shows what was in flight.
   if (failure) launcher_.tell_failure(failure->what());
   launcher_.tell_left();
   ledger_.close(failure.value_or(Failure(Cause::kUsage, "The job has shut down.")));

@@ -11,6 +11,7 @@
 #include "ps_core/control/outcome.h"
 #include "ps_core/control/stall_watch.h"
 #include "ps_core/data/lane.h"
+#include "ps_core/watch/recorder.h"
 
 namespace bps {
 
@@ -22,6 +23,8 @@ struct NodeConfig {
   std::vector<std::string> lane_addresses;  // Where each lane listens on the network, or "".
   std::string launcher_pipe;
   DeviceOptions devices;  // For each lane.
+  std::string facts;      // These two are for samples.
+  std::vector<std::string> counter_files;
 };
 
 class Node final : Lane::Owner {
@@ -42,6 +45,11 @@ class Node final : Lane::Owner {
   // With `would_yield`, the operation is marked as crossed if it waits in vain.
   bool wait_done(Operation& operation, std::chrono::milliseconds timeout, bool would_yield = false);
   Ledger& ledger() { return ledger_; }
+
+  // As Recorder::start. The servers record for as long as any rank does.
+  std::string record(const std::string& folder, uint64_t first_step, uint64_t end_step);
+  void stop_recording();
+  bool wait_recorded(std::chrono::milliseconds timeout) { return recorder_.wait_written(timeout); }
 
   // This rank submits no more. It goes on serving, and the job ends when all ranks have finished.
   void finish();
@@ -75,6 +83,11 @@ class Node final : Lane::Owner {
   void start_lanes(uint32_t seat);
   void change_server(ServerChange change);
   void watch_stalls();
+  Identity identity() const;
+  Sample sample(bool with_kernel_figures);
+  void record_for_ranks(const std::string& folder);
+  void ask_the_time();
+  void note_the_time(Reader& reader);
   void stop_lanes();
   void begin_recess(const std::string& cause);
   void end(const std::optional<Failure>& failure);
@@ -108,7 +121,11 @@ class Node final : Lane::Owner {
   std::optional<Failure> reported_;
   double reported_at_ = 0;
   double next_sign_of_life_ = 0;
+  double next_clock_ = 0;
+  int quick_clocks_ = 0;
   std::thread thread_;
+
+  Recorder recorder_{ledger_.journal()};  // Its thread uses the rest, so it ends first.
 };
 
 }  // namespace bps

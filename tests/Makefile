@@ -8,7 +8,7 @@ CHECKED := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLI
 RACE_CHECKED := -O1 -g1 -fsanitize=thread
 
 objects = $(patsubst $(ROOT)/%.cc,$(OUT)/%.o,$(wildcard $(addprefix $(ROOT)/,$(1))))
-CORE := $(call objects,ps_core/*.cc $(foreach part,coding control data kernels,ps_core/$(part)/*.cc) \
+CORE := $(call objects,ps_core/*.cc $(foreach part,coding control data kernels watch,ps_core/$(part)/*.cc) \
 	transports/*.cc $(foreach van,tcp shm rdma,transports/$(van)/*.cc))
 MODULE := $(CORE) $(call objects,ps_core/binding/*.cc)
 RACE_MODULE := $(patsubst $(OUT)/%,$(OUT)/thread/%,$(MODULE))

@@ -46,6 +46,17 @@ class Writer {
     if (item) put(*item);
   }
 
+  // As one string, which a reader can skip or pass on.
+  template <typename... T>
+  void put_sized(const T&... values) {
+    put(uint32_t{0});
+    const size_t start = size();
+    (put(values), ...);
+    const auto length = static_cast<uint32_t>(size() - start);
+    std::memcpy(&bytes_[start - sizeof length], &length, sizeof length);
+  }
+
+  const std::string& bytes() const { return bytes_; }
   size_t size() const { return bytes_.size(); }
   Buffer finish(Pool& pool, const Buffer& tail = {}) const {
     Buffer buffer = pool.take(size() + tail.size());

@@ -9,6 +9,8 @@ from .._basics import (
     rank,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from .._resizing import resume, suspend
 from ..tensorflow import (
@@ -82,5 +84,7 @@ __all__ = [
     "resume",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
 ]

@@ -20,6 +20,8 @@ from .._basics import (
     rank,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from .._calls import (
     UNCHANGED,
@@ -88,6 +90,8 @@ __all__ = [
     "resume",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
 ]
 

@@ -22,6 +22,8 @@ from .._basics import (
     rank,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from .._calls import Adasum, Average, Max, Min, Product, Sum, alltoall_call, scatter_call, sum_call
 from .._collectives import Several
@@ -78,6 +80,8 @@ __all__ = [
     "resume",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
 ]
 

@@ -14,6 +14,8 @@ from .._basics import (
     rank,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from .._calls import Adasum, Average, Max, Min, Product, Sum
 from .._meetings import barrier, join
@@ -86,6 +88,8 @@ __all__ = [
     "shutdown",
     "size",
     "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
     "synchronize",
 ]

@@ -9,6 +9,7 @@
 
 #include "ps_core/binding/operations.h"
 #include "ps_core/binding/waiting.h"
+#include "ps_core/binding/watching.h"
 #include "ps_core/control/scheduler.h"
 #include "ps_core/node.h"
 #include "transports/log.h"
@@ -111,13 +112,16 @@ void bind_settings(py::module_& module) {
   py::class_<Member>(module, "Member")
       .def(py::init([](bool is_server, int32_t worker_id, int32_t rank, uint32_t local_rank,
                        uint32_t local_size, const std::string& launch, const std::string& machine,
-                       const std::string& place, const std::string& process) {
-             return Member{is_server, worker_id, rank,  local_rank, local_size,
+                       const std::string& place, const std::string& process,
+                       const std::string& interface) {
+             Member member{is_server, worker_id, rank,  local_rank, local_size,
                            launch,    machine,   place, process};
+             member.interface = interface;
+             return member;
            }),
            py::arg("is_server"), py::arg("worker_id"), py::arg("rank"), py::arg("local_rank"),
            py::arg("local_size"), py::arg("launch"), py::arg("machine"), py::arg("place"),
-           py::arg("process"))
+           py::arg("process"), py::arg("interface"))
       .def_readonly("rank", &Member::rank)
       .def_readonly("local_rank", &Member::local_rank)
       .def_readonly("local_size", &Member::local_size)
@@ -138,12 +142,15 @@ void bind_node(py::module_& module) {
   using NodePointer = std::shared_ptr<Node>;
   py::class_<Node, NodePointer> type(module, "Node");
   bind_operations(module, type);
+  bind_watching(module, type);
   type.def(py::init([](const Application& application, const Timeouts& timeouts,
                        const ControlAddress& scheduler, const std::string& scheduler_name,
                        const std::vector<std::string>& lanes, const std::string& launcher_pipe,
-                       const DeviceOptions& devices) {
+                       const DeviceOptions& devices, const std::string& facts,
+                       const std::vector<std::string>& counter_files) {
         return make_fork_safe<Node>(NodeConfig{application, timeouts, scheduler, scheduler_name,
-                                               lanes, launcher_pipe, devices});
+                                               lanes, launcher_pipe, devices, facts,
+                                               counter_files});
       }))
       .def("wait_started", &wait_for<Stage::kRunning, Node>)
       .def("wait_for_recess", &wait_for<Stage::kRecess, Node>)

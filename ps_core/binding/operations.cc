@@ -49,9 +49,7 @@ class Pending {
   bool poll() { return node_->wait_done(*operation_, milliseconds(0)); }
   void supply(size_t bytes) { node_->supply(operation_, bytes); }
   void be_patient() { operation_->patient = true; }
-  void await_elsewhere() {
-    if (!operation_->patient && operation_->awaited_since == 0) operation_->awaited_since = now();
-  }
+  void await_elsewhere() { node_->ledger().await_elsewhere(*operation_); }
   void follow(uint64_t ticket) { node_->ledger().follow(*operation_, ticket); }
 
   void wait() {

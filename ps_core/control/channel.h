@@ -11,10 +11,11 @@
 namespace bps {
 
 // Roles with different numbers refuse each other. Raise it with any change to any message.
-constexpr uint32_t kProtocolVersion = 4;
+constexpr uint32_t kProtocolVersion = 5;
 
-// Fields follow each name. M is a member, S the scheduler. kJoin and kAbort keep their numbers
-// and first fields for ever, so that any two versions can tell each other that they differ.
+// Fields follow each name. M is a member, S the scheduler. A is `bps status`. kJoin, kAbort and
+// kStatus keep their numbers and first fields for ever, so that any two versions can tell each
+// other that they differ.
 enum class Control : uint8_t {
   kJoin,          // M: protocol version, Application
   kAbort,         // Both: Cause, message
@@ -37,6 +38,12 @@ enum class Control : uint8_t {
   kBrokenLink,    // M: BrokenLink
   kProbe,         // S: a number. M: the same, to show that it is alive
   kServerChange,  // S: ServerChange
+  kClock,         // M, while it records: its time. S: that, and its own
+  kRecord,        // A rank, and S to servers: the folder of a recording, or "" at its end
+  kSample,  // S: a ticket. M: that, and its Identity and Sample as a string. S to A: a tag, and
+            // that
+  kRole,    // S to A: RoleStatus
+  kStatus = 31,  // A: protocol version. S: its own, and an Overview if they are the same
 };
 
 struct ControlAddress {
@@ -73,14 +80,17 @@ struct Channel {
 
   // Sends, sleeps for `seconds` at most, and delivers what has come.
   void turn(double seconds) {
-    const bool idle = !van->progress() && van->arm();
+    const auto is_idle = [](Van& one) { return !one.progress() && one.arm(); };
+    const bool idle = is_idle(*van) && (side_van == nullptr || is_idle(*side_van));
     poller.wait(std::chrono::milliseconds(idle ? static_cast<int>(seconds * 1000) + 1 : 0));
     van->progress();
+    if (side_van != nullptr) side_van->progress();
   }
 
   Poller poller;
   Pool pool;
   std::unique_ptr<Van> van;
+  std::unique_ptr<Van> side_van;  // A scheduler's, for `bps status`.
 };
 
 inline Control type_of(const Label& label) { return static_cast<Control>(label[0]); }

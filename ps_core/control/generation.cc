@@ -1,6 +1,7 @@
 #include "ps_core/control/generation.h"
 
 #include <algorithm>
+#include <climits>
 #include <random>
 
 namespace bps {
@@ -84,6 +85,9 @@ std::optional<Generation::Loss> Generation::on_message(Peer& peer, Control type,
     case Control::kBrokenLink:
       on_broken_link(peer, reader.get<BrokenLink>());
       break;
+    case Control::kRecord:
+      on_record(peer, reader.get<std::string>());
+      break;
     case Control::kProbe:
       return on_probe_answer(reader.get<uint64_t>());
     default:
@@ -99,6 +103,7 @@ void Generation::on_ready(Peer& peer) {
   tell_ranks(Control::kServerChange,
              ServerChange{ServerChange::kLinked, seat_of(peer), peer.member});
   peer.send(Control::kStart);
+  if (!recording_.empty()) peer.send(Control::kRecord, folder_);
   warn(peer.member.name() + " has joined, in place of the one that was lost.");
 }
 
@@ -113,6 +118,21 @@ void Generation::on_done(Peer& peer, bool& how) {
   const bool was_done = peer.has_finished || peer.has_suspended;
   how = true;
   if (!was_done && ++done_ == 1) tell_ranks(Control::kPeerFinished);
+}
+
+void Generation::on_record(const Peer& rank, const std::string& folder) {
+  if (rank.member.is_server || !is_running_ || folder.size() > PATH_MAX) throw Garbled();
+  const bool was_off = recording_.empty();
+  if (folder.empty()) {
+    recording_.erase(rank.member.rank);
+  } else {
+    recording_.insert(rank.member.rank);
+  }
+  if (recording_.empty() == was_off) return;
+  folder_ = folder;
+  for (size_t seat = ranks_; seat < roster_.size(); ++seat) {
+    if (roster_[seat]->is_ready) roster_[seat]->send(Control::kRecord, folder_);
+  }
 }
 
 void Generation::vacate(Peer& server) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "ps_core/control/stall_desk.h"
 
@@ -47,6 +48,7 @@ class Generation {
   void on_ready(Peer& peer);
   void start_if_ready();
   void on_done(Peer& peer, bool& how);
+  void on_record(const Peer& rank, const std::string& folder);
   void on_broken_link(Peer& reporter, BrokenLink link);
   std::tuple<bool, bool, uint32_t, uint32_t> blame(const Peer& peer) const;
   std::optional<Loss> on_probe_answer(uint64_t number);
@@ -63,6 +65,8 @@ class Generation {
   uint16_t epoch_ = 0;
   std::map<uint64_t, Dispute> disputes_;
   uint64_t next_dispute_ = 0;
+  std::set<int32_t> recording_;  // While any rank records, the servers do,
+  std::string folder_;           // in the first one's folder.
 };
 
 }  // namespace bps

@@ -76,7 +76,7 @@ void Membership::on_message(Link& link, const Label& label, Buffer payload) {
 
 void Membership::on_closed(Link& link, const std::string& reason) {
   const auto entry = peers_.extract(link.tag);
-  if (entry.empty()) return;
+  if (entry.empty()) return status_desk_.forget(link);
   const std::shared_ptr<Peer>& peer = entry.mapped();
   lose(peer, {Cause::kPeerLost, peer->member.name() + " is gone: " + reason +
                                     ". It crashed, was killed or is cut off; check its log." +
@@ -102,6 +102,7 @@ std::string Membership::self_doubt(const Peer& lost) const {
 // What is wrong with a role ends the job only until that has begun.
 void Membership::on_newcomer(Link& link, Control type, Reader& reader) {
   if (type == Control::kHeartbeat) return;
+  if (type == Control::kStatus) return status_desk_.on_question(link, reader);
   if (type != Control::kJoin && type != Control::kAbort) throw Garbled();
   try {
     if (type == Control::kAbort) {  // From a launcher whose ranks never got as far as joining.
@@ -160,6 +161,8 @@ void Membership::on_member(const std::shared_ptr<Peer>& peer, Control type, Read
   peer->last_heard = now();
   if (type == Control::kHeartbeat) return peer->send(Control::kHeartbeat);
   if (type == Control::kAbort) return lose(peer, read_failure(reader));
+  if (type == Control::kClock) return peer->send(type, reader.get<double>(), peer->last_heard);
+  if (type == Control::kSample) return status_desk_.on_sample(*peer, reader);
   if (peer->state == State::kWaiting) throw Garbled();
   if (peer->state == State::kAway) {  // The rest is about a generation that has ended.
     if (type != Control::kFinished) return;
@@ -214,6 +217,21 @@ void Membership::begin_recess(const std::optional<Failure>& failure) {
   for (const auto& peer : away_) {
     peer->send(Control::kRecess, std::string(failure ? failure->what() : ""));
   }
+}
+
+std::pair<Overview, Peers> Membership::survey() const {
+  if (ended_at_) return {{Overview::kEnded, failure_ ? failure_->what() : ""}, {}};
+  Peers peers = generation_ ? generation_->roster() : Peers();
+  for (const Peers* others : {&away_, &waiting_}) {
+    std::copy_if(others->begin(), others->end(), std::back_inserter(peers),
+                 [](const auto& peer) { return !peer->is_gone(); });
+  }
+  if (!generation_) {
+    const std::string cause = cause_of_recess_ ? cause_of_recess_->what() + std::string(" ") : "";
+    return {{is_first() ? Overview::kGathering : Overview::kRecess, cause + missing_}, peers};
+  }
+  if (generation_->is_running()) return {{Overview::kRunning, ""}, peers};
+  return {{Overview::kGathering, "The roles are connecting to each other."}, peers};
 }
 
 double Membership::attend() {

@@ -10,6 +10,7 @@
 
 #include "ps_core/control/generation.h"
 #include "ps_core/control/roll_call.h"
+#include "ps_core/control/status_desk.h"
 
 namespace bps {
 
@@ -18,6 +19,7 @@ class Membership final : Receiver {
   Membership(Terms terms, const ControlAddress& address, const Timeouts& timeouts);
 
   Channel& channel() { return channel_; }
+  StatusDesk& status_desk() { return status_desk_; }
   double attend();  // Before each turn of the channel. Returns how long that may take.
   void end(std::optional<Failure> failure);
   bool may_leave() const;
@@ -32,6 +34,7 @@ class Membership final : Receiver {
   void lose(const std::shared_ptr<Peer>& peer, const Failure& failure);
   std::string self_doubt(const Peer& lost) const;
   void begin_recess(const std::optional<Failure>& failure);
+  std::pair<Overview, Peers> survey() const;
 
   void check_clocks(double time);
   void check_gathering(double waited);
@@ -42,6 +45,7 @@ class Membership final : Receiver {
   bool is_elastic() const { return terms_.min_ranks != 0; }
 
   Channel channel_;
+  StatusDesk status_desk_{channel_, [this] { return survey(); }};
   std::string address_;
   Terms terms_;
   Timeouts timeouts_;

@@ -11,6 +11,7 @@ Scheduler::Scheduler(const Terms& terms, const ControlAddress& address, const Ti
   if (!problem.empty()) {
     membership_.end(Failure(Cause::kConfig, "The scheduler cannot start: " + problem));
   }
+  membership_.status_desk().listen_for_own_user(timeouts.peer);
   thread_ = start_thread("bps-scheduler", [this] { run(); });
 }
 
@@ -28,6 +29,7 @@ void Scheduler::run() {
     membership_.end(system_failure("The scheduler", error));
     channel.van->progress();
   }
+  channel.side_van.reset();
   channel.van.reset();
   outcome_.end(membership_.failure());
 }

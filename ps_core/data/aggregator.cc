@@ -30,6 +30,9 @@ void Aggregator::on_push(const Header& header, Piece piece, Buffer output) {
   Header formed = header;
   route.write(formed);
   reply(formed, result, *pushes, time);
+  if (Journal& journal = post_.ledger.journal(); journal.state() >= Journal::State::kOpen) {
+    journal.add_chunk(post_.where.lane, header.id, time, now(), result.size());
+  }
 }
 
 void Aggregator::reply(Header header, const Buffer& result, const Pieces& pushes, double time) {

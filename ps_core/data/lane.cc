@@ -15,6 +15,7 @@ Lane::Lane(Owner& owner, Ledger& ledger, const MeshOptions& options)
     : owner_(owner), ledger_(ledger), mesh_(std::make_unique<Mesh>(poller_, pool_, options)) {}
 
 void Lane::start(const Topology& topology, uint32_t endpoint) {
+  traffic_ = Traffic(topology.sites().size());
   thread_ = start_thread("bps-lane", [this, &topology, endpoint] {
     try {
       run(topology, endpoint);
@@ -29,7 +30,7 @@ void Lane::start(const Topology& topology, uint32_t endpoint) {
 void Lane::run(const Topology& topology, uint32_t endpoint) {
   Post post{topology, endpoint, *mesh_, pool_, ledger_};
   Dispatcher dispatcher(post, owner_);
-  mesh_->connect(topology, endpoint, dispatcher);
+  mesh_->connect(topology, endpoint, dispatcher, traffic_);
   std::vector<Task> tasks;
   while (take_tasks(tasks)) {
     for (Task& task : tasks) dispatcher.begin(std::move(task));

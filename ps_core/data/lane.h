@@ -44,6 +44,7 @@ class Lane {
   Lane(Owner& owner, Ledger& ledger, const MeshOptions& options);  // Listens at once.
   ~Lane() { stop(); }
   const LaneAddress& address() const { return mesh_->address(); }
+  const Traffic& traffic() const { return traffic_; }  // For any thread, after start().
 
   void start(const Topology& topology, uint32_t endpoint);
   // From any thread. Tasks that are posted together are seen together.
@@ -60,6 +61,7 @@ class Lane {
   Ledger& ledger_;
   Poller poller_;
   Pool pool_;
+  Traffic traffic_;
   std::unique_ptr<Mesh> mesh_;
 
   std::mutex mutex_;

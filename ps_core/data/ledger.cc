@@ -21,9 +21,11 @@ void Ledger::open(const Operations& operations) {
   for (const auto& operation : operations) {
     operation->submitted_at = last_time_ = time;
     operation->sequence = next_sequence_++;
+    const uint64_t name_hash = hash_of(operation->group->key(), operation->name);
+    activity_.on_submitted(*operation, name_hash, pending_.empty());
     pending_.emplace_hint(pending_.end(), operation->sequence, operation);
     if (is_collective(operation->signature.kind)) {
-      count(*operation);
+      count(*operation, name_hash);
     } else {
       operation->matched = true;
     }
@@ -41,17 +43,17 @@ void Ledger::claim_names(const Operations& operations) {
   }
 }
 
-uint64_t& Ledger::calls_of(uint64_t group, const std::string& name) {
+uint64_t& Ledger::calls_of(uint64_t group, uint64_t name_hash) {
   auto& calls = calls_[group];
-  return calls[hash_of(group, name) % calls.size()];
+  return calls[name_hash % calls.size()];
 }
 
-void Ledger::count(const Operation& operation) {
+void Ledger::count(const Operation& operation, uint64_t name_hash) {
   const uint64_t group = operation.group->key();
   if (operation.signature.kind == Kind::kJoin) {
     for (uint64_t& calls : calls_[group]) calls += kCallsOfAJoin - calls % kCallsOfAJoin;
   } else {
-    ++calls_of(group, operation.name);
+    ++calls_of(group, name_hash);
   }
   last_name_ = operation.name;
 }
@@ -65,7 +67,20 @@ void Ledger::give_notice(const Operation& operation, int64_t piece) {
 void Ledger::follow(Operation& operation, uint64_t ticket) {
   const std::lock_guard lock(mutex_);
   operation.ticket = ticket;
+  if (!operation.patient) activity_.on_needed(operation);
   if (operation.done) give_notice(operation, kEnded);
+}
+
+void Ledger::await_elsewhere(Operation& operation) {
+  if (operation.patient || operation.awaited_since != 0) return;
+  const std::lock_guard lock(mutex_);
+  operation.awaited_since = now();
+  activity_.on_needed(operation);
+}
+
+void Ledger::note_plan(Operation& operation, uint64_t plan) {
+  const std::lock_guard lock(mutex_);
+  activity_.on_planned(operation, plan);
 }
 
 void Ledger::fill(Operation& operation, size_t offset, size_t size) {
@@ -85,6 +100,7 @@ void Ledger::fill(Operation& operation, size_t offset, size_t size) {
 void Ledger::complete(Operation& operation, std::optional<Failure> failure) {
   std::unique_lock lock(mutex_);
   operation.failure = std::move(failure);
+  activity_.on_ended(operation);
   operation.done = true;
   progress_.fetch_add(1, std::memory_order_relaxed);
   give_notice(operation, kEnded);
@@ -99,7 +115,8 @@ void Ledger::complete_withdrawn(Operation& operation) {
   {
     const std::lock_guard lock(mutex_);
     operation.withdrawn = true;
-    --calls_of(operation.group->key(), operation.name);
+    const uint64_t group = operation.group->key();
+    --calls_of(group, hash_of(group, operation.name));
   }
   complete(operation, Failure(Cause::kUsage, quoted(operation.name) + " was withdrawn."));
 }
@@ -108,6 +125,7 @@ bool Ledger::wait_done(Operation& operation, std::chrono::milliseconds timeout) 
   std::unique_lock lock(mutex_);
   if (operation.done || timeout.count() == 0) return operation.done;
   if (operation.awaited_since == 0) operation.awaited_since = now();
+  activity_.on_needed(operation);
   return completed_.wait_for(lock, timeout, [&] { return operation.done.load(); });
 }
 
@@ -150,7 +168,7 @@ Testimony Ledger::testify(uint64_t group, const std::string& name) {
   const double time = now();
   const std::lock_guard lock(mutex_);
   Testimony testimony;
-  testimony.calls = calls_of(group, name);
+  testimony.calls = calls_of(group, hash_of(group, name));
   testimony.idle = time - last_time_;
   testimony.last_submitted = last_name_;
   for (const auto& [sequence, operation] : pending_) {
@@ -165,6 +183,26 @@ Testimony Ledger::testify(uint64_t group, const std::string& name) {
     }
   }
   return testimony;
+}
+
+Sample Ledger::sample() {
+  const std::lock_guard lock(mutex_);
+  Sample sample;
+  sample.time = now();
+  sample.last_submission = last_time_;
+  sample.pending_count = pending_.size();
+  bool needs_others = false;
+  for (const auto& [sequence, operation] : pending_) {
+    needs_others |= operation->progress.is_needed && !operation->matched;
+    if (sample.pending.size() < kMostPendingShown) {
+      sample.pending.push_back(
+          {operation->submitted_at, operation->bytes, operation->matched, operation->name});
+    } else if (needs_others) {
+      break;
+    }
+  }
+  sample.totals = activity_.totals(sample.time, needs_others);
+  return sample;
 }
 
 std::shared_ptr<Operation> Ledger::oldest_unmatched(bool must_be_awaited) {

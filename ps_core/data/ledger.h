@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "ps_core/data/operation.h"
+#include "ps_core/watch/activity.h"
 
 namespace bps {
 
@@ -42,6 +43,8 @@ class Ledger {
   void complete(Operation& operation, std::optional<Failure> failure = std::nullopt);
   void complete_withdrawn(Operation& operation);
   bool wait_done(Operation& operation, std::chrono::milliseconds timeout);
+  void await_elsewhere(Operation& operation);  // Somebody needs it, but no thread waits here.
+  void note_plan(Operation& operation, uint64_t plan);
   // From now on its pieces, and its end, are noticed under this ticket, which is not 0.
   void follow(Operation& operation, uint64_t ticket);
   // False once no more can come.
@@ -55,7 +58,9 @@ class Ledger {
   Testimony testify(uint64_t group, const std::string& name);
   std::shared_ptr<Operation> oldest_unmatched(bool must_be_awaited);  // These two may be null.
   std::shared_ptr<Operation> oldest_matched();
-  uint64_t progress() const { return progress_; }  // It changes with each result that arrives.
+  uint64_t progress() const { return progress_; }     // It changes with each result that arrives.
+  Sample sample();                                    // With what the ledger knows.
+  Journal& journal() { return activity_.journal(); }  // It has a lock of its own.
 
  private:
   using Key = std::pair<uint64_t, std::string_view>;
@@ -67,8 +72,8 @@ class Ledger {
   static Key key_of(const Operation& operation) { return {operation.group->key(), operation.name}; }
 
   void claim_names(const Operations& operations);
-  uint64_t& calls_of(uint64_t group, const std::string& name);
-  void count(const Operation& operation);
+  uint64_t& calls_of(uint64_t group, uint64_t name_hash);
+  void count(const Operation& operation, uint64_t name_hash);
   void give_notice(const Operation& operation, int64_t piece);
 
   std::mutex mutex_;
@@ -77,6 +82,7 @@ class Ledger {
   std::map<uint64_t, std::shared_ptr<Operation>> pending_;
   std::unordered_map<Key, std::shared_ptr<Operation>, KeyHash> names_;
   std::vector<Notice> notices_;
+  Activity activity_;
   // By group, and by a hash of the name, since names may be new each time.
   std::unordered_map<uint64_t, std::array<uint64_t, 256>> calls_;
   std::atomic<uint64_t> progress_{0};

@@ -22,9 +22,10 @@ Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options)
   address_.network = network_->listen(options.network_address);
 }
 
-void Mesh::connect(const Topology& topology, uint32_t self, Handler& handler) {
+void Mesh::connect(const Topology& topology, uint32_t self, Handler& handler, Traffic& traffic) {
   topology_ = &topology;
   handler_ = &handler;
+  traffic_ = &traffic;
   self_ = self;
   for (const uint32_t peer : topology.peers_of(self)) add_peer(peer, topology.member_at(peer));
 }
@@ -36,6 +37,7 @@ void Mesh::add_peer(uint32_t endpoint, const Member& member) {
   Peer& peer = peers_[endpoint];
   peer.address = is_near ? address.local : address.network;
   peer.epoch = member.epoch;
+  if (!is_near) peer.counters = &traffic_->with(topology_->endpoints()[endpoint].site);
   ++unmeasured_;
   if (endpoint < self_) return;
   Van* van = is_near ? local_.get() : network_.get();
@@ -115,6 +117,7 @@ void Mesh::send(uint32_t endpoint, const Header& header, Buffer payload) {
     if (header.message != Message::kRedone) throw Garbled();  // Nothing else precedes the start.
     return peer->second.early.push_back(header);
   }
+  if (auto* counters = peer->second.counters) counters->sent.add(sizeof(Label) + payload.size());
   if (payload.size() > kMaxPayload) {
     Header fragment{Message::kFragment};
     fragment.id = payload.size();
@@ -172,6 +175,7 @@ void Mesh::on_message(Link& link, const Label& label, Buffer payload) {
     if (header.message == Message::kPing) return send(from, header.as(Message::kPong));
     if (header.message == Message::kPong) return on_pong(from);
     Peer& peer = peers_.at(from);
+    if (peer.counters != nullptr) peer.counters->received.add(sizeof(Label) + payload.size());
     if (header.message == Message::kFragment) {
       const Buffer room = room_for_fragment(peer, header, payload.size());
       if (room.empty()) throw Garbled();
@@ -213,6 +217,14 @@ void Mesh::on_pong(uint32_t endpoint) {
   if (++peer.pongs < kFirstPings) return ping(endpoint);
   peer.deadline = 0;
   if (--unmeasured_ == 0) find_farthest();
+}
+
+void Mesh::note_transit(uint32_t endpoint, double seconds) {
+  const auto peer = peers_.find(endpoint);
+  if (peer == peers_.end() || peer->second.counters == nullptr) return;
+  const double queued = std::max(seconds - peer->second.round_trip, 0.0);
+  peer->second.counters->chunks.add(1);
+  peer->second.counters->queued_ns.add(static_cast<uint64_t>(queued * 1e9));
 }
 
 void Mesh::find_farthest() {

@@ -7,6 +7,7 @@
 #include "ps_core/data/header.h"
 #include "ps_core/data/topology.h"
 #include "ps_core/failure.h"
+#include "ps_core/watch/traffic.h"
 
 namespace bps {
 
@@ -33,7 +34,7 @@ class Mesh final : Receiver {
   Mesh(Poller& poller, Pool& pool, const MeshOptions& options);
   const LaneAddress& address() const { return address_; }
 
-  void connect(const Topology& topology, uint32_t self, Handler& handler);
+  void connect(const Topology& topology, uint32_t self, Handler& handler, Traffic& traffic);
   // A payload may have up to kMaxParcel bytes.
   void send(uint32_t endpoint, const Header& header, Buffer payload = {});
   // Nothing more goes to that server, and nothing more is taken from it.
@@ -48,12 +49,14 @@ class Mesh final : Receiver {
   // Seconds to the farthest peer and back, on empty links.
   double round_trip() const { return round_trip_; }
   void recheck_round_trip();  // For a moment when the links are likely to be empty.
+  void note_transit(uint32_t endpoint, double seconds);  // Of a chunk, there and back.
 
  private:
   struct Peer {
     std::shared_ptr<Link> link;
     std::string address;
     uint16_t epoch = 0;
+    Traffic::Counters* counters = nullptr;  // Unless it is reached through shared memory.
     double deadline = 0;    // For its first pongs. Zero after them, and once it is reported.
     double round_trip = 0;  // The shortest seen.
     double pinged_at = 0;   // Zero unless a ping is on its way.
@@ -82,6 +85,7 @@ class Mesh final : Receiver {
 
   const Topology* topology_ = nullptr;
   Handler* handler_ = nullptr;
+  Traffic* traffic_ = nullptr;
   uint32_t self_ = 0;
   std::unordered_map<uint32_t, Peer> peers_;  // A link's tag is its key here.
   size_t unmeasured_ = 0;

@@ -82,6 +82,13 @@ struct Operation : Request {
   std::atomic<bool> done{false};
   std::atomic<double> awaited_since{0};
   uint64_t ticket = 0;
+  struct Progress {  // For the rank's Activity.
+    uint64_t step = 0;
+    uint64_t plan = 0;
+    double planned_at = 0;
+    bool is_needed = false;
+    bool is_recorded = false;
+  } progress;
 
  private:
   [[noreturn]] void refuse(const std::string& problem) const;

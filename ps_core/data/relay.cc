@@ -1,6 +1,7 @@
 #include "ps_core/data/relay.h"
 
 #include "ps_core/coding/zero_runs.h"
+#include "ps_core/thread.h"
 
 namespace bps {
 namespace {
@@ -67,6 +68,7 @@ uint32_t Relay::substitute_for(const Pushed& pushed) const {
 
 void Relay::send(Pushed& pushed) {
   Header header = pushed.header;
+  pushed.sent_at = now();
   pushed.server = Route::of(header).meeting_point;
   if (!post_.spares.serves(pushed.server, header.epoch)) pushed.server = substitute_for(pushed);
   Buffer piece = std::exchange(pushed.piece, {});
@@ -111,6 +113,7 @@ void Relay::on_result(uint32_t from, const Header& header, const Buffer& payload
   const auto entry = pushed_.extract({header.id, header.chunk});
   if (entry.empty() || entry.mapped().server != from) throw Garbled();
   const Pushed& pushed = entry.mapped();
+  post_.mesh.note_transit(from, now() - pushed.sent_at - static_cast<double>(header.extra) / 1e9);
   if (post_.topology.is_server(from))
     custody_.keep(from, {header, payload, substitute_for(pushed)});
   if (Route::of(header).form != Form::kPacked || payload.empty()) {

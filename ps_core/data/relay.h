@@ -30,6 +30,7 @@ class Relay {
     const std::byte* address = nullptr;  // Of the host's dense piece.
     Buffer kept = {};  // A copy that starts on this host does not come back to it.
     uint32_t server = 0;
+    double sent_at = 0;
   };
 
   void push(const Header& header, Pieces parts, const Buffer& partial);

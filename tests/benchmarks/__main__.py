@@ -20,6 +20,7 @@ import resources
 import scaling
 import sending_less
 import speed
+import timelines
 import training
 
 SECTIONS = {
@@ -51,6 +52,7 @@ SECTIONS = {
         scaling.hosts,
         scaling.tensors,
         scaling.names,
+        timelines.timeline,
         rdma.rdma_speed,
         rdma.rdma_work,
     )

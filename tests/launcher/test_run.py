@@ -124,7 +124,8 @@ def test_two_jobs_share_a_machine():
     )
     command = ["-np", 2, sys.executable, "-c", script]
     with run(*command, 10) as first, run(*command, 20) as second:
-        assert first.succeed() == second.succeed() == ""
+        assert first.succeed() == second.succeed()
+        assert first.output == "byteps_like: 2 ranks on 1 host and 0 servers, over shared memory.\n"
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_sweep(tmp_path):
     file.write_text("an earlier report")
     options = ["--workers", 4, "--servers", 2, "--max-size", "1K", "--link-mbit", 100]
     with Process([BPS, "bench", "--sweep", "--json", file, *options]) as process:
-        table = process.succeed().splitlines()
+        _, *table = process.succeed().splitlines()  # After the start-up line.
     assert table[0] == "4 ranks on 4 hosts, 2 spare servers, links of 100 Mbit/s (given)"
     report = json.loads(file.read_text())
     assert report["version"] == 1

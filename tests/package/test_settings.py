@@ -67,7 +67,7 @@ def manual():
 def test_the_manual_lists_exactly_the_variables_that_are_read():
     working, _ = manual()
     read = {name for name in [*VARIABLES.values(), *UNSUPPORTED] if not name.startswith("_")}
-    assert {name for name in working if name.startswith(("DMLC_", "BYTEPS_"))} == read
+    assert {name for name in working if name.startswith(("DMLC_", "BYTEPS_", "HOROVOD_"))} == read
 
 
 def test_variables_with_no_effect_are_accepted_whatever_they_hold():

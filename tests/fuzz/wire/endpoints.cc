@@ -25,7 +25,8 @@ class Role final : Lane::Owner {
     topology_ = std::make_unique<Topology>(roster, true);
     post_.reset(new Post{*topology_, self, mesh_, pool_, ledger_});  // It must not be moved.
     dispatcher_ = std::make_unique<Dispatcher>(*post_, static_cast<Lane::Owner&>(*this));
-    mesh_.connect(*topology_, self, *dispatcher_);
+    traffic_ = Traffic(topology_->sites().size());
+    mesh_.connect(*topology_, self, *dispatcher_, traffic_);
   }
   const Topology& topology() const { return *topology_; }
 
@@ -70,6 +71,7 @@ class Role final : Lane::Owner {
 
   Pool pool_;
   Ledger ledger_;
+  Traffic traffic_;
   Mesh mesh_;
   std::unique_ptr<Topology> topology_;
   std::unique_ptr<Post> post_;

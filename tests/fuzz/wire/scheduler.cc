@@ -45,6 +45,14 @@ Writer some_fields(Script& script, Control type, const Terms& terms) {
                                script.flag(), "address", "reason"});
     case Control::kProbe:
       return Writer(uint64_t{script.below(4)});
+    case Control::kStatus:
+      return Writer(kProtocolVersion);
+    case Control::kClock:
+      return Writer(1.0);
+    case Control::kRecord:
+      return Writer(std::string(script.one_of({"", "folder"})));
+    case Control::kSample:
+      return Writer(uint64_t{script.below(4)}, std::string("sample"));
     default:
       return Writer();
   }

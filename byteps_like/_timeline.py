@@ -1,0 +1,120 @@
+"""Starts and stops a rank's recording, and writes the files that BytePS and Horovod would."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from ._errors import ConfigError, Error, UsageError
+from ._roles import core
+from ._settings import Settings
+
+_FOR_EVER = (1 << 64) - 1
+_PATIENCE = 60.0
+_MOST_BYTES_TO_MERGE = 16 << 20  # More would keep the job's end waiting.
+
+
+def folder_beside(trace: str | Path) -> Path:
+    """Where the recordings for one of Horovod's files go."""
+    return Path(f"{trace}.recordings")
+
+
+def _make_folder(folder: Path, error: type[Error], source: str) -> bytes:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        problem = "" if os.access(folder, os.W_OK | os.X_OK) else "Permission denied"
+    except (OSError, ValueError) as refusal:
+        problem = getattr(refusal, "strerror", None) or str(refusal)
+    if problem:
+        raise error(f"{source} needs the folder {folder}, which cannot be written: {problem}.")
+    return os.fsencode(folder.absolute())
+
+
+def prepare(settings: Settings) -> None:
+    """Before a rank joins, so that a bad folder stops it at once."""
+    if settings.timeline_file:
+        _make_folder(folder_beside(settings.timeline_file), ConfigError, "HOROVOD_TIMELINE")
+    elif settings.trace_on:
+        _make_folder(Path(settings.trace_dir), ConfigError, "BYTEPS_TRACE_DIR")
+
+
+def _warn_on_error(write: Callable[[], None], path: Path) -> None:
+    try:
+        write()
+    except (Error, OSError) as error:
+        print(f"byteps_like: {path} was not written: {error}", file=sys.stderr)
+
+
+class Timeline:
+    """Of one rank. A file that was asked for goes on being recorded in the next generation."""
+
+    def __init__(self) -> None:
+        self._trace: Path | None = None  # Horovod's file.
+        self._recordings: dict[Path, Path] = {}  # On rank 0: its own, by their files.
+        self._converter: threading.Thread | None = None
+
+    def enter(self, node: core.Node, settings: Settings) -> None:
+        if trace := self._trace or settings.timeline_file:
+            self.start(node, trace)
+        elif settings.trace_on:
+            folder = Path(settings.trace_dir).absolute()
+            steps = settings.trace_start, settings.trace_end
+            recording = Path(os.fsdecode(node.record(os.fsencode(folder), *steps)))
+            target = folder / str(settings.local_rank) / "comm.json"
+            self._converter = threading.Thread(
+                target=self._convert, args=[node, recording, target], name="bps-trace", daemon=True
+            )
+            self._converter.start()
+
+    @staticmethod
+    def _convert(node: core.Node, recording: Path, target: Path) -> None:
+        node.wait_recorded()
+        from ._diagnosis import comm_json
+
+        _warn_on_error(lambda: comm_json.write(recording, target), target)
+
+    def start(self, node: core.Node, trace: str | Path) -> None:
+        folder = _make_folder(folder_beside(trace), UsageError, "start_timeline()")
+        self.stop(node)
+        self._trace = Path(trace).absolute()
+        recording = Path(os.fsdecode(node.record(folder, 0, _FOR_EVER)))
+        if node.member.rank == 0:
+            self._recordings[self._trace] = recording
+
+    def stop(self, node: core.Node) -> None:
+        trace = self._trace
+        self._end_recording(node)
+        self._trace = None
+        if trace is not None and trace in self._recordings:
+            self._merge(trace)
+
+    def leave(self, node: core.Node, comes_back: bool) -> None:
+        """Only now have all others ended their recordings, so each file is written again."""
+        self._end_recording(node)
+        for trace in self._recordings:
+            self._merge(trace)
+        self._recordings.clear()
+        self._trace = self._trace if comes_back else None
+
+    def _end_recording(self, node: core.Node) -> None:
+        node.stop_recording()
+        if self._converter is not None:
+            self._converter.join(_PATIENCE)
+            self._converter = None
+
+    def _merge(self, trace: Path) -> None:
+        _warn_on_error(lambda: _write_trace(self._recordings[trace], trace), trace)
+
+
+def _write_trace(own: Path, trace: Path) -> None:
+    from ._diagnosis import perfetto, recordings
+
+    job = own.name.partition("-")[0]
+    # Jobs of one rank all have the id 0.
+    files = list(own.parent.glob(f"{job}-{recordings.GLOB}")) if int(job, 16) else [own]
+    if sum(file.stat().st_size for file in files) > _MOST_BYTES_TO_MERGE:
+        raise Error(f"The recordings are long. Run `bps timeline {own.parent}`.")
+    perfetto.write(recordings.read_all(files), trace)
