@@ -103,17 +103,23 @@ def step_aside() -> None:
     if not (leaving.settings.distributed and has_lasting_scheduler()):
         shutdown()
         return
-    with _lock:
-        try:
-            _finish_errands()
-            leaving.node.suspend()
-            leaving.node.wait_for_recess()
-            _aside = leaving
-        except KeyboardInterrupt as error:
-            leaving.abandon(error)
-            raise
-        finally:
-            _forget()
+    with _lock, _departure(leaving):
+        _finish_errands()
+        leaving.node.suspend()
+        leaving.node.wait_for_recess()
+        _aside = leaving
+
+
+@contextmanager
+def _departure(leaving: Membership) -> Iterator[None]:
+    """Ctrl-C ends the job for everybody, rather than leave the others waiting."""
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        leaving.abandon(error)
+        raise
+    finally:
+        _forget()
 
 
 def _finish_errands() -> None:
@@ -141,16 +147,11 @@ def shutdown() -> None:
         leaving, _aside = _membership or _aside, None
         if leaving is None:
             return
-        try:
+        with _departure(leaving):
             if leaving is _membership:
                 _finish_errands()
             leaving.node.finish()
             leaving.wait_ended()
-        except KeyboardInterrupt as error:
-            leaving.abandon(error)
-            raise
-        finally:
-            _forget()
 
 
 def _forget() -> None:

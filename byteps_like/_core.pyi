@@ -72,7 +72,13 @@ class Terms:
 
 class Timeouts:
     def __init__(
-        self, peer: float, start: float, stall_warning: float, stall: float, /
+        self,
+        peer: float,
+        start: float,
+        stall_warning: float,
+        stall: float,
+        starts_with_a_rank: bool,
+        /,
     ) -> None: ...
 
 class DeviceOptions:

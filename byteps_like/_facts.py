@@ -12,12 +12,10 @@ import platform
 import socket
 import sys
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 from . import _network
 from ._cores import Processors
 
-_INTERFACES = Path("/sys/class/net")
 _PACKAGES = ("byteps_like", "numpy", "torch", "tensorflow", "keras", "mxnet")
 _MUCH_FASTER = 4
 _MOST_FASTER = 4
@@ -42,40 +40,27 @@ class Facts:
     @property
     def counter_files(self) -> list[str]:
         """They tell whether the faster interfaces are idle."""
-        return [str(_INTERFACES / name / "statistics/tx_bytes") for name in self.faster]
-
-
-def _is_card(interface: Path) -> bool:
-    """Or a bond or a VLAN on one. Virtual interfaces, such as Docker's, claim any speed."""
-    patterns = ("device", "lower_*/device", "lower_*/lower_*/device")
-    return any(any(interface.glob(pattern)) for pattern in patterns)
-
-
-def _speed(name: str) -> int:
-    interface = _INTERFACES / name
-    try:
-        is_up = (interface / "operstate").read_text().strip() == "up"
-        return max(int((interface / "speed").read_text()), 0) * (is_up and _is_card(interface))
-    except (OSError, ValueError):
-        return 0
+        return [str(_network.INTERFACES / name / "statistics/tx_bytes") for name in self.faster]
 
 
 def _faster_than(mbit: int, addresses: dict[str, str]) -> dict[str, int]:
-    speeds = sorted(((_speed(name), name) for name in addresses), reverse=True)[:_MOST_FASTER]
+    speeds = sorted(((_network.card_speed(name), name) for name in addresses), reverse=True)[
+        :_MOST_FASTER
+    ]
     return {name: speed for speed, name in speeds if speed >= _MUCH_FASTER * mbit}
 
 
 def _versions() -> dict[str, str]:
     loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in _PACKAGES}
     known = {name: str(version) for name, version in loaded.items() if version}
-    return known | {"Python": platform.python_version()}
+    return known | {"python": platform.python_version()}
 
 
 def gather(address: str, van: str, processors: Processors) -> Facts:
     """`address` is the one that this role listens on, or empty in a job on one machine."""
     addresses = _network.interface_addresses() if address else {}
     interface = next((name for name, own in addresses.items() if own == address), address)
-    mbit = _speed(interface) if interface in addresses else 0
+    mbit = _network.card_speed(interface) if interface in addresses else 0
     return Facts(
         host=socket.gethostname(),
         machine=_network.machine_identity(),

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from collections import Counter
 
-from ._diagnosis.wording import counted, printable
 from ._roles import core
 from ._settings import Settings
+from ._wording import counted, printable
 
 
 def _route(node: core.Node, settings: Settings) -> str:

@@ -16,6 +16,7 @@ from pathlib import Path
 from ._errors import ConfigError
 from ._settings import Settings
 
+INTERFACES = Path("/sys/class/net")
 _SIOCGIFADDR = 0x8915
 # A cluster's name service may learn of the scheduler only after its workers have started.
 _NAME_PATIENCE = 60.0
@@ -80,6 +81,21 @@ def interface_addresses() -> dict[str, str]:
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", os.fsencode(name)))
                 found[name] = socket.inet_ntoa(reply[20:24])
     return found
+
+
+def is_card(name: str) -> bool:
+    """Or a bond or a VLAN on one. Virtual interfaces, such as Docker's, claim any speed."""
+    patterns = ("device", "lower_*/device", "lower_*/lower_*/device")
+    return any(any((INTERFACES / name).glob(pattern)) for pattern in patterns)
+
+
+def card_speed(name: str) -> int:
+    """In Mbit/s. Zero unless it is a card that is up, and knows."""
+    try:
+        is_up = (INTERFACES / name / "operstate").read_text().strip() == "up"
+        return max(int((INTERFACES / name / "speed").read_text()), 0) * (is_up and is_card(name))
+    except (OSError, ValueError):
+        return 0
 
 
 @functools.cache

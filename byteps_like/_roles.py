@@ -68,9 +68,13 @@ def _terms(settings: Settings) -> core.Terms:
     )
 
 
-def _timeouts(settings: Settings) -> core.Timeouts:
+def _timeouts(settings: Settings, is_hosted: bool = False) -> core.Timeouts:
     return core.Timeouts(
-        settings.timeout, settings.start_timeout, settings.stall_warning, settings.stall_timeout
+        settings.timeout,
+        settings.start_timeout,
+        settings.stall_warning,
+        settings.stall_timeout,
+        is_hosted,
     )
 
 
@@ -204,13 +208,15 @@ def _listening_error(error: OSError, port_variable: str, address_variable: str) 
     return ConfigError(f"{problem} {address_variable} must be an address of this host.")
 
 
-def start_scheduler(settings: Settings) -> core.Scheduler:
+def start_scheduler(settings: Settings, is_hosted: bool = False) -> core.Scheduler:
     core.set_log_level(getattr(core.Level, settings.log_level))
     _network.allow_many_sockets()
     address = "0.0.0.0" if settings.listen_everywhere else _network.scheduler_address(settings)
     where = over_tcp(settings, address)
     try:
-        return core.Scheduler(_terms(settings), where, _timeouts(settings), settings.van_problem)
+        return core.Scheduler(
+            _terms(settings), where, _timeouts(settings, is_hosted), settings.van_problem
+        )
     except OSError as error:
         raise _listening_error(
             error, "DMLC_PS_ROOT_PORT", "Unless DMLC_USE_KUBERNETES=1, DMLC_PS_ROOT_URI"
@@ -222,7 +228,7 @@ def host_scheduler(
 ) -> tuple[core.Scheduler, Settings]:
     """A launcher's own, on any free port if that is 0. The settings come back with the port."""
     scheduler = start_scheduler(
-        replace(settings, scheduler_port=port, listen_everywhere=everywhere)
+        replace(settings, scheduler_port=port, listen_everywhere=everywhere), is_hosted=True
     )
     return scheduler, replace(settings, scheduler_port=int(scheduler.address.rpartition(":")[2]))
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ._cores import parse_cpus
@@ -101,6 +102,11 @@ def _variable(
     return field(default=default, repr=not is_secret, metadata={"name": name, "parse": parse})
 
 
+def folder_beside(trace: str | Path) -> Path:
+    """Where the recordings for one of Horovod's timelines go."""
+    return Path(f"{trace}.recordings")
+
+
 @dataclass(frozen=True)
 class Settings:
     role: str = _variable("DMLC_ROLE", _role, "worker")
@@ -171,6 +177,13 @@ class Settings:
     def timeline_file(self) -> str:
         """With DYNAMIC, Horovod only makes ready for start_timeline()."""
         return "" if self.horovod_timeline == "DYNAMIC" else self.horovod_timeline
+
+    @property
+    def recordings(self) -> Path | None:
+        """Where the variables ask for a timeline's files."""
+        if self.timeline_file:
+            return folder_beside(self.timeline_file)
+        return Path(self.trace_dir) if self.trace_on else None
 
     @property
     def van(self) -> str:

@@ -10,16 +10,11 @@ from pathlib import Path
 
 from ._errors import ConfigError, Error, UsageError
 from ._roles import core
-from ._settings import Settings
+from ._settings import Settings, folder_beside
 
 _FOR_EVER = (1 << 64) - 1
 _PATIENCE = 60.0
 _MOST_BYTES_TO_MERGE = 16 << 20  # More would keep the job's end waiting.
-
-
-def folder_beside(trace: str | Path) -> Path:
-    """Where the recordings for one of Horovod's files go."""
-    return Path(f"{trace}.recordings")
 
 
 def _make_folder(folder: Path, error: type[Error], source: str) -> bytes:
@@ -35,10 +30,9 @@ def _make_folder(folder: Path, error: type[Error], source: str) -> bytes:
 
 def prepare(settings: Settings) -> None:
     """Before a rank joins, so that a bad folder stops it at once."""
-    if settings.timeline_file:
-        _make_folder(folder_beside(settings.timeline_file), ConfigError, "HOROVOD_TIMELINE")
-    elif settings.trace_on:
-        _make_folder(Path(settings.trace_dir), ConfigError, "BYTEPS_TRACE_DIR")
+    if settings.recordings is not None:
+        source = "HOROVOD_TIMELINE" if settings.timeline_file else "BYTEPS_TRACE_DIR"
+        _make_folder(settings.recordings, ConfigError, source)
 
 
 def _warn_on_error(write: Callable[[], None], path: Path) -> None:

@@ -17,8 +17,8 @@ from byteps_like._diagnosis.findings import Finding, rate_text
 from byteps_like._diagnosis.inquiry import Role, Scheduler, Status
 from byteps_like._diagnosis.usage import Usage
 from byteps_like._diagnosis.verdict import verdict_of
-from byteps_like._diagnosis.wording import counted, listed, printable, size_text, time_text
 from byteps_like._settings import read_some
+from byteps_like._wording import counted, listed, printable, size_text, time_text
 
 EPILOG = """\
 Without JOB it asks the scheduler that DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT name, or else looks

@@ -11,7 +11,7 @@ from pathlib import Path
 from byteps_like import Error, UsageError
 from byteps_like._diagnosis import perfetto, recordings, report
 from byteps_like._diagnosis.summary import summarise
-from byteps_like._diagnosis.wording import listed
+from byteps_like._wording import listed
 
 EPILOG = """\
 It writes timeline.json, for https://ui.perfetto.dev or chrome://tracing, and report.html. Where

@@ -25,7 +25,7 @@ POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc ps_core/coding/reci
 	transports/log.cc tests/ps_core/policies.cc tests/ps_core/custody.cc \
 	$(addprefix ps_core/data/,balancer.cc group.cc layout.cc pacer.cc signature.cc tallies.cc \
 	topology.cc))
-DECODERS := $(call objects,ps_core/coding/*.cc ps_core/kernels/*.cc ps_core/data/result_memory.cc \
+DECODERS := $(call objects,ps_core/coding/*.cc ps_core/kernels/*.cc \
 	transports/pool.cc transports/system.cc tests/ps_core/decoders.cc)
 
 $(OUT)/conformance: $(CONFORMANCE) | $(OUT)/_van_verbs.so $(OUT)/_van_fabric.so

@@ -10,10 +10,9 @@ from jobs import ROOT
 # Each part may use itself, and those that it names.
 NEUTRAL = "the framework-neutral layer"
 PYTHON = {
-    "_launcher": {"_bench", "_diagnosis", NEUTRAL},
+    "_launcher": {"_bench", NEUTRAL},
     "compat": {"keras", "mxnet", "tensorflow", "torch", NEUTRAL},
     "_bench": {"numpy", NEUTRAL},
-    "_diagnosis": {NEUTRAL},
     "keras": {"tensorflow", NEUTRAL},
     "mxnet": {NEUTRAL},
     "numpy": {NEUTRAL},
@@ -30,6 +29,7 @@ CPP = {
     "ps_core/data": {"ps_core/coding"},
     "ps_core/coding": set(),
     "ps_core/kernels": set(),
+    "ps_core/watch": set(),
     "ps_core": set(),
     "transports/fabric": {"transports/rdma"},
     "transports/verbs": {"transports/rdma"},
@@ -38,7 +38,7 @@ CPP = {
     "transports/tcp": set(),
     "transports": set(),
 }
-FOR_ALL_OF_THE_CORE = {"ps_core", "ps_core/kernels", "transports"}
+FOR_ALL_OF_THE_CORE = {"ps_core", "ps_core/kernels", "ps_core/watch", "transports"}
 
 
 def python_modules():

@@ -193,8 +193,6 @@ class Guard final : public Van, Receiver {
     if (link.is_proven || link.arrival == 0) receiver_.on_closed(link, reason);
   }
 
-  static constexpr const char* kOtherProtocol = "the other end does not speak this protocol";
-
   Receiver& receiver_;
   std::string key_;
   std::unique_ptr<Van> van_;

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <mutex>
+#include <random>
 #include <system_error>
 #include <vector>
 
@@ -84,5 +85,10 @@ Mapping::Mapping(size_t size, const Fd* shared) : size_(size) {
 }
 
 Mapping::~Mapping() { munmap(data_, size_); }
+
+uint64_t random_id() {
+  std::random_device random;
+  return uint64_t{random()} << 32 | random();
+}
 
 }  // namespace bps

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <utility>
@@ -48,5 +49,7 @@ class Mapping {
   std::byte* data_;
   size_t size_;
 };
+
+uint64_t random_id();
 
 }  // namespace bps

@@ -18,6 +18,7 @@ class Pool;
 
 // Every van can size its receive slots by this.
 constexpr size_t kMaxPayload = size_t{512} << 10;
+constexpr const char* kOtherProtocol = "the other end does not speak this protocol";
 
 using Label = std::array<std::byte, 32>;  // Travels with each payload, and means nothing to a van.
 

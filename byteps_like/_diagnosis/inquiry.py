@@ -9,11 +9,11 @@ from pathlib import Path
 
 from .._errors import Error
 from .._roles import core
+from .._wording import listed, printable
 from .findings import Finding
 from .samples import Fields, Identity, Sample
 from .usage import Usage, measure
 from .verdict import findings_of
-from .wording import listed, printable
 
 # As in ps_core/control/status.h.
 _STAGES = ("gathering", "running", "regrouping", "ended")

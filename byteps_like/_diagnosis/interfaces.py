@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from .._network import card_speed
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -27,11 +29,6 @@ class Interface:
 LOOPBACK = Interface("lo", "127.0.0.1", "127.0.0.0/8")
 
 
-def _is_physical(folder: Path) -> bool:
-    """A bond or a VLAN counts if a card lies below it."""
-    return (folder / "device").exists() or any(map(_is_physical, folder.glob("lower_*")))
-
-
 def _default_routes() -> set[str]:
     with suppress(OSError):
         routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
@@ -46,7 +43,7 @@ def read_interfaces() -> list[Interface]:
         device = name.partition(":")[0]
         if (state := states.get(device)) is None or not state.isup:
             continue
-        mbit = max(state.speed, 0) if _is_physical(Path("/sys/class/net", device)) else 0
+        mbit = card_speed(device)
         for each in addresses:
             if each.family == socket.AF_INET and not each.address.startswith("127."):
                 subnet = ipaddress.ip_interface(f"{each.address}/{each.netmask or 32}").network

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from .._wording import counted, time_text
 from .findings import Finding, rate_text
 from .model import crossings
 from .usage import Usage, grouped, ranks_of
-from .wording import counted, time_text
 
 _FEWEST_CHUNKS = 4
 _LEAST_GAIN = 1.1

@@ -7,7 +7,7 @@ import platform
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from importlib import metadata
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -96,28 +96,3 @@ class Packages:
                     f"{who} needs {name}{wanted}, but {self.versions[name]} is installed.",
                     f"Run `pip install '{name}{wanted}'`.",
                 )
-
-
-def differences(versions: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
-    """`versions` has each host's. A host that lacks a package is left out of its comparison."""
-    for package in dict.fromkeys(name for own in versions.values() for name in own):
-        groups: dict[str, list[str]] = defaultdict(list)
-        for host, own in versions.items():
-            if package in own:
-                is_python = package == "python"  # Its patch releases go together.
-                groups[own[package].rpartition(".")[0] if is_python else own[package]].append(host)
-        if len(groups) > 1:
-            usual = max(groups, key=lambda version: len(groups[version]))
-            odd = [host for version, hosts in groups.items() if version != usual for host in hosts]
-            yield Finding(
-                "different-versions",
-                ", ".join(odd),
-                f"The hosts' {package} differs: "
-                + "; ".join(f"{version} on {_some(hosts)}" for version, hosts in groups.items())
-                + ".",
-                f"Install {package} {usual} on {_some(odd)}.",
-            )
-
-
-def _some(hosts: Sequence[str]) -> str:
-    return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if hosts[4:] else "")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median, median_low
 
 from .._cores import cpus_text
+from .._wording import counted, listed, printable, time_text
 from .findings import Finding
 from .samples import Pending
 from .usage import Usage, grouped, ranks_of
-from .wording import counted, listed, printable, time_text
+from .versions import differences
 
 _LASTING_SECONDS = 0.1
 _STUCK_SECONDS = 5.0
@@ -134,19 +134,5 @@ def cores(usages: Sequence[Usage]) -> Iterator[Finding]:
 
 
 def versions(usages: Sequence[Usage]) -> Iterator[Finding]:
-    hosts: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for usage in usages:
-        for package, version in usage.who.facts.versions.items():
-            if package == "byteps_like" or not usage.who.is_server:  # Servers compute in the core.
-                hosts[package][version].add(usage.who.facts.host)
-    for package, found in hosts.items():
-        if len(found) == 1:
-            continue
-        usual, *odd = sorted(found, key=lambda version: -len(found[version]))
-        places = [f"{version} on {listed(sorted(found[version]))}" for version in [usual, *odd]]
-        yield Finding(
-            "versions-differ",
-            listed(sorted({host for version in odd for host in found[version]})),
-            f"The versions of {package} differ: {'; '.join(places)}.",
-            f"Install the same {package} on every host.",
-        )
+    roles = (usage.who for usage in usages)
+    return differences((who.facts.host, who.is_server, who.facts.versions) for who in roles)

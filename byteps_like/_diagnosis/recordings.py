@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import UsageError
-from .._settings import read_some
-from .._timeline import folder_beside
+from .._settings import folder_beside
 from .clocks import Clock, Reading
 from .samples import Fields, Identity, Sample, Totals
 from .usage import Usage, measure
@@ -90,17 +89,6 @@ class Recording:
     def usage(self) -> Usage | None:
         """Without what comes before the second step, which is loading and warming up."""
         return measure(self.who, self.samples, self.steps[1].began if self.steps[1:] else 0)
-
-
-def folders(environ: Mapping[str, str]) -> list[Path]:
-    """Where a job with these variables puts files that match GLOB, on each of its hosts.
-
-    A relative path starts at the ranks' directory. What start_timeline() is given is not known.
-    """
-    settings = read_some(environ, "horovod_timeline", "trace_on", "trace_dir")
-    if settings.timeline_file:
-        return [folder_beside(settings.timeline_file)]
-    return [Path(settings.trace_dir)] if settings.trace_on else []
 
 
 def find(places: Iterable[Path]) -> list[Path]:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from statistics import mean, median
 
+from .._wording import counted, listed, printable, size_text, time_text
 from . import charts
 from .findings import rate_text
 from .summary import Summary
-from .wording import counted, listed, printable, size_text, time_text
 
 _MOST_COLUMNS = 120
 _MOST_ROWS = 32

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from .._facts import Facts
-from .wording import printable
+from .._wording import printable
 
 T = TypeVar("T")
 

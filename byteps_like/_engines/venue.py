@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import ipaddress
 import secrets
-import socket
 import time
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from pathlib import Path
-
-import psutil
 
 from .. import _network
+from .._diagnosis.interfaces import read_interfaces
 from .._errors import ConfigError, PeerLostError
 from .._settings import Settings, read_variable, whole_number
 from .gathering import Gathering
@@ -79,15 +75,10 @@ def _own_addresses(given: Mapping[str, str], settings: Settings) -> list[str]:
         return [_network.resolve("MASTER_ADDR", given["MASTER_ADDR"])]
     if settings.node_host or settings.interface:
         return [_network.own_address(settings, "")]
-    links = psutil.net_if_stats()
-    found = [
-        (not Path("/sys/class/net", name, "device").exists(), -links[name].speed, entry.address)
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family == socket.AF_INET and name in links and links[name].isup
-        if not ipaddress.ip_address(entry.address).is_loopback
-    ]
-    return [address for *_, address in sorted(found)][:_MOST_ADDRESSES] or ["127.0.0.1"]
+    found = sorted(
+        read_interfaces(), key=lambda each: (not _network.is_card(each.name), -each.mbit)
+    )
+    return [each.address for each in found][:_MOST_ADDRESSES] or ["127.0.0.1"]
 
 
 def _await_notice(board: Board, key: str, settings: Settings) -> str:

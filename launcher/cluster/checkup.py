@@ -10,9 +10,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from byteps_like import ConfigError, _network
-from byteps_like._diagnosis import links, packages
+from byteps_like._diagnosis import links
 from byteps_like._diagnosis.findings import Finding
 from byteps_like._diagnosis.links import Links
+from byteps_like._diagnosis.versions import differences
 
 from ..hosts import Host
 from .fleet import Agent, Fleet
@@ -95,10 +96,8 @@ def examine_all(
         answer["facts"] | {"name": str(agent.host)}
         for agent, answer in fleet.ask("examine", questions).items()
     ]
-    versions = {host["name"]: dict(host["versions"]) for host in hosts}
-    for agent in (agent for agent in agents if agent.host.slots == 0):  # It runs no framework.
-        versions[str(agent.host)] = {"byteps_like": versions[str(agent.host)]["byteps_like"]}
-    findings += packages.differences(versions)
+    only_serving = {str(host) for host in spares}
+    findings += differences((h["name"], h["name"] in only_serving, h["versions"]) for h in hosts)
     networks, slow = _check_links(Survey(fleet, agents), names)
     return {
         "hosts": hosts,

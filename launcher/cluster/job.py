@@ -22,6 +22,7 @@ from .fleet import Agent, Fleet, cause_of
 from .line import BEAT_SECONDS, Message
 from .order import Order
 from .output import Output
+from .recordings import Receiver
 from .survey import Survey, named_interface, usual_interface
 from .verdict import Role, first_cause
 
@@ -50,6 +51,8 @@ class Job:
         self._is_stopping = self._was_signalled = False
         self._own_cause: Ending | None = None  # The launcher's own reason to end the job.
         self._remark = ""
+        self._recordings = Receiver(order.recordings) if order.recordings else None
+        self._last_copy = 0.0
         self._unread: list[Agent] = []  # One entry for each piece of output.
 
     def run(self) -> Ending:
@@ -66,8 +69,10 @@ class Job:
                 self._turn(signals)
                 self._check_ranks()
                 self._follow_discovery()
-            deadline = time.monotonic() + _SERVERS_FAREWELL_SECONDS * self._has_begun()
-            while time.monotonic() < deadline and not all(r.ending for r in self._roles.values()):
+            ended = time.monotonic()
+            while self._has_begun() and not all(role.ending for role in self._roles.values()):
+                if time.monotonic() > max(ended, self._last_copy) + _SERVERS_FAREWELL_SECONDS:
+                    break
                 self._turn(signals)
         return self._ending()
 
@@ -144,6 +149,7 @@ class Job:
             command=[] if role.is_server else list(order.command),
             environment=self._variables | own,
             directory=order.directory,
+            recordings=order.recordings and str(order.recordings),
             labels=role.labels,
             place=[int(role.labels[0]), self._ranks_started] if has_ranks else None,
             min_ranks=min(order.min_ranks, 1),
@@ -166,6 +172,12 @@ class Job:
         if kind == "output":
             self._output.write(message["label"], message["stream"], message["data"])
             self._unread.append(role.agent)
+        elif kind == "recordings" and self._recordings is not None:
+            self._fleet.send(role.agent, "wanted", names=self._recordings.wanted(message["sizes"]))
+        elif kind == "recording" and self._recordings is not None:
+            self._recordings.store(message)
+            self._last_copy = time.monotonic()
+            self._fleet.send(role.agent, "stored")
         elif kind == "hello":
             self._admit(role)
         elif kind == "progress":
@@ -310,6 +322,11 @@ class Job:
                 status=ending.status or 1, message=ending.message + self._remark
             )
         ending = self._own_cause or ending
+        if (copies := self._recordings) is not None and copies.sizes:
+            outcome = f"failed: {copies.problem}" if copies.problem else "is done"
+            self._output.terminal.tell(
+                f"Copying the hosts' recordings to {copies.folder} {outcome}."
+            )
         self._output.repeat_last_words(ending.label)
         self._output.terminal.flush(_LAST_OUTPUT_SECONDS if self._was_signalled else None)
         return ending

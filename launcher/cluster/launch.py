@@ -91,6 +91,7 @@ def launch(
             max_ranks,
             arguments.reset_limit,
             starts_ranks,
+            settings.recordings and settings.recordings.absolute(),
         )
         output = Output(folder, bool(arguments.prefix_output_with_timestamp))
         known = None if discovery else [*workers, *servers]

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..hosts import Host
 
@@ -32,6 +33,7 @@ class Order:
     max_ranks: int
     most_resets: int | None
     starts_ranks: bool  # Otherwise the command runs once on each worker, and starts them.
+    recordings: Path | None  # A timeline's folder.
     directory: str = field(default_factory=os.getcwd)
 
     @property

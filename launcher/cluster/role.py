@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from byteps_like import ConfigError
 
@@ -15,6 +16,7 @@ from ..children import Ending, Task
 from ..processes import Watch, supervise
 from ..ranks import as_arguments, job_environment, rank_tasks
 from .line import Line, Message
+from .recordings import Sender
 
 _CHUNK_BYTES = 1 << 16
 # Beyond this, writers wait until the launcher has caught up, as in any pipeline.
@@ -33,6 +35,8 @@ class Role:
 
     def run(self, backlog: list[Message]) -> None:
         self._backlog = backlog
+        folder = self._order["recordings"]
+        recordings = Sender(Path(folder)) if folder else None
         with ExitStack() as stack:
             try:
                 tasks = [self._with_pipes(task, stack) for task in self._tasks()]
@@ -42,6 +46,8 @@ class Role:
             for descriptor in self._pipes:
                 for _ in range(_LAST_CHUNKS):
                     self._forward(descriptor)
+        if recordings is not None:
+            recordings.send(self._line)
         self._line.send("ended", ending=ending)
 
     def _tasks(self) -> list[Task]:

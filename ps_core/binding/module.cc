@@ -104,7 +104,7 @@ void bind_settings(py::module_& module) {
       .value("SILENT", Level::kSilent);
   py::class_<Terms>(module, "Terms")
       .def(py::init<uint32_t, uint32_t, std::string, bool, uint32_t>());
-  py::class_<Timeouts>(module, "Timeouts").def(py::init<double, double, double, double>());
+  py::class_<Timeouts>(module, "Timeouts").def(py::init<double, double, double, double, bool>());
   py::class_<DeviceOptions>(module, "DeviceOptions")
       .def(py::init<std::string, int, uint8_t, size_t>());
   py::class_<ControlAddress>(module, "ControlAddress")

@@ -7,7 +7,7 @@
 #include "ps_core/binding/coding.h"
 #include "ps_core/binding/tensor_view.h"
 #include "ps_core/binding/waiting.h"
-#include "ps_core/data/result_memory.h"
+#include "ps_core/coding/result_memory.h"
 #include "ps_core/kernels/sum.h"
 #include "ps_core/thread.h"
 

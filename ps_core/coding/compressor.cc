@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "ps_core/coding/mixing.h"
 #include "ps_core/coding/vectors.h"
-#include "ps_core/data/group.h"
 #include "ps_core/kernels/sum.h"
 #include "transports/van.h"
 

@@ -1,7 +1,7 @@
 #include "ps_core/coding/large_buffer.h"
 
 #include "ps_core/coding/recipe.h"
-#include "ps_core/data/result_memory.h"
+#include "ps_core/coding/result_memory.h"
 #include "transports/van.h"
 
 namespace bps {

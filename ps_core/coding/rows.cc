@@ -1,9 +1,9 @@
 #include "ps_core/coding/rows.h"
 
 #include "ps_core/coding/large_buffer.h"
+#include "ps_core/coding/mixing.h"
+#include "ps_core/coding/result_memory.h"
 #include "ps_core/coding/vectors.h"
-#include "ps_core/data/group.h"
-#include "ps_core/data/result_memory.h"
 #include "ps_core/kernels/sum.h"
 #include "transports/van.h"
 

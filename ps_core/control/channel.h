@@ -57,6 +57,7 @@ struct Timeouts {
   double start = 600;
   double stall_warning = 60;  // Zero means never, for both.
   double stall = 1800;
+  bool starts_with_a_rank = false;  // A launcher's scheduler cannot know when its ranks will join.
 
   double heartbeat() const { return std::min(1.0, peer / 4); }
   double reminder() const { return std::clamp(start / 4, 1.0, 30.0); }

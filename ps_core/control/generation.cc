@@ -2,15 +2,11 @@
 
 #include <algorithm>
 #include <climits>
-#include <random>
+
+#include "transports/system.h"
 
 namespace bps {
 namespace {
-
-uint64_t random_id() {
-  std::random_device random;
-  return uint64_t{random()} << 32 | random();
-}
 
 size_t count_ranks(const Peers& roster) {
   return static_cast<size_t>(std::count_if(

@@ -55,8 +55,9 @@ Membership::Membership(Terms terms, const ControlAddress& address, const Timeout
       is_open_(address.key.empty()),
       is_on_network_(address.van == "tcp" && is_on_network(address.address)),
       roles_untold_(terms_.workers + terms_.servers),
-      last_check_(now()),
-      gathering_since_(last_check_) {}
+      last_check_(now()) {
+  if (!timeouts.starts_with_a_rank) gathering_since_ = last_check_;
+}
 
 void Membership::on_message(Link& link, const Label& label, Buffer payload) {
   Reader reader(std::move(payload));
@@ -149,7 +150,7 @@ void Membership::take_in(const std::shared_ptr<Peer>& peer) {
                std::string("The job is running. This worker waits for its next ") +
                    (is_elastic() ? "commit()." : "suspend() and resume()."));
   }
-  if (generation_ || is_server || peer->is_newcomer()) return;
+  if (generation_ || is_server || (peer->is_newcomer() && !is_first())) return;
   if (peer->resumes && !std::exchange(goes_by_terms_, true)) {
     terms_.workers = peer->terms.workers;
     terms_.servers = peer->terms.servers;

@@ -8,8 +8,8 @@
 #include <mutex>
 #include <string_view>
 
+#include "ps_core/data/activity.h"
 #include "ps_core/data/operation.h"
-#include "ps_core/watch/activity.h"
 
 namespace bps {
 

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "ps_core/coding/result_memory.h"
 #include "ps_core/coding/threshold.h"
 #include "ps_core/data/offer.h"
-#include "ps_core/data/result_memory.h"
 #include "ps_core/kernels/sum.h"
 #include "ps_core/text.h"
 

@@ -9,7 +9,7 @@ $(OUT)/tests/fuzz/%.o: CHECKED += -O0
 endif
 
 # heap.cc and wire/network.cc stand in for these.
-REPLACED := $(call objects,transports/pool.cc ps_core/data/result_memory.cc transports/van.cc)
+REPLACED := $(call objects,transports/pool.cc ps_core/coding/result_memory.cc transports/van.cc)
 FUZZ_CODING := $(filter-out $(REPLACED),$(call objects,ps_core/coding/*.cc ps_core/kernels/*.cc \
 	transports/system.cc tests/fuzz/heap.cc))
 

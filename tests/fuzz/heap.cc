@@ -1,6 +1,6 @@
 #include "tests/fuzz/heap.h"
 
-#include "ps_core/data/result_memory.h"
+#include "ps_core/coding/result_memory.h"
 #include "transports/pool.h"
 
 namespace bps {

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import shlex
 import signal
 import sys
 from contextlib import ExitStack
 
 import psutil
 import pytest
-from jobs import Process, Program, wait_until
+from jobs import BPS, Process, Program, wait_until
 from sshlab import SshLab
 
 import byteps_like.numpy as bps
@@ -322,3 +323,26 @@ def test_the_end_of_an_elastic_job(ssh, tmp_path, how, status):
         launcher.wait_for_output("] saving")
         listing.write_text("host2\nhost3\n")
     assert launcher.wait(60) == status, launcher.output
+
+
+RECORDS = """
+import os, time, numpy, byteps_like.numpy as bps
+bps.init()
+for step in range(8):
+    bps.push_pull(numpy.ones(1 << 16), name="x"), time.sleep(0.1)
+os._exit(3) if bps.rank() else time.sleep(999)
+"""
+
+
+def test_recordings_come_from_the_hosts_own_disks_after_a_crash(ssh, tmp_path):
+    cluster, folder = ssh(3), "/dev/shm/trace"  # Each process that enters a host gets its own.
+    variables = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_DIR": folder, "BYTEPS_TRACE_START_STEP": 1}
+    flags = ["--ssh-config", cluster.config, "-H", "host1,host0", "--servers", "host2"]
+    run = shlex.join(map(str, [BPS, "run", *flags, *PYTHON, RECORDS]))
+    both = f"{run}; echo status $?; cp -r {folder} {tmp_path}"
+    with Process(["sh", "-c", both], variables, cluster.lab.prefix(0)) as shell:
+        assert "status 3" in shell.succeed()
+    roles = sorted(path.name.split("-")[2] for path in tmp_path.glob("trace/*.bpstrace"))
+    assert roles == ["rank0", "rank1", "server0"]
+    with Process([BPS, "timeline", "--json", tmp_path / "trace"]) as timeline:
+        assert len(json.loads(timeline.succeed())["steps"]) >= 5

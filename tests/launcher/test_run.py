@@ -185,6 +185,12 @@ def test_ctrl_c_leaves_time_to_save_whatever_the_reader_does(tmp_path, reader):
     assert (tmp_path / "saved").exists()
 
 
+def test_the_wait_for_the_job_begins_with_the_first_init():
+    script = "import time; time.sleep(5); import byteps_like.numpy as bps; bps.init()"
+    with run("-np", 1, "--min-np", 1, sys.executable, "-c", script, BYTEPS_START_TIMEOUT=3) as job:
+        assert "Waiting" not in job.succeed()
+
+
 def test_every_command_has_help_with_an_example():
     with Process([BPS, "--help"]) as overview:
         commands = re.findall(r"^    (\w+) ", overview.succeed(), re.M)

@@ -132,7 +132,6 @@ def test_the_report_in_a_browser(recorded, netlab):
 def test_bytepss_variables_and_a_crash(tmp_path):
     variables = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_DIR": tmp_path}
     variables |= {"BYTEPS_TRACE_START_STEP": 3, "BYTEPS_TRACE_END_STEP": 7}
-    assert recordings.folders({name: str(value) for name, value in variables.items()}) == [tmp_path]
     program = Program(train_with, tmp_path / "stop", {"compute": [0.02], "size": 1 << 20})
     files = [tmp_path / f"{rank}/comm.json" for rank in range(2)]
     with Process([BPS, "run", "-np", 2, *program.command], variables) as job:

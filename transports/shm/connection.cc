@@ -83,7 +83,7 @@ void Connection::take_memory() {
     throw_errno("receive shared memory");
   }
   if (!ours.valid() || !Segment::is_memory(memory)) {
-    fail("the other end does not speak this protocol");
+    fail(kOtherProtocol);
     return;
   }
   attach(memory, 1, std::move(ours), std::move(theirs));
@@ -136,7 +136,7 @@ bool Connection::receive() {
     Label label;
     Buffer payload;
     if (!segment_->read(context_.pool, label, payload)) {
-      fail("the other end does not speak this protocol");
+      fail(kOtherProtocol);
       return false;
     }
     context_.receiver.on_message(*this, label, std::move(payload));

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <optional>
-#include <random>
 #include <stdexcept>
 #include <vector>
 
@@ -31,11 +30,6 @@ class AbstractAddress {
   socklen_t length_;
 };
 
-std::string unused_name() {
-  std::random_device random;
-  return "byteps_like-" + std::to_string(uint64_t{random()} << 32 | random());
-}
-
 class ShmVan final : public Van {
  public:
   explicit ShmVan(const VanContext& context) : context_(context) {}
@@ -44,7 +38,7 @@ class ShmVan final : public Van {
   }
 
   std::string listen(const std::string& where) override {
-    std::string name = where.empty() ? unused_name() : where;
+    std::string name = where.empty() ? "byteps_like-" + std::to_string(random_id()) : where;
     const AbstractAddress address(name);
     acceptor_.emplace(context_.poller, open_socket(AF_UNIX, SOCK_STREAM), address.get(),
                       address.length(), "@" + name, [this](Fd peer) { accept(std::move(peer)); });

@@ -181,7 +181,7 @@ void Connection::begin_payload() {
   const bool known = frame_.magic == kCopied || frame_.magic == kLent || frame_.magic == kReceipt;
   if (!known || frame_.size > kMaxPayload || frame_.receipts > lent_.size()) {
     frame_read_ = 0;
-    fail("the other end does not speak this protocol");
+    fail(kOtherProtocol);
     return;
   }
   lent_.erase(lent_.begin(), lent_.begin() + frame_.receipts);

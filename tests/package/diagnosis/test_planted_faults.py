@@ -117,7 +117,7 @@ def test_other_versions_and_an_idle_faster_interface(netlab, tmp_path):
         job.start("worker", odd, 1, DMLC_WORKER_ID=1)
         first.wait_for_output("under way")
         answer = status(job, 0.6)
-    assert blamed(answer) == {"slow-interface": "eth0 on host1", "versions-differ": "host1"}
+    assert blamed(answer) == {"slow-interface": "eth0 on host1", "different-versions": "host1"}
     interface, versions = answer["findings"]
     assert "DMLC_INTERFACE=lo on host1" in interface["fix"]
     assert "numpy" in versions["fix"] and "1.0.odd on host1" in versions["problem"]

@@ -1,4 +1,4 @@
-#include "ps_core/watch/activity.h"
+#include "ps_core/data/activity.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "ps_core/data/result_memory.h"
+#include "ps_core/coding/result_memory.h"
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-#include "ps_core/watch/steps.h"
+#include "ps_core/data/steps.h"
 
 #include <utility>
 

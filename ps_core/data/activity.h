@@ -7,7 +7,7 @@
 
 #include "ps_core/watch/journal.h"
 #include "ps_core/watch/sample.h"
-#include "ps_core/watch/steps.h"
+#include "ps_core/data/steps.h"
 
 namespace bps {
 
