@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import math
 import os
 import signal
@@ -47,6 +48,7 @@ class Ending(NamedTuple):
 class Child:
     task: Task
     process: subprocess.Popen[bytes]
+    tripwire: int
     status: int | None = None  # Negative for a signal.
     # From its core's records.
     generation: int = -1  # The last one that it has begun.
@@ -91,6 +93,7 @@ class Child:
     def remove(self) -> None:
         self.signal_group(signal.SIGKILL)
         self.process.wait()
+        os.close(self.tripwire)
 
     def ending(self) -> Ending:
         assert self.status is not None
@@ -105,6 +108,14 @@ class Child:
         return Ending(status, f"{self.task.name} {text}.", label=self.task.label)
 
 
+def _kill_at_end_of_file(pipe: int, group: int) -> None:
+    """The kernel then kills the whole group when the launcher dies, and not only its own child."""
+    with suppress(OSError):  # Some sandboxes cannot.
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def start(task: Task, pipe: str) -> Child:
     prctl = ctypes.CDLL(None).prctl
 
@@ -115,21 +126,27 @@ def start(task: Task, pipe: str) -> Child:
                 os.sched_setaffinity(0, task.cpus)
 
     stdout, stderr = task.output or (None, None)
+    held, tripwire = os.pipe()
     try:
         process = subprocess.Popen(
             task.command,
             env={**task.environment, "_BYTEPS_LAUNCHER_PIPE": pipe},
             start_new_session=True,
+            pass_fds=[held],
             stdin=subprocess.DEVNULL if task.output else None,
             stdout=stdout,
             stderr=stderr,
             preexec_fn=prepare,
         )
+        _kill_at_end_of_file(held, process.pid)
     except OSError as error:
+        os.close(tripwire)
         program = task.command[0]
         hint = f" Did you mean `python {program}`?" if program.endswith(".py") else ""
         raise ConfigError(f"Cannot run {program!r}: {error.strerror}.{hint}") from None
-    return Child(task, process)
+    finally:
+        os.close(held)
+    return Child(task, process, tripwire)
 
 
 def live_process_groups() -> set[int]:

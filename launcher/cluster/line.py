@@ -34,7 +34,8 @@ class Line:
             self._socket.connect(f"tcp://{address}:{invitation['port']}")
             self.send("hello", launcher=address, **hello)
             tries.register(self._socket, zmq.POLLIN)
-        sockets, answered = [socket for socket, _ in tries.sockets], []
+        sockets = [socket for socket, _ in tries.sockets]
+        answered: list[zmq.Socket[bytes]] = []
         tries.register(_LIFELINE, zmq.POLLIN)
         deadline = time.monotonic() + invitation["patience"]
         while not answered and time.monotonic() < deadline:

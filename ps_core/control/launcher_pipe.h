@@ -21,7 +21,7 @@ class LauncherPipe {
   void tell_alive(double timeout) const { tell('A', std::to_string(std::lround(1000 * timeout))); }
   void tell_left() const { tell('L', ""); }
   void tell_failure(const std::string& message) const { tell('F', message); }
-  // A launcher that is killed takes its own children with it, but not a rank behind a shell.
+  // A launcher that is killed takes its children's groups with it, but not a rank that has left.
   void die_if_orphaned() const;
 
  private:

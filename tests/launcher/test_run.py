@@ -86,6 +86,15 @@ def test_no_rank_outlives_the_launcher(number, behind_a_shell):
         wait_until(lambda: gone(family), 20)
 
 
+def test_a_killed_launcher_takes_even_processes_that_have_not_joined():
+    with run("-np", 2, "sleep 999 & echo up; wait") as launcher:
+        launcher.wait_for_output("up", 2)
+        family = launcher.family()
+        launcher.popen.kill()
+        assert len(family) == 5
+        wait_until(lambda: gone(family), 20)
+
+
 SAVES = """
 import signal, sys, time
 signal.signal(signal.SIGUSR1, lambda *_: print("noticed", flush=True))

@@ -1,8 +1,7 @@
-"""init() under real engines. MPICH's tests run where its mpirun is installed."""
+"""init() under real engines."""
 
 import json
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -19,7 +18,6 @@ UNEVEN = [[0, "host0", 0, 2], [1, "host0", 1, 2], [2, "host1", 0, 1]]
 CYCLIC = [[0, "host0", 0, 2], [1, "host1", 0, 1], [2, "host0", 1, 2]]
 TOGETHER = [[0, "host1", 0, 2], [1, "host1", 1, 2]]
 TWO_EACH = [[rank, f"host{rank // 2}", rank % 2, 2] for rank in range(4)]
-with_mpich = pytest.mark.skipif(not shutil.which("mpirun.mpich"), reason="MPICH is optional")
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +96,6 @@ def test_mpirun_without_its_first_rank(mpi):
     jobs.all_fail_with([mpi.open_mpi(*words, BYTEPS_START_TIMEOUT=3)], "START_TIMEOUT", seconds=240)
 
 
-@with_mpich
 def test_mpich(mpi):
     steps = ["report", "leave", "child", "report"]
     found = check(mpi.mpich("-np", 3, "-hosts", "host0:2,host1:1", *RANK, *steps), UNEVEN, 2)

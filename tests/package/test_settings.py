@@ -4,7 +4,7 @@ import pytest
 from jobs import ROOT
 
 from byteps_like import ConfigError
-from byteps_like._settings import UNSUPPORTED, VARIABLES, read_settings
+from byteps_like._settings import ALIASES, UNSUPPORTED, VARIABLES, read_settings
 from byteps_like._spelling import IDLE
 
 JOB = {"DMLC_NUM_WORKER": "2", "DMLC_PS_ROOT_URI": "head", "DMLC_PS_ROOT_PORT": "9000"}
@@ -66,7 +66,9 @@ def manual():
 
 def test_the_manual_lists_exactly_the_variables_that_are_read():
     working, _ = manual()
-    read = {name for name in [*VARIABLES.values(), *UNSUPPORTED] if not name.startswith("_")}
+    read = {
+        name for name in [*VARIABLES.values(), *UNSUPPORTED, *ALIASES] if not name.startswith("_")
+    }
     assert {name for name in working if name.startswith(("DMLC_", "BYTEPS_", "HOROVOD_"))} == read
 
 
