@@ -211,6 +211,9 @@ class Node:
     def record(self, folder: bytes, first_step: int, end_step: int, /) -> bytes:
         """End the last recording, and return the file of a new one. Step 0 means at once."""
 
+    def announce_step(self) -> None:
+        """The next sum begins a step. From now on, no other does."""
+
     def stop_recording(self) -> None: ...
     def wait_recorded(self) -> None:
         """Until the recording has ended and is written."""

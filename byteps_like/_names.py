@@ -9,6 +9,9 @@ from typing import Any
 
 from ._errors import UsageError
 
+# With which PyTorch's ranks tell each other what they have sent.
+CENSUS = "the gradients of backward() or step()"
+
 
 def by_name(params: Mapping[Any, Any] | Iterable[Any], prefix: str) -> dict[str, Any]:
     """`params` is a dict, or a list of tensors or of (name, tensor)."""

@@ -47,7 +47,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self._trace: Path | None = None  # Horovod's file.
-        self._recordings: dict[Path, Path] = {}  # On rank 0: its own, by their files.
+        self._recordings: dict[Path, tuple[Path, int]] = {}  # Rank 0's own, with generations.
         self._converter: threading.Thread | None = None
 
     def enter(self, node: core.Node, settings: Settings) -> None:
@@ -76,7 +76,7 @@ class Timeline:
         self._trace = Path(trace).absolute()
         recording = Path(os.fsdecode(node.record(folder, 0, _FOR_EVER)))
         if node.member.rank == 0:
-            self._recordings[self._trace] = recording
+            self._recordings[self._trace] = recording, node.generation
 
     def stop(self, node: core.Node) -> None:
         trace = self._trace
@@ -100,7 +100,9 @@ class Timeline:
             self._converter = None
 
     def _merge(self, trace: Path) -> None:
-        _warn_on_error(lambda: _write_trace(self._recordings[trace], trace), trace)
+        own, generation = self._recordings[trace]
+        target = trace.with_stem(f"{trace.stem}.g{generation}") if generation else trace
+        _warn_on_error(lambda: _write_trace(own, target), target)
 
 
 def _write_trace(own: Path, trace: Path) -> None:

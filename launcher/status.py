@@ -106,7 +106,7 @@ def _pending(roles: list[Role]) -> list[dict[str, Any]]:
     for role in roles:
         if sample := role.sample:
             for one in sample.pending:
-                found[one.name].append((sample.time - one.submitted_at, role.rank, one))
+                found[one.name, one.ranks].append((sample.time - one.submitted_at, role.rank, one))
     entries: list[dict[str, Any]] = [
         {
             "name": name,
@@ -115,7 +115,7 @@ def _pending(roles: list[Role]) -> list[dict[str, Any]]:
             "matched": any(one.matched for *_, one in holders),
             "ranks": [rank for _, rank, _ in holders],
         }
-        for name, holders in found.items()
+        for (name, _), holders in found.items()
     ]
     return sorted(entries, key=lambda entry: -entry["seconds"])[:_MOST_PENDING]
 

@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         files = _files_of_one_job(arguments.folders, arguments.job)
         found = recordings.read_all(files)
-        if not any(one.samples for one in found):
+        if not any(one.operations or one.steps or one.services for one in found):
             raise UsageError(
                 "The job has not come to BYTEPS_TRACE_START_STEP, so nothing was recorded. "
                 "Lower that, or use HOROVOD_TIMELINE to record from the start."

@@ -411,6 +411,7 @@ void Node::stop_lanes() {
 // The line to the scheduler stays, so that it can tell a busy rank from a dead one.
 void Node::begin_recess(const std::string& cause) {
   stop_lanes();
+  if (!cause.empty()) ledger_.journal().add(Record::kFailure, cause);
   stop_recording();
   {
     const std::lock_guard lock(mutex_);
@@ -424,6 +425,7 @@ void Node::begin_recess(const std::string& cause) {
 void Node::end(const std::optional<Failure>& failure) {
   client_->close();
   stop_lanes();
+  if (failure) ledger_.journal().add(Record::kFailure, std::string(failure->what()));
   stop_recording();  // Its last sample shows what was in flight.
   if (failure) launcher_.tell_failure(failure->what());
   launcher_.tell_left();

@@ -17,10 +17,12 @@ def _events(recording: Recording) -> Iterator[Event]:
         began, matched, ended = (
             round((time - recording.began + recording.calendar) * 1e6) for time in operation[:3]
         )
-        spans = [(tensor, "total", began, ended)]
-        if matched < ended:
-            spans += [(f"{tensor}.COORDINATE_PUSH", key, began, matched)]
-            spans += [(f"{tensor}.PUSH", key, matched, ended)]
+        matched = matched if matched < ended else began  # A small tensor goes with its offer.
+        spans = [
+            (tensor, "total", began, ended),
+            (f"{tensor}.COORDINATE_PUSH", key, began, matched),
+            (f"{tensor}.PUSH", key, matched, ended),
+        ]
         for name, track, start, end in spans:
             place = {"ph": "X", "cat": "Comm", "pid": tensor, "tid": track}
             yield place | {"name": name, "ts": start, "dur": end - start, "args": {"name": tensor}}

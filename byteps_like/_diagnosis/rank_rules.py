@@ -42,7 +42,8 @@ def awaited(usages: Sequence[Usage]) -> tuple[Pending, float, list[Usage]] | Non
         rank
         for rank in ranks
         if rank.last.pending_count == len(rank.last.pending)
-        and all(pending.name != oldest.name for pending in rank.last.pending)
+        and (rank.who.rank in oldest.ranks or not oldest.ranks)
+        and all((one.name, one.ranks) != (oldest.name, oldest.ranks) for one in rank.last.pending)
     ]
     return oldest, age, lacking
 

@@ -19,7 +19,7 @@ GLOB = "*.bpstrace"
 _MAGIC = b"BPSTRACE"
 _VERSION = 1
 _HEAD = struct.Struct("<BI")
-_IDENTITY, _CLOCK, _SAMPLE, _STEP, _WAIT, _OPERATION, _SERVICE = range(7)
+_IDENTITY, _CLOCK, _SAMPLE, _STEP, _WAIT, _OPERATION, _SERVICE, _FAILURE = range(8)
 
 
 class Step(NamedTuple):
@@ -64,6 +64,7 @@ class Recording:
     waits: list[Wait] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     services: list[Service] = field(default_factory=list)
+    failure: str = ""
 
     def add(self, kind: int, fields: Fields) -> None:
         if kind == _OPERATION:
@@ -78,6 +79,8 @@ class Recording:
             self.samples.append(Sample.read(fields))
         elif kind == _CLOCK:
             self.readings.append(Reading(*fields.numbers("ddd")))
+        elif kind == _FAILURE:
+            self.failure = fields.text()
         else:
             raise ValueError(f"a record has the type {kind}")
 

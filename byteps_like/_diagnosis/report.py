@@ -14,6 +14,7 @@ from .findings import rate_text
 from .summary import Summary
 
 _MOST_COLUMNS = 120
+_LONG_QUEUE_SECONDS = 0.02  # The window itself holds 8 ms.
 _MOST_ROWS = 32
 _PARTS = ("Compute", "Waiting for other ranks", "Waiting for transfers")
 _COLOURS = ("#3f7fbf", "#e8a33d", "#c8524a", "#4fa37a", "#8a6bbe", "#4bb3c4", "#a0785a", "#8c949e")
@@ -87,6 +88,8 @@ def _ranks(summary: Summary) -> str:
     if total := sum(rank.latest_in_steps for rank in summary.rank_times):
         worst = max(summary.rank_times, key=lambda rank: rank.latest_in_steps)
         note = f"Rank {worst.rank} comes last in {worst.latest_in_steps} of {total} steps."
+        if worst.latest_in_steps < 1.3 * total / len(summary.rank_times):
+            note = "No rank comes last much more often than the others."
     if len(latest) < len(summary.rank_times):
         note += f" These are the {len(latest)} latest ranks."
     rows = [
@@ -115,7 +118,7 @@ def _links(summary: Summary) -> str:
         ]
         for index, link in enumerate(links[: charts.COLOURS])
     }
-    longest = worst[0].queue_seconds or 1
+    longest = max(worst[0].queue_seconds or 0, _LONG_QUEUE_SECONDS)
     rows = [
         (
             link.name,

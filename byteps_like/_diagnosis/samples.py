@@ -108,6 +108,14 @@ class Pending(NamedTuple):
     bytes: int
     matched: bool
     name: str
+    ranks: tuple[int, ...]
+
+    @classmethod
+    def read(cls, fields: Fields) -> Pending:
+        (submitted_at, size, matched), name = fields.numbers("dQ?"), fields.text()
+        return cls(
+            submitted_at, size, matched, name, tuple(fields.items(lambda: fields.numbers("i")[0]))
+        )
 
 
 class Traffic(NamedTuple):
@@ -140,7 +148,7 @@ class Sample:
         numbers = fields.numbers
         (time,), totals = numbers("d"), Totals.read(fields)
         last_submission, pending_count = numbers("dQ")
-        pending = fields.items(lambda: Pending._make((*numbers("dQ?"), fields.text())))
+        pending = fields.items(lambda: Pending.read(fields))
         traffic = {site: Traffic(*rest) for site, *rest in fields.items(lambda: numbers("IQQQQ"))}
         threads = {key: Thread(*rest) for key, *rest in fields.items(lambda: numbers("I?QQ"))}
         cpus = frozenset(fields.items(lambda: numbers("H")[0]))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import mean, median
 
+from .._names import CENSUS
+from .._wording import printable, size_text
 from . import network_rules
 from .clocks import Clock
 from .findings import Finding
@@ -168,20 +170,30 @@ def _tensors(recordings: Sequence[Recording]) -> list[TensorCost]:
     for one in recordings:
         waits = {wait.ended: wait.ended - wait.began for wait in one.waits}
         for operation in one.operations:
-            name = _SERIAL.sub("*", operation.name)
+            name, is_numbered = _SERIAL.subn("*", operation.name)
+            name += f", {size_text(operation.bytes)}" if is_numbered else ""
             cost = costs.get(name) or costs.setdefault(name, TensorCost(name))
             cost.calls += 1 / ranks
             cost.bytes += operation.bytes / ranks
             cost.seconds_in_flight += (operation.ended - operation.began) / ranks
             cost.seconds_awaited += waits.pop(operation.ended, 0) / ranks
+    costs.pop(CENSUS, None)  # It is the wait for the other ranks.
     order = sorted(costs.values(), key=lambda one: (one.seconds_awaited, one.seconds_in_flight))
     return order[::-1][:_MOST_TENSORS]
+
+
+def _failure(recordings: Sequence[Recording]) -> Iterator[Finding]:
+    causes = Counter(printable(one.failure) for one in recordings if one.failure)
+    for cause, _ in causes.most_common(1):
+        role = re.match(r"(?:worker )?((?:rank|server) \d+)", cause)
+        fix = "Read that role's output. The trace marks what was in flight as unfinished."
+        yield Finding("failure", role[1] if role else "the job", f"The job failed: {cause}", fix)
 
 
 def summarise(recordings: Sequence[Recording]) -> Summary:
     aligned = list(zip(recordings, clocks(recordings), strict=True))
     measured = usages(recordings)
-    findings = findings_of(measured)
+    findings = [*_failure(recordings), *findings_of(measured)]
     who = recordings[0].who
     present = {one.who.rank for one in recordings if not one.who.is_server}
     sites = max((len(usage.last.traffic) for usage in measured), default=0)

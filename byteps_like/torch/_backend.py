@@ -18,7 +18,7 @@ from .._errors import MismatchError, UsageError
 from .._operations import Call, Exchange, Kind, Op, Operation, start
 from .._process_sets import ProcessSet, in_this_order
 from .._torch_plugin import BACKEND
-from . import _sparse, _tensors
+from . import _backward, _sparse, _tensors
 from ._store import check_place
 from ._work import Work
 
@@ -30,6 +30,7 @@ _LOGICAL_OPS = {
     **dict.fromkeys(("SUM", "MAX", "BOR"), Op.MAX),
     **dict.fromkeys(("PRODUCT", "MIN", "BAND"), Op.MIN),
 }
+_last_pass = -1
 
 
 def create_group(options: Any) -> Group:
@@ -76,6 +77,14 @@ def _the_one(tensors: Sequence[Any]) -> Any:
     if len(tensors) != 1:
         raise UsageError(f'The backend "{BACKEND}" takes one tensor for each rank.')
     return tensors[0]
+
+
+def _announce_new_pass() -> None:
+    """DDP's buckets have no names and often equal shapes, so the core cannot count the steps."""
+    global _last_pass
+    if (number := _backward.current_pass()) not in (-1, _last_pass):
+        _last_pass = number
+        _basics.node().announce_step()
 
 
 class Group(_ProcessGroup):
@@ -130,6 +139,7 @@ class Group(_ProcessGroup):
 
     def _next(self, begin: Callable[[str], Any], series: str = "call") -> Any:
         """A call that is refused does not count."""
+        _announce_new_pass()
         with self._lock:
             begun = begin(f"{series} {self._counts[series]} of process group {self._name}")
             self._counts[series] += 1

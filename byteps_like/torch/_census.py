@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .._names import CENSUS
 from .._operations import Call, Exchange, Kind, Op, start
 from .._process_sets import ProcessSet
 
-_NAME = "the gradients of backward() or step()"
 _SAMPLES = 64
 
 
@@ -47,7 +47,7 @@ class Census(NamedTuple):
 def take(own: Census, ranks: ProcessSet, would_yield: bool) -> tuple[Census, Census] | None:
     """The least and the greatest of each field. None if the others cannot come."""
     values = np.array([*own, *(-value for value in own)], np.int64)
-    operation = start(Call(Kind.ALLREDUCE, ranks, Op.MAX), {_NAME: Exchange(values)})
+    operation = start(Call(Kind.ALLREDUCE, ranks, Op.MAX), {CENSUS: Exchange(values)})
     (pending,) = operation.pendings
     try:
         if would_yield and not pending.wait_unless_crossed() and pending.withdraw():
@@ -64,7 +64,7 @@ def unite(forms: dict[int, int], serials: int, ranks: ProcessSet) -> dict[int, i
     """The gradients that any rank brings, by serial number."""
     table = np.zeros(serials, np.int8)
     table[list(forms)] = list(forms.values())
-    start(Call(Kind.ALLREDUCE, ranks, Op.MAX), {f"the list of {_NAME}": Exchange(table)}).wait()
+    start(Call(Kind.ALLREDUCE, ranks, Op.MAX), {f"the list of {CENSUS}": Exchange(table)}).wait()
     return {int(serial): int(table[serial]) for serial in table.nonzero()[0]}
 
 

@@ -45,6 +45,7 @@ void bind_watching(py::module_& module, py::class_<Node, std::shared_ptr<Node>>&
            [](Node& node, const std::string& folder, uint64_t first_step, uint64_t end_step) {
              return py::bytes(node.record(folder, first_step, end_step));
            })
+      .def("announce_step", [](Node& node) { node.ledger().announce_step(); })
       .def("stop_recording", &Node::stop_recording, py::call_guard<py::gil_scoped_release>())
       .def("wait_recorded",
            [](Node& node) {

@@ -5,9 +5,9 @@
 // For a graph or an engine, that leaves the time from its last gradient to its last result.
 #pragma once
 
+#include "ps_core/data/steps.h"
 #include "ps_core/watch/journal.h"
 #include "ps_core/watch/sample.h"
-#include "ps_core/data/steps.h"
 
 namespace bps {
 
@@ -15,6 +15,7 @@ class Activity {
  public:
   Journal& journal() { return journal_; }
 
+  void announce_step() { steps_.announce(); }
   void on_submitted(Operation& operation, uint64_t name_hash, bool is_first);
   void on_needed(Operation& operation);
   void on_planned(Operation& operation, uint64_t plan);

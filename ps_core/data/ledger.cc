@@ -78,6 +78,11 @@ void Ledger::await_elsewhere(Operation& operation) {
   activity_.on_needed(operation);
 }
 
+void Ledger::announce_step() {
+  const std::lock_guard lock(mutex_);
+  activity_.announce_step();
+}
+
 void Ledger::note_plan(Operation& operation, uint64_t plan) {
   const std::lock_guard lock(mutex_);
   activity_.on_planned(operation, plan);
@@ -195,8 +200,11 @@ Sample Ledger::sample() {
   for (const auto& [sequence, operation] : pending_) {
     needs_others |= operation->progress.is_needed && !operation->matched;
     if (sample.pending.size() < kMostPendingShown) {
-      sample.pending.push_back(
-          {operation->submitted_at, operation->bytes, operation->matched, operation->name});
+      const Group& group = *operation->group;
+      const bool is_listed = group.key() != Group::kWholeJob && group.size() <= kMostRanksShown;
+      sample.pending.push_back({operation->submitted_at, operation->bytes, operation->matched,
+                                operation->name,
+                                is_listed ? group.ranks() : std::vector<int32_t>()});
     } else if (needs_others) {
       break;
     }

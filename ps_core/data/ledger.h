@@ -44,6 +44,7 @@ class Ledger {
   void complete_withdrawn(Operation& operation);
   bool wait_done(Operation& operation, std::chrono::milliseconds timeout);
   void await_elsewhere(Operation& operation);  // Somebody needs it, but no thread waits here.
+  void announce_step();
   void note_plan(Operation& operation, uint64_t plan);
   // From now on its pieces, and its end, are noticed under this ticket, which is not 0.
   void follow(Operation& operation, uint64_t ticket);

@@ -46,6 +46,10 @@ bool Steps::has_passing_name(const Operation& operation, uint64_t name_hash, boo
 bool Steps::count(const Operation& operation, uint64_t name_hash, bool is_first) {
   if (is_first) ++burst_;
   if (!may_be_gradient(operation)) return false;
+  if (is_told_) {
+    step_ += is_due_ ? 1 : 0;
+    return std::exchange(is_due_, false);
+  }
   const bool by_shape = has_passing_name(operation, name_hash, is_first);
   const uint64_t key = by_shape ? shape_key(operation) : name_hash;
   Tensor& tensor = tensors_[key % kRemembered];

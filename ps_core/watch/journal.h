@@ -22,6 +22,7 @@ enum class Record : uint8_t {
   kWait,       // From, to
   kOperation,  // Submitted, matched, ended, step, bytes, plan, Kind, failed, name
   kService,    // From, to, seconds of work, bytes, plan, lane
+  kFailure,    // Why the generation has ended
 };
 
 class Journal {

@@ -8,6 +8,7 @@
 #include <iomanip>
 #include <random>
 #include <sstream>
+#include <system_error>
 
 #include "ps_core/thread.h"
 #include "transports/log.h"
@@ -19,6 +20,7 @@ namespace {
 using State = Journal::State;
 
 constexpr std::chrono::milliseconds kInterval{100};
+constexpr std::chrono::milliseconds kPatience{10000};  // With a disk that may hang.
 constexpr double kKernelIntervalSeconds = 2;
 constexpr size_t kMostFileBytes = size_t{1} << 30;
 constexpr uint64_t kMagic = 0x4543415254535042;  // BPSTRACE
@@ -71,6 +73,9 @@ std::string Recorder::start(const std::string& folder, const Identity& identity,
                             uint64_t first_step, uint64_t end_step, Source source) {
   const std::lock_guard one_at_a_time(starting_);
   stop();
+  if (!wait_written(kPatience)) {
+    throw std::system_error(EBUSY, std::generic_category(), "cannot finish its last recording");
+  }
   if (thread_.joinable()) thread_.join();
   std::string path = folder + "/" + file_name(identity);
   const std::lock_guard lock(mutex_);

@@ -12,6 +12,7 @@ namespace bps {
 // These keep a sample within one message.
 constexpr size_t kMostFactBytes = size_t{32} << 10;
 constexpr size_t kMostPendingShown = 8;
+constexpr size_t kMostRanksShown = 4096;
 constexpr size_t kMostSitesShown = 4096;
 constexpr size_t kMostThreadsShown = 4096;
 
@@ -54,10 +55,11 @@ struct PendingOperation {
   uint64_t bytes = 0;
   bool matched = false;
   std::string name;
+  std::vector<int32_t> ranks;  // Of its process set. Empty for the whole job.
 
   template <typename Self>
   static auto fields(Self& self) {
-    return std::tie(self.submitted_at, self.bytes, self.matched, self.name);
+    return std::tie(self.submitted_at, self.bytes, self.matched, self.name, self.ranks);
   }
 };
 

@@ -345,4 +345,6 @@ def test_recordings_come_from_the_hosts_own_disks_after_a_crash(ssh, tmp_path):
     roles = sorted(path.name.split("-")[2] for path in tmp_path.glob("trace/*.bpstrace"))
     assert roles == ["rank0", "rank1", "server0"]
     with Process([BPS, "timeline", "--json", tmp_path / "trace"]) as timeline:
-        assert len(json.loads(timeline.succeed())["steps"]) >= 5
+        report = json.loads(timeline.succeed())
+    assert len(report["steps"]) >= 5
+    assert report["verdict"].startswith("The job failed: worker rank 1 (host0")

@@ -104,3 +104,18 @@ def test_what_is_no_job(job, text):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         assert text in refusal(job or f"127.0.0.1:{unused.getsockname()[1]}")
+
+
+def one_of_a_pair_dawdles():
+    print("under way", flush=True)
+    if bps.rank() == 0:
+        bps.allreduce([1.0], name="x", process_set=bps.ProcessSet([0, 1]))
+    time.sleep(999)
+
+
+def test_only_members_of_a_process_set_are_behind():
+    program = Program(one_of_a_pair_dawdles)
+    with Job(1, BYTEPS_FORCE_DISTRIBUTED=1) as job:
+        job.start_all(program.command, 3).workers[0].wait_for_output("under way", 3)
+        jobs.wait_until(lambda: status(job, 0.3)["behind"], 60)
+        assert status(job, 0.3)["behind"] == [1]

@@ -105,3 +105,23 @@ def test_waiting_counts_with_or_without_a_blocked_thread(tmp_path):
     before = first.steps[0].totals.waiting
     assert totals.waiting - before == pytest.approx(sum(end - start for start, end in first.waits))
     assert totals.for_others == pytest.approx(totals.waiting) and totals.waiting > 0.3
+
+
+def train_with_equal_buckets(trace):
+    import torch
+
+    torch.distributed.init_process_group("byteps")
+    layers = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(6)))
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+    bps.start_timeline(trace)
+    for _ in range(12):
+        loss = model(torch.ones(2, 600)).mean()
+        loss.backward()
+        torch.distributed.all_reduce(loss.detach())
+
+
+def test_stock_ddp_has_a_step_for_each_backward_pass(tmp_path):
+    jobs.run(train_with_equal_buckets, tmp_path / "trace")
+    for recording in recordings.read_all(recordings.find([tmp_path])):
+        assert [step.totals.step for step in recording.steps] == list(range(1, 13))
+    assert recording.who.rank == 1
