@@ -200,6 +200,12 @@ def test_the_wait_for_the_job_begins_with_the_first_init():
         assert "Waiting" not in job.succeed()
 
 
+def test_a_host_file_from_windows(tmp_path):
+    (tmp_path / "hosts").write_text("# mine\r\nLOCALHOST\tslots = 2\r\n", "utf-16")
+    with run("--hostfile", tmp_path / "hosts", "echo $RANK") as launcher:
+        assert sorted(launcher.succeed().splitlines()) == ["[0] 0", "[1] 1"]
+
+
 def test_every_command_has_help_with_an_example():
     with Process([BPS, "--help"]) as overview:
         commands = re.findall(r"^    (\w+) ", overview.succeed(), re.M)

@@ -84,3 +84,10 @@ def test_horovods_variables_count_where_ours_are_not_set():
     assert (settings.stall_warning, settings.log_level) == (7, "INFO")
     settings = read_settings(theirs | {"HOROVOD_STALL_CHECK_DISABLE": "1"})
     assert (settings.stall_warning, settings.stall_timeout, settings.log_level) == (0, 0, "SILENT")
+
+
+def test_ucx_is_refused_and_the_other_names_of_tcp_are_not():
+    with pytest.raises(ConfigError, match="no UCX van"):
+        read_settings({"DMLC_ENABLE_UCX": "1"})
+    assert read_settings({"DMLC_ENABLE_UCX": "0", "DMLC_ENABLE_RDMA": "multivan"}).van == "tcp"
+    assert read_settings({"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "9"}).stall_timeout == 9
