@@ -37,7 +37,7 @@ _membership: Membership | None = None
 _aside: Membership | None = None  # In place of both, between two generations of a job.
 _jobs_joined = 0
 _recorder = _timeline.Timeline()
-has_synced = False  # An elastic state.
+_has_state = False  # An elastic job's, which a latecomer gets from the others.
 # For what belongs to one job. The first run while it can still exchange, the others after its end.
 before_leaving: list[Callable[[], None]] = []
 after_leaving: list[Callable[[], None]] = []
@@ -66,7 +66,6 @@ def enter(store: _engines.Store | None = None, regroups: bool = False) -> None:
         scheduler = scheduler or _roles.start_local_scheduler(settings, _jobs_joined)
         joining = _join(settings, scheduler, resumes=_aside is not None and not regroups)
         _membership, member = joining, joining.node.member
-        joining.is_latecomer = member.is_latecomer
         _place = _Place(member.rank, joining.node.ranks, member.local_rank, member.local_size)
         if _place.size > 1:
             os.environ[RANK_OF_PARENT] = " ".join(map(str, _place))
@@ -86,7 +85,7 @@ def _join(settings: Settings, scheduler: core.Scheduler | None, resumes: bool) -
         joining = Membership(node, scheduler, settings)
         _jobs_joined += 1
         try:
-            node.wait_started()
+            joining.wait_started()
         except BaseException as error:
             joining.scheduler = _aside = None  # It would wait for ranks that may never come.
             joining.abandon(error)
@@ -212,7 +211,19 @@ def is_aside() -> bool:
 
 def lacks_state() -> bool:
     """Whether an elastic job has taken this rank in, and waits to give it its state."""
-    return _membership is not None and _membership.is_latecomer and not has_synced
+    return _membership is not None and _membership.is_latecomer and not _has_state
+
+
+@contextmanager
+def receiving_state() -> Iterator[bool]:
+    """Even a latecomer may exchange in this block. Gives whether this rank had the state before."""
+    global _has_state
+    had_state, _has_state = _has_state, True
+    try:
+        yield had_state
+    except BaseException:
+        _has_state = had_state
+        raise
 
 
 def is_elastic() -> bool:

@@ -47,6 +47,8 @@ class Attachment(Protocol):
 
 
 class Codec:
+    """Users hold these, so the members that the whole package shares have an underscore too."""
+
     def __init__(self, options: Options | None = None, wire: int = 0) -> None:
         self._options, self._wire, self._serial = options, wire, 0
         self._tensors: dict[tuple[tuple[int, ...], str], Form] = {}

@@ -22,8 +22,11 @@ class PeerLostError(Error):
     __module__ = "byteps_like"
 
 
-class HostsUpdatedInterrupt(Error):
-    """New workers wait to join an elastic job. `elastic.run` catches this and takes them in."""
+class HostsUpdatedInterrupt(RuntimeError):
+    """New workers wait to join an elastic job. `elastic.run` catches this and takes them in.
+
+    It is no `Error`, so that a loop's own handler for those lets it through.
+    """
 
     __module__ = "byteps_like.elastic"
 

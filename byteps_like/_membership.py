@@ -23,8 +23,12 @@ class Membership:
     node: core.Node
     scheduler: core.Scheduler | None
     settings: Settings
-    is_latecomer: bool = False
+    is_latecomer: bool = False  # Known once the job has started.
     idle: bool = False  # The script exchanges through another library, and may never use this.
+
+    def wait_started(self) -> None:
+        self.node.wait_started()
+        self.is_latecomer = self.node.member.is_latecomer
 
     def wait_ended(self) -> None:
         try:

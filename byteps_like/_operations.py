@@ -33,6 +33,7 @@ class Call(NamedTuple):
     table_rows: int = 0
     codec: Codec | None = None
     factors: Any = (0.0, 0.0)  # The learning rate and the loss scale, for a codec. 0 is unknown.
+    row_ids: Any = ()  # For a plugin that makes the Exchange of rows later, as in a graph.
 
 
 class Staging(Protocol):
@@ -165,24 +166,24 @@ def declare(name: str) -> None:
 def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
     """Submit all, or none if one is refused."""
     global _started
-    kind, process_set, op, root_rank, priority, prescale, postscale, splits, rows, codec, _ = call
+    kind, ranks, op, root, priority, prescale, postscale, splits, rows, codec, factors, _ = call
     operands, is_staged = [], False
     for name, (source, output, _, type_code, staging) in exchanges.items():
         operands.append((name, source, output, type_code, staging.piece_bytes if staging else 0))
         is_staged |= staging is not None
-    node, group = _basics.node(), circle_of(process_set).group
+    node, group = _basics.node(), circle_of(ranks).group
     if _basics.lacks_state():
         raise UsageError(
             "This rank has joined a running job, whose other ranks wait for it in elastic.run. "
             "Move every exchange into that function. A broadcast of its state is not needed."
         )
-    losses = None if codec is None else codec._losses(*call.factors)
+    losses = None if codec is None else codec._losses(*factors)
     try:
         pendings = node.submit(
             group,
             kind,
             op,
-            root_rank,
+            root,
             priority,
             prescale,
             postscale,
@@ -196,10 +197,10 @@ def start(call: Call, exchanges: Mapping[str, Exchange]) -> Operation:
         raise
     _started += 1
     if codec is not None and codec._serial:
-        codec._note(process_set, op == Op.AVERAGE, exchanges, pendings)
+        codec._note(ranks, op == Op.AVERAGE, exchanges, pendings)
     operation = Operation(pendings, list(exchanges.values()))
     if is_staged:
-        operation.stage(root_rank == _basics.rank() if kind == Kind.BROADCAST else None)
+        operation.stage(root == _basics.rank() if kind == Kind.BROADCAST else None)
     return operation
 
 

@@ -109,17 +109,12 @@ class ObjectState(State):
 
 def _sync(state: State, was_first: bool) -> None:
     """Rank 0 is the oldest. Until the first sync, only the first one has the state."""
-    had_synced = _basics.has_synced
-    if _basics.rank() == 0 and not had_synced and not was_first:
-        raise PeerLostError(
-            "Every rank that had the job's state is lost. Start again from a checkpoint."
-        )
-    _basics.has_synced = True  # So that a latecomer may exchange.
-    try:
+    with _basics.receiving_state() as had_state:
+        if _basics.rank() == 0 and not had_state and not was_first:
+            raise PeerLostError(
+                "Every rank that had the job's state is lost. Start again from a checkpoint."
+            )
         state.sync()
-    except BaseException:
-        _basics.has_synced = had_synced
-        raise
 
 
 def run(function: Callable[..., T]) -> Callable[..., T]:

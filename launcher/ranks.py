@@ -74,10 +74,10 @@ def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
     return own
 
 
-def _torch_variables(
+def _rank_variables(
     count: int, environ: Mapping[str, str], place: tuple[int, ...] | None
 ) -> list[dict[str, str]]:
-    """What torch.distributed reads, for each rank.
+    """What torch.distributed and Horovod scripts read, for each rank.
 
     Without a `place`, they hold if all workers have this many ranks, and the first has the
     scheduler. The ranks correct them when they join the job.
@@ -103,6 +103,8 @@ def _torch_variables(
     for rank, own in enumerate(variables):
         if first is not None:
             own["RANK"] = str(first + rank)
+        if settings.global_rank is not None:
+            own["BYTEPS_GLOBAL_RANK"] = str(settings.global_rank + rank)
         own |= {theirs: own[ours] for ours, theirs in _HOROVODS_NAMES.items() if ours in own}
     return variables
 
@@ -130,5 +132,5 @@ def rank_tasks(
             timeout,
             shares[rank].cpus,
         )
-        for rank, own in enumerate(_torch_variables(count, shared, place))
+        for rank, own in enumerate(_rank_variables(count, shared, place))
     ]

@@ -62,6 +62,8 @@ class Node final : Lane::Owner {
   void abandon(const std::string& what_happened);
 
  private:
+  static constexpr std::chrono::milliseconds kDiskPatience{2000};
+
   bool alone() const { return client_ == nullptr; }
   void open_lanes();
   void adopt(Topology topology);
@@ -69,6 +71,7 @@ class Node final : Lane::Owner {
   void post_to_all(const Lane::Task& task);
   static Plan own_plan(const Operation& operation);
   void run_alone(Operation& operation);
+  void work_alone(Operation& operation);
 
   void on_lane_connected() override;
   void on_lane_failure(const Failure& failure) override { report(failure); }

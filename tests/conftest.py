@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 from jobs import ROOT
+from needs import need
 from netlab import Cluster
 
 # A shell starts background jobs with SIGINT ignored, and the ranks would inherit that.
@@ -23,8 +24,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def netlab():
     """Makes one emulated cluster for the test."""
-    if os.geteuid() != 0:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("netlab needs root")
+    need(os.geteuid() == 0, "netlab needs root")
     with ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(Cluster(*arguments, **options))
 

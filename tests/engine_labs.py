@@ -8,23 +8,17 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import pytest
+import needs
 from jobs import Process, wait_until
 
 
-def _lack(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
 def need_root():
-    if os.geteuid() != 0:
-        _lack("netlab needs root")
+    needs.need(os.geteuid() == 0, "netlab needs root")
 
 
 def need(*programs):
     for program in programs:
-        if not shutil.which(program):
-            _lack(f"{program} is not installed")
+        needs.need(shutil.which(program), f"{program} is not installed")
 
 
 class Hosts(ExitStack):

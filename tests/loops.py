@@ -580,7 +580,8 @@ def uneven_data_and_join(setting):
 def losses_across_ranks(setting):
     def make():
         norm = bps.SyncBatchNorm if setting.distributed else nn.BatchNorm1d
-        return nn.Sequential(nn.Linear(8, 6), norm(6), nn.Tanh(), norm(6, 1e-3, None, False))
+        layers = norm(6), nn.Tanh(), norm(6, 1e-3, None, False), norm(6, track_running_stats=False)
+        return nn.Sequential(nn.Linear(8, 6), *layers)
 
     model, optimizer = setting.start(make)
     for batch in setting.whole_batches(3):

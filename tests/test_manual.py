@@ -21,5 +21,11 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\| \[.*\]\(docs/(.*\.md)\)", PAGES[0].read_text()))
-    assert listed == {page.name for page in PAGES[1:]}
+    listed = re.findall(r"\| \[.*\]\(docs/(.*\.md)\)", PAGES[0].read_text())
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
+def test_every_example_is_listed():
+    page = (ROOT / "docs/installing.md").read_text()
+    files = [file for file in (ROOT / "example").glob("*/*.*") if file.name != "models.py"]
+    assert [file for file in files if str(file.relative_to(ROOT / "example")) not in page] == []

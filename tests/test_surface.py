@@ -3,7 +3,8 @@
 import os
 import sys
 
-from jobs import MXNET_PYTHON, ROOT, Process
+from jobs import ROOT, Process
+from needs import mxnet_python
 
 RECORD = ROOT / "tests/surface.txt"
 
@@ -19,8 +20,8 @@ def public_modules():
 
 def test_the_public_surface_is_the_recorded_one():
     modules, found = ["bps", *public_modules()], set()
-    for python in (sys.executable, MXNET_PYTHON):
-        own = [name for name in modules if ("mxnet" in name) == (python == MXNET_PYTHON)]
+    for python in (sys.executable, mxnet_python()):
+        own = [name for name in modules if ("mxnet" in name) == (python != sys.executable)]
         with Process([python, ROOT / "tests/surface.py", *own]) as listing:
             found |= {line[2:] for line in listing.succeed().splitlines() if line.startswith("> ")}
     if os.environ.get("RECORD"):

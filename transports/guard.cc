@@ -53,7 +53,7 @@ constexpr uint64_t kHasGreeted = uint64_t{1} << 63;
 size_t most_unproven() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
-  return std::clamp<size_t>(limit.rlim_cur / 4, 16, 16384);
+  return std::max<size_t>(limit.rlim_cur / 4, 16);
 }
 
 class Guard;
@@ -65,7 +65,7 @@ class GuardedLink final : public Link {
 
   void send(const Label& label, Buffer payload) override {
     if (is_proven) return inner->send(label, std::move(payload));
-    if (guard != nullptr) held.emplace_back(label, std::move(payload));
+    if (guard != nullptr) held.push_back({label, std::move(payload)});
   }
   void close() override;
 
@@ -75,7 +75,7 @@ class GuardedLink final : public Link {
   bool is_proven = false;
   uint64_t arrival = 0;  // Counts the accepted ones, from 1.
   std::string numbers;
-  std::vector<std::pair<Label, Buffer>> held;
+  std::vector<Unsent> held;
 };
 
 class Guard final : public Van, Receiver {

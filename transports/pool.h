@@ -15,7 +15,6 @@ class Pool {
  public:
   Buffer take(size_t size);  // At most kMaxPayload bytes.
   Buffer copy(const void* data, size_t size);
-  size_t mapped_bytes() const { return regions_.size() * kSlabBytes; }
 
  private:
   static constexpr size_t kSlabBytes = size_t{2} << 20;

@@ -22,6 +22,12 @@ constexpr const char* kOtherProtocol = "the other end does not speak this protoc
 
 using Label = std::array<std::byte, 32>;  // Travels with each payload, and means nothing to a van.
 
+// A message that waits for its turn.
+struct Unsent {
+  Label label;
+  Buffer payload;
+};
+
 // Bytes from a peer that make no sense. They end that link, never the process.
 class Garbled : public std::runtime_error {
  public:

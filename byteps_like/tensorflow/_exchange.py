@@ -52,8 +52,9 @@ def accept(value: Any, name: str | None) -> tf.Tensor:
 def _start(request: Request) -> Operation:
     call, tensor = request.call, request.tensor
     if tf.is_tensor(call.splits):
-        splits = np.ravel(call.splits)
-        call = call._replace(splits=splits if call.kind == Kind.ROWS else splits.tolist())
+        call = call._replace(splits=np.ravel(call.splits).tolist())
+    if call.kind == Kind.ROWS:
+        call = call._replace(row_ids=np.ravel(call.row_ids))
     call = call._replace(table_rows=int(call.table_rows), factors=np.ravel(call.factors).tolist())
     # A view, if it is on the CPU. TensorFlow cannot give one of every type of scalar.
     values = np.asarray(tensor if tensor.shape.rank else tensor.numpy())
@@ -61,7 +62,7 @@ def _start(request: Request) -> Operation:
     def prepare(name: str) -> dict[str, Exchange]:
         return {name: _kernels.stage(call, values, name, None)}
 
-    return start_named(_kernels.for_core(call), request.name, prepare)[0]
+    return start_named(call, request.name, prepare)[0]
 
 
 def _eagerly(requests: Sequence[Request]) -> list[Reply]:
@@ -127,7 +128,7 @@ def _tie(request: Request, reply: Reply) -> Reply:
         return reply
     call = request.call
     # Every rank gets the same merged rows, so their gradient is that of a dense sum.
-    dense = call._replace(kind=Kind.ALLREDUCE, splits=(), table_rows=0)
+    dense = call._replace(kind=Kind.ALLREDUCE, row_ids=(), table_rows=0)
     adjoint = _Adjoint(dense if call.kind == Kind.ROWS else call, request.name, [reply.received])
 
     def tied(result: tf.Tensor, source: tf.Tensor) -> Any:
@@ -137,7 +138,7 @@ def _tie(request: Request, reply: Reply) -> Reply:
         def backward(gradient: Any) -> Any:
             (carried,) = adjoint.carry([tf.convert_to_tensor(gradient)], inputs)
             if call.kind == Kind.ROWS:
-                carried = tf.gather(carried, tf.searchsorted(reply.received, call.splits))
+                carried = tf.gather(carried, tf.searchsorted(reply.received, call.row_ids))
             return None, tf.reshape(carried, shape)
 
         return result, backward

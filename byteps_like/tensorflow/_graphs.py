@@ -84,11 +84,12 @@ def add(call: Call, name: str | None, tensor: tf.Tensor, hint: str) -> tuple[tf.
         name = unique(name or "unnamed in a graph", unordered)
     description = np.frombuffer(_kernels.describe(call, name, hint), np.uint8)
     attributes = {"T": tf.compat.v1.AttrValue(type=tensor.dtype.base_dtype.as_datatype_enum)}
+    rows = call.row_ids if call.kind == Kind.ROWS else call.splits
     with graph.colocate_with(None, ignore_existing=True), tf.device("/cpu:0"):
         inputs = [
             tf.constant(description),
             tensor,
-            tf.reshape(_as(tf.int64, call.splits), [-1]),
+            tf.reshape(_as(tf.int64, rows), [-1]),
             _as(tf.int64, call.table_rows),
             _as(tf.float64, call.factors),
         ]

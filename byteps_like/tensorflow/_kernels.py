@@ -63,7 +63,7 @@ def _start(run: Run) -> None:
     call, name, hint = _parse(run.read(0).tobytes())
     room = None
     if call.kind == Kind.ROWS:
-        call = call._replace(splits=run.read(2), table_rows=int(run.read(3)))
+        call = call._replace(row_ids=run.read(2), table_rows=int(run.read(3)))
     elif call.kind in RESHAPING:
         call = call._replace(splits=run.read(2).tolist())
     else:
@@ -74,22 +74,17 @@ def _start(run: Run) -> None:
         call = call._replace(factors=run.read(4).tolist())
     source, ticket = run.input(1), next(_tickets)
     run.write(0, ticket)
-    deferred = Deferred(for_core(call), name)
+    deferred = Deferred(call, name)
     _started[ticket] = _Started(deferred.outcome, source, room, hint)
     output = None if room is None else room.view()
     deferred.release(lambda name: stage(call, source.view(), name, output))
     run.end()
 
 
-def for_core(call: Call) -> Call:
-    """This plugin keeps the ids of rows in the place of the splits."""
-    return call._replace(splits=()) if call.kind == Kind.ROWS else call
-
-
 def stage(call: Call, values: NDArray[Any], name: str, room: NDArray[Any] | None) -> Exchange:
     _speed.count(values.nbytes)
     if call.kind == Kind.ROWS:
-        return arrays.rows(call.splits, values, name)
+        return arrays.rows(call.row_ids, values, name)
     if call.kind in RESHAPING:
         return arrays.reshaped(values, name)
     return arrays.out_of_place(values, name) if room is None else arrays.into(values, room, name)
@@ -121,7 +116,7 @@ def _finish(run: Run) -> None:
 
 _c_api.register(
     START,
-    ["description: uint8", "tensor: T", "splits: int64", "table_rows: int64", "factors: float64"],
+    ["description: uint8", "tensor: T", "rows: int64", "table_rows: int64", "factors: float64"],
     ["ticket: int64", "room: T"],
     _start,
 )

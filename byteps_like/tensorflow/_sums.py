@@ -36,7 +36,7 @@ def _rows_call(call: Call, rows: tf.IndexedSlices) -> Call:
         raise UsageError("The op of an IndexedSlices must be Sum or Average.")
     table_rows = _ANY_ROWS if rows.dense_shape is None else rows.dense_shape[0]
     ids = tf.cast(rows.indices, tf.int64)
-    return call._replace(kind=Kind.ROWS, splits=ids, table_rows=table_rows)
+    return call._replace(kind=Kind.ROWS, row_ids=ids, table_rows=table_rows)
 
 
 def combine(
@@ -55,7 +55,7 @@ def combine(
         call, outer = with_compression(call, compression)
         if call.kind == Kind.ROWS and not merges:
             gather = Call(Kind.ALLGATHER, call.process_set, priority=call.priority)
-            indices.append((len(requests), Request(gather, f"{name}.indices", call.splits)))
+            indices.append((len(requests), Request(gather, f"{name}.indices", call.row_ids)))
             call = gather
         packed, context = outer.compress(accept(value, name))
         requests.append(Request(call, name, packed, hint))

@@ -19,8 +19,9 @@ import torch
 from .. import _operations, _resizing
 from .._calls import check_passes, is_lossy, trains_alone
 from .._errors import UsageError
-from . import _census, _traps
+from . import _traps
 from ._census import Stage
+from ._drift import Drift
 from ._gradient import Gradient, Policy
 from ._hooks import Hooks
 from ._rounds import Rounds, Visit, rounds_of
@@ -67,9 +68,8 @@ class Averager:
         self._exchanges = 0  # Since the last step, or one that a scaler has skipped.
         self._trapped: list[torch.Tensor] = []
         self._crossed_at: int | None = None
-        self._bystanders: Averager | None = None
-        self._is_bystander = False
-        self._warned = False
+        self._bystanders: _Bystanders | None = None
+        self._drift = Drift()
         self._listed: dict[torch.Tensor, None] = {}
         _by_age[next(_ages)] = self
 
@@ -89,8 +89,7 @@ class Averager:
             self.clear_traps()
             self.rounds, self._hooks = rounds, {}
             if rounds is not None:
-                rounds.owners += not self._is_bystander
-                self._number = rounds.owners
+                self._number = self._number_in(rounds)
         listed = self._listed = dict.fromkeys(parameters)
         if rounds is None:
             return
@@ -104,24 +103,23 @@ class Averager:
             self._names.pop(parameter, None)
             hooks = self._hooks.pop(parameter)
             hooks.averagers = [held for held in hooks.averagers if held() is not self]
-        if self._bystanders is None and not self._is_bystander:
-            self._watch_bystanders()
+        self._watch_bystanders()
+
+    def _number_in(self, rounds: Rounds) -> int:
+        rounds.owners += 1
+        return rounds.owners
 
     def start_anew(self) -> None:
         """In the job's next generation, as if it had been made there."""
         self.clear_traps()
         self._passes = self._exchanges = 0
         self._crossed_at = self._bystanders = None
-        if not self._is_bystander:
-            self.watch(self._listed)
+        self.watch(self._listed)
 
     def _watch_bystanders(self) -> None:
-        """The model's other parameters count too if they are read, as when all are clipped."""
-        names = {p: name for p, name in self._names.items() if p not in self._listed}
-        self._bystanders = Averager(names, self.policy, self.has_steps)
-        self._bystanders._is_bystander = True
-        self._bystanders.set_passes_per_step(sys.maxsize)
-        self._bystanders.watch([p for p in names if p.is_leaf and not hasattr(p, "to_local")])
+        if self._bystanders is None:
+            names = {p: name for p, name in self._names.items() if p not in self._listed}
+            self._bystanders = _Bystanders(names, self.policy, self.has_steps)
 
     def _adopt(self, parameter: torch.Tensor, index: int, rounds: Rounds) -> None:
         if not parameter.is_leaf or hasattr(parameter, "to_local"):
@@ -129,19 +127,17 @@ class Averager:
         hooks = _by_parameter_id.get(id(parameter))
         name = self._names.get(parameter, f"parameter#{index}")
         if hooks is None or hooks.rounds is not rounds:
-            if hooks is not None and hooks.rounds.open and self._is_bystander:
-                return
             if hooks is not None:
                 hooks.remove()
             # Two models may use the same names.
             prefix = "Gradient." if self._number == 1 else f"Gradient{self._number}."
             hooks = Hooks(parameter, rounds.enrol(parameter, prefix + name, self.policy), rounds)
         self._hooks[parameter] = _by_parameter_id[id(parameter)] = hooks
-        living = [held for held in hooks.averagers if held() is not None]
-        if self._is_bystander:
-            hooks.averagers = [weakref.ref(self), *living]
-            return
-        hooks.averagers = [*living, weakref.ref(self)]
+        hooks.averagers = [held for held in hooks.averagers if held() is not None]
+        self._claim(hooks, index)
+
+    def _claim(self, hooks: Hooks, index: int) -> None:
+        hooks.averagers.append(weakref.ref(self))
         hooks.gradient.policy = self.policy
         hooks.gradient.priority = -index  # The next forward pass needs the first ones first.
 
@@ -216,28 +212,10 @@ class Averager:
         if self.rounds is None:
             return
         visit = Visit(stage, self.gradients, self._number, False, leave_in_flight)
-        # One parameter in each step, so that ranks which drift apart are noticed at little cost.
-        sampled = None
-        if stage == Stage.STEP and visit.gradients:
-            sampled = visit.gradients[self.rounds.count_steps() % len(visit.gradients)]
-            if not torch.nn.parameter.is_lazy(sampled.parameter):
-                rates = torch.tensor(list(map(float, learning_rates)), device="cpu")
-                visit.magnitudes = _census.magnitude(sampled.parameter), _census.magnitude(rates)
+        if stage == Stage.STEP:
+            self._drift.sample(visit, self.rounds.count_steps(), learning_rates)
         self.rounds.settle(visit)
-        if sampled is not None and any(visit.apart) and not self._warned:
-            self._warned = True
-            what = (
-                f'values of "{sampled.name.partition(".")[2]}"'
-                if visit.apart[0]
-                else "learning rates"
-            )
-            warnings.warn(
-                f"The ranks' {what} differ, so they do not train one model. Broadcast the "
-                "parameters at the start and after join(), and give a scheduler the same metric "
-                "on every rank.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+        self._drift.judge(visit)
 
     def discard(self) -> None:
         """The gradients are about to be cleared."""
@@ -258,6 +236,33 @@ class Averager:
             self.rounds.count_steps(1)
             for gradient in self.gradients:
                 gradient.expire()
+
+
+class _Bystanders(Averager):
+    """A model's other parameters. They count too if they are read, as when all are clipped."""
+
+    def __init__(self, names: dict[torch.Tensor, str], policy: Policy, has_steps: bool) -> None:
+        super().__init__(names, policy, has_steps)
+        self.set_passes_per_step(sys.maxsize)
+        self.watch([p for p in names if p.is_leaf and not hasattr(p, "to_local")])
+
+    def _number_in(self, rounds: Rounds) -> int:
+        return rounds.owners
+
+    def start_anew(self) -> None:
+        """Its owner makes another."""
+        self.clear_traps()
+
+    def _watch_bystanders(self) -> None:
+        """It has none of its own."""
+
+    def _adopt(self, parameter: torch.Tensor, index: int, rounds: Rounds) -> None:
+        hooks = _by_parameter_id.get(id(parameter))
+        if hooks is None or hooks.rounds is rounds or not hooks.rounds.open:
+            super()._adopt(parameter, index, rounds)
+
+    def _claim(self, hooks: Hooks, index: int) -> None:
+        hooks.averagers.insert(0, weakref.ref(self))
 
 
 def _start_all_anew() -> None:

@@ -22,7 +22,7 @@ from . import _traps
 from ._averager import Averager, has_view_for_gradient, name_parameters
 from ._census import Stage
 from ._gradient import Policy
-from ._optimizer import Distributed, check_plain, convert, parameters_of, quiet
+from ._optimizer import Distributed, check_plain, convert, factors_of, parameters_of, quiet
 from .compression import Compression, Compressor
 
 # The parameters whose updates are still to come, in the order in which they are likely to.
@@ -160,7 +160,8 @@ def CrossBarrier(
     if not isinstance(num_steps, int) or num_steps < 1:
         raise UsageError(f"num_steps must be 1 or more, not {num_steps!r}.")
     names = name_parameters(named_parameters or model.named_parameters())
-    averager = Averager(names, Policy(global_process_set, compression), has_steps=True, waits=False)
+    policy = Policy(global_process_set, compression, factors=factors_of(optimizer))
+    averager = Averager(names, policy, has_steps=True, waits=False)
     averager.set_passes_per_step(backward_passes_per_step)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise UsageError("CrossBarrier cannot see when a TorchScript module uses its weights.")

@@ -143,6 +143,10 @@ class _Asynchronous(Distributed):
             return super().step(*arguments, **options)
 
 
+def factors_of(optimizer: torch.optim.Optimizer) -> Callable[[], tuple[float, float]]:
+    return functools.partial(_factors, weakref.ref(optimizer))
+
+
 def _factors(held: weakref.ref[Any]) -> tuple[float, float]:
     """Only their changes count, and a scheduler changes the rates of all groups alike."""
     if (optimizer := held()) is None:
@@ -189,7 +193,7 @@ def DistributedOptimizer(
     check_plain(optimizer)
     call = gradient_call(op, gradient_predivide_factor, process_set)
     names, sums = name_parameters(named_parameters or ()), call.op == Op.SUM
-    factors = functools.partial(_factors, weakref.ref(optimizer))
+    factors = factors_of(optimizer)
     policy = Policy(process_set, compression, sums, call.postscale, sparse_as_dense, factors)
     is_async = _async.applies(process_set, compression)
     if is_async:

@@ -2,7 +2,8 @@
 
     bps run -np 2 python example/pytorch/finetune_gpt2.py book.txt --output tuned
 
-It needs `transformers`, and downloads the model unless --model names a folder. The lines marked
+It needs `transformers`, and downloads the model unless --model names a folder. Rank 0 keeps a
+checkpoint in --output, and --resume goes on from that, on any number of ranks. The lines marked
 "byteps_like" are all that differs from a script for one process.
 """
 
@@ -17,6 +18,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import byteps_like.torch as bps
+
+CHECKPOINT = "checkpoint.pt"
 
 
 def positive(text: str) -> int:
@@ -34,6 +37,13 @@ def text_in(path: str) -> str:
         raise argparse.ArgumentTypeError(f"cannot read {path}: {error}") from None
 
 
+def save(checkpoint: object, folder: Path) -> None:
+    """A job that stops in the middle of this keeps its last checkpoint."""
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save(checkpoint, folder / "unfinished.pt")
+    (folder / "unfinished.pt").replace(folder / CHECKPOINT)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Fine-tune a language model on a text file.")
     parser.add_argument("text", type=text_in, metavar="FILE", help="in UTF-8, or UTF-16 with a BOM")
@@ -43,7 +53,8 @@ def main() -> None:
     parser.add_argument("--length", type=positive, default=128, help="tokens in each sample")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--output", type=Path, metavar="DIR", help="where rank 0 saves the model")
-    parser.add_argument("--resume", action="store_true", help="go on from what --output holds")
+    parser.add_argument("--save-every", type=positive, default=50, metavar="STEPS")
+    parser.add_argument("--resume", action="store_true", help="from the checkpoint in --output")
     args = parser.parse_args()
     if args.resume and not args.output:
         parser.error("--resume needs --output")
@@ -58,8 +69,7 @@ def main() -> None:
         parser.error(
             f"the text has {len(tokens)} tokens, but --length needs more than {args.length}"
         )
-    resumes = args.resume and rank == 0  # Only that rank needs the files.
-    model: Any = AutoModelForCausalLM.from_pretrained(args.output if resumes else args.model)
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model)
     if args.length > model.config.max_position_embeddings:
         parser.error(
             f"this model takes a --length of {model.config.max_position_embeddings} at most"
@@ -68,8 +78,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     optimizer = bps.DistributedOptimizer(optimizer, model.named_parameters())  # byteps_like
     done = 0
-    if resumes:
-        state, done = torch.load(args.output / "optimizer.pt", map_location="cpu")
+    if args.resume and rank == 0:  # Only that rank needs the file.
+        weights, state, done = torch.load(args.output / CHECKPOINT, map_location="cpu")
+        model.load_state_dict(weights)
         optimizer.load_state_dict(state)
     done = bps.broadcast_object(done, root_rank=0)  # byteps_like
     bps.broadcast_parameters(model.named_parameters(), root_rank=0)  # byteps_like
@@ -93,11 +104,13 @@ def main() -> None:
         loss = bps.allreduce(loss.detach(), name="loss")  # byteps_like
         if rank == 0:
             print(f"Step {step + 1} of {args.steps}: loss {loss.item():.3f}", flush=True)
+        is_due = (step + 1) % args.save_every == 0 or step + 1 == args.steps
+        if is_due and args.output and rank == 0:
+            save((model.state_dict(), optimizer.state_dict(), step + 1), args.output)
 
     if args.output and rank == 0:
         model.save_pretrained(args.output)
         tokenizer.save_pretrained(args.output)
-        torch.save((optimizer.state_dict(), max(done, args.steps)), args.output / "optimizer.pt")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from ..children import Ending
 from ..hosts import fill
 from ..processes import Progress
 from ..signals import PASSED_SIGNALS, STOP_SIGNALS, drain, signals_as_bytes, stopped_by
+from .causes import Role, first_cause
 from .discovery import Discovery
 from .fleet import Agent, Fleet, cause_of
 from .line import BEAT_SECONDS, Message
@@ -24,7 +25,6 @@ from .order import Order
 from .output import Output
 from .recordings import Receiver
 from .survey import Survey, named_interface, usual_interface
-from .verdict import Role, first_cause
 
 _SERVERS_FAREWELL_SECONDS = 5.0
 _LAST_OUTPUT_SECONDS = 3.0  # After a signal.

@@ -3,6 +3,12 @@
 #include "ps_core/thread.h"
 
 namespace bps {
+namespace {
+
+// An inquiry takes two messages for each rank, and in a large job some rank is always asking.
+constexpr double kRestSecondsPerRank = 1e-4;
+
+}  // namespace
 
 // One warning does for every wait that had begun by then.
 bool StallDesk::has_warned_of(const Stall& stall) const {
@@ -13,9 +19,11 @@ void StallDesk::on_stalled(const Peer& peer, Stall stall) {
   if (peer.member.is_server || stall.tensor.size() > kMaxNameBytes) throw Garbled();
   if (has_warned_of(stall)) return;
   // Routine questions are soon asked again, and must not crowd out the others.
+  const bool is_routine = stall.concern != Concern::kWarning && stall.concern != Concern::kFatal;
+  if (is_routine && (inquiry_ || now() < rests_until_)) return;
   if (!inquiry_) {
     inquire(peer, std::move(stall));
-  } else if (stall.concern == Concern::kWarning || stall.concern == Concern::kFatal) {
+  } else {
     next_ = std::make_unique<std::pair<const Peer*, Stall>>(&peer, std::move(stall));
   }
 }
@@ -41,6 +49,7 @@ void StallDesk::on_reply(const Peer& peer, const Testimony& testimony) {
   if (!inquiry_->complete()) return;
   const StallInquiry inquiry = std::move(*inquiry_);
   inquiry_.reset();
+  rests_until_ = now() + kRestSecondsPerRank * static_cast<double>(ranks_);
   conclude(inquiry);
   if (const auto next = std::move(next_)) on_stalled(*next->first, std::move(next->second));
 }

@@ -26,6 +26,7 @@ class StallDesk {
   std::optional<StallInquiry> inquiry_;
   const Peer* stalled_peer_ = nullptr;
   std::unique_ptr<std::pair<const Peer*, Stall>> next_;
+  double rests_until_ = 0;
   double last_warning_ = -std::numeric_limits<double>::infinity();
 };
 

@@ -22,7 +22,7 @@ std::optional<Stall> StallWatch::check() {
   const double time = now();
   check_progress(time);
   if (auto stall = check_limits(time)) return stall;
-  const auto needed = peer_finished_ ? ledger_.oldest_unmatched(true) : nullptr;
+  const auto needed = peer_finished_ ? ledger_.oldest_unmatched(true, time) : nullptr;
   return needed ? ask_now_and_then(*needed, Concern::kNone, last_question_) : std::nullopt;
 }
 
@@ -42,7 +42,9 @@ void StallWatch::check_progress(double time) {
 }
 
 std::optional<Stall> StallWatch::check_limits(double time) {
-  const auto oldest = ledger_.oldest_unmatched(false);
+  const auto [lower, higher] = std::minmax(limits_.stall, limits_.stall_warning);
+  if (higher == 0) return std::nullopt;
+  const auto oldest = ledger_.oldest_unmatched(false, time - (lower > 0 ? lower : higher));
   if (oldest == nullptr) return std::nullopt;
   if (std::exchange(stalled_sequence_, oldest->sequence) != oldest->sequence) next_warning_ = 0;
   const double waited =

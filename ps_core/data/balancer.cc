@@ -55,6 +55,7 @@ void Balancer::set_present(uint32_t site, bool present) {
 
 void Balancer::record(const Delivery& delivery, double time) {
   if (!has_spares_ || !delivery.backlog || limits_[delivery.site].absent) return;
+  follow_break(delivery, time);
   const auto bytes = static_cast<double>(delivery.bytes);
   const Traffic traffic{bytes, bytes * std::max(delivery.latency - delivery.waited, 0.0)};
   epoch_.by_site[delivery.site].add(traffic);
@@ -66,7 +67,7 @@ void Balancer::record(const Delivery& delivery, double time) {
     return;
   }
   if (epoch_.on_hosts.bytes == epoch_.bytes) {
-    learn_capacity(time);
+    learn_capacity(epoch_, time);
   } else {
     judge(time);
   }
@@ -84,8 +85,26 @@ bool Balancer::worse_than_alone(const Sample& sample) const {
   return sample.bytes / sample.seconds * 2 * (n - 1) / n < 0.96 * host_capacity_;
 }
 
-void Balancer::learn_capacity(double time) {
-  const double load = load_on_hosts(epoch_);
+// Other lanes put the spares back to work once a whole epoch of theirs has gone without. This
+// lane's epochs may lie across that break, and there will be no other.
+void Balancer::follow_break(const Delivery& delivery, double time) {
+  if (measuring_ && delivery.site < topology_.hosts()) {
+    break_.bytes += static_cast<double>(delivery.bytes);
+    break_.on_hosts.bytes = break_.bytes;
+    break_.seconds += delivery.elapsed;
+    ++break_.chunks;
+    return;
+  }
+  if (measuring_ && 2 * break_.chunks >= 3 * limits_.size() &&
+      break_.seconds >= kEpochSeconds / 2) {
+    learn_capacity(break_, time);
+    clear(epoch_);
+  }
+  break_ = Sample(0);
+}
+
+void Balancer::learn_capacity(const Sample& sample, double time) {
+  const double load = load_on_hosts(sample);
   host_capacity_ = measuring_ ? load : std::max(load, (3 * host_capacity_ + load) / 4);
   measured_at_ = time;
   if (measuring_ && suspect_.epochs >= kSlowEpochs &&

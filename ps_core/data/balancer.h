@@ -53,7 +53,8 @@ class Balancer {
   double load_on_hosts(const Sample& sample) const;
   double load_on_spare(const Sample& sample, size_t site) const;
   bool worse_than_alone(const Sample& sample) const;
-  void learn_capacity(double time);
+  void follow_break(const Delivery& delivery, double time);
+  void learn_capacity(const Sample& sample, double time);
   void judge(double time);
   void acquit(double time);
   void blame(double time);
@@ -64,7 +65,8 @@ class Balancer {
   bool vocal_;
   bool has_spares_ = false;
   Sample epoch_;
-  Sample suspect_;  // The epochs since the last good one, or the last verdict.
+  Sample break_{0};  // While it is measuring: what has come since the last chunk from a spare.
+  Sample suspect_;   // The epochs since the last good one, or the last verdict.
   double slow_seconds_ = 0;
 
   double host_capacity_ = 0;  // Bytes each second through this lane. Zero until measured.

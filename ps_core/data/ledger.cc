@@ -213,9 +213,10 @@ Sample Ledger::sample() {
   return sample;
 }
 
-std::shared_ptr<Operation> Ledger::oldest_unmatched(bool must_be_awaited) {
+std::shared_ptr<Operation> Ledger::oldest_unmatched(bool must_be_awaited, double before) {
   const std::lock_guard lock(mutex_);
   for (const auto& [sequence, operation] : pending_) {
+    if (operation->submitted_at >= before) break;
     const bool counts = operation->awaited_since != 0 || !(must_be_awaited || operation->patient);
     if (!operation->matched && counts) return operation;
   }

@@ -57,7 +57,8 @@ class Ledger {
 
   std::shared_ptr<Operation> in_flight(uint64_t group, const std::string& name);  // Or null.
   Testimony testify(uint64_t group, const std::string& name);
-  std::shared_ptr<Operation> oldest_unmatched(bool must_be_awaited);  // These two may be null.
+  // These two may be null. The first looks only at those that were submitted `before` that time.
+  std::shared_ptr<Operation> oldest_unmatched(bool must_be_awaited, double before);
   std::shared_ptr<Operation> oldest_matched();
   uint64_t progress() const { return progress_; }     // It changes with each result that arrives.
   Sample sample();                                    // With what the ledger knows.

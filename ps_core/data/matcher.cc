@@ -82,12 +82,16 @@ bool Matcher::find_absent(const Level& level, const Meeting& meeting,
                           std::vector<int32_t>& absent) const {
   const Topic& topic = meeting[0].offer.topic;
   if (topic.group != Group::kWholeJob || level.most_joins <= topic.joins) return false;
+  const bool ranks = &level == &on_host_;
+  const uint32_t senders = ranks ? post_.site.size() : post_.topology.hosts();
+  if (level.most_joins == topic.joins + 1 && meeting.size() + level.with_most_joins < senders) {
+    return false;
+  }
   std::unordered_set<uint32_t> here;
   for (const Guest& guest : meeting) here.insert(guest.from);
-  const bool ranks = &level == &on_host_;
   const auto stripe =
       static_cast<uint32_t>(hash_of(topic.group, topic.name) % post_.topology.stripes());
-  for (uint32_t i = 0; i < (ranks ? post_.site.size() : post_.topology.hosts()); ++i) {
+  for (uint32_t i = 0; i < senders; ++i) {
     const Site& site = ranks ? post_.site : post_.topology.sites()[i];
     const uint32_t sender = ranks ? site.endpoint(i, post_.where.lane) : site.owner(stripe);
     if (here.count(sender) != 0) continue;
@@ -183,8 +187,8 @@ Plan Matcher::make_plan(const Meeting& meeting, const Offer& offer) {
     largest_share = *std::max_element(shares.begin(), shares.end());
   }
   plan.chunk_bytes = pacer_.chunk_bytes(largest_share);
-  if (kind ==
-      Kind::kRows) {  // A chunk has all ranks' rows, and each rank's part should not be tiny.
+  if (kind == Kind::kRows) {
+    // A chunk has all ranks' rows, and each rank's part should not be tiny.
     plan.chunk_bytes = static_cast<uint32_t>(std::min(plan.chunk_bytes * parts, kMaxPayload));
   } else if (Reducer::widens(meeting[0].header)) {
     plan.chunk_bytes = std::min<uint32_t>(plan.chunk_bytes, kMaxPayload / kMaxWidening);
@@ -244,7 +248,9 @@ void Matcher::on_host_withdrawal(uint32_t from, const Header& header, Buffer pay
 
 void Matcher::note_join(Level& level, uint32_t from, uint64_t joins) {
   level.joins[from] = joins;
+  if (joins > level.most_joins) level.with_most_joins = 0;
   level.most_joins = std::max(level.most_joins, joins);
+  if (joins == level.most_joins) ++level.with_most_joins;
   for (auto entry = level.open.begin(); entry != level.open.end();) {
     close_if_complete(level, entry++);
   }

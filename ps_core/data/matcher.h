@@ -43,6 +43,7 @@ class Matcher {
     Meetings open;
     std::unordered_map<uint32_t, uint64_t> joins;  // By the endpoint that offers would come from.
     uint64_t most_joins = 0;
+    size_t with_most_joins = 0;
   };
 
   Meetings::iterator attend(Level& level, uint32_t from, const Header& header,

@@ -79,6 +79,8 @@ void Mesh::link_to(uint32_t seat, const Member& replacement) {
 bool Mesh::watch_connecting() {
   if (unmeasured_ != 0) {
     const double time = now();
+    if (time < next_watch_) return true;
+    next_watch_ = time + kRecheckSeconds;
     for (const auto& [endpoint, peer] : peers_) {
       if (peer.deadline == 0 || time < peer.deadline) continue;
       on_closed(*peer.link, "no answer in " + seconds_text(timeout_));

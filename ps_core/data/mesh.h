@@ -82,6 +82,7 @@ class Mesh final : Receiver {
   LaneAddress address_;
   double timeout_;
   bool listening_ = true;
+  double next_watch_ = 0;
 
   const Topology* topology_ = nullptr;
   Handler* handler_ = nullptr;

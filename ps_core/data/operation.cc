@@ -196,11 +196,11 @@ std::vector<Block> Operation::own_blocks() const {
 
 void Operation::make_room(const std::vector<Block>& blocks) {
   if (table != nullptr) {
+    const size_t row_bytes = sizeof(int64_t) + signature.row_bytes();
     extent = 0;
-    for (const Block& block : blocks) {
-      add_rows(extent, block.rows, sizeof(int64_t) + signature.row_bytes());
-    }
-    return table->make_room(extent);
+    for (const Block& block : blocks) add_rows(extent, block.rows, row_bytes);
+    // However many ranks have a row, it comes back once.
+    return table->make_room(std::min<size_t>(extent / row_bytes, recipe.table_rows) * row_bytes);
   }
   size_t needed = bytes;
   if (is_ragged(signature.kind)) {

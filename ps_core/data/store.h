@@ -1,4 +1,5 @@
 // Values that a rank puts on a server process and gets back, unsummed: ps-lite's push and pull.
+// Only `bps bench` uses it.
 // Requests for one key take one link, so a get sees every put that its rank made before it.
 #pragma once
 

@@ -45,6 +45,7 @@ SECTIONS = {
         recovery.lost_servers,
         recovery.lost_workers,
         launching.start,
+        launching.server_start,
         launching.threads,
         launching.plan,
         resources.cpu,

@@ -42,6 +42,23 @@ def start(options):
     return table
 
 
+def server_start(options):
+    """The other roles are waiting already."""
+    seconds = []
+    for _ in range(7):
+        with Job(2, 1) as job:
+            job.start("scheduler")
+            workers = [job.start("worker", JOINS) for _ in range(2)]
+            time.sleep(2)
+            began = time.time()
+            job.start("server")
+            job.succeed()
+            seconds.append(_joined_after(began, "".join(worker.output for worker in workers)))
+    table = Table("From a server's command until its job runs, ms", "Under")
+    table.add(time_text(Timing(seconds, 0)), table.judge("1,000", max(seconds) < 1))
+    return table
+
+
 def _train(model_name):
     import runpy
 

@@ -1,6 +1,9 @@
 """Tables and the plot, written into the manual between its markers."""
 
+import os
 import re
+from contextlib import contextmanager
+from pathlib import Path
 
 from jobs import ROOT
 
@@ -33,6 +36,13 @@ def time_text(timing):
     return f"{_milliseconds(timing.median)} ({low} to {high})"
 
 
+def machine_text():
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
+    name, cores = facts.get("model name", os.uname().machine), len(os.sched_getaffinity(0))
+    model = f" (family {facts['cpu family']}, model {facts['model']})" if "model" in facts else ""
+    return f"{cores} cores of {name}{model}"
+
+
 class Table:
     """Prints each row as it comes, and remembers whether a target was missed."""
 
@@ -51,7 +61,7 @@ class Table:
 
     def write(self, section):
         pattern = rf"(<!-- {section} -->\n).*?(<!-- end -->)"
-        body = "\n".join(self.lines) + "\n"
+        body = "\n".join(self.lines) + f"\n\n*Section `{section}`, on {machine_text()}.*\n"
         page, count = re.subn(
             pattern, lambda m: m[1] + body + m[2], self.page.read_text(), flags=re.S
         )
@@ -59,22 +69,39 @@ class Table:
         self.page.write_text(page)
 
 
-def plot(file, ticks, series, baseline, **labels):
-    """`ticks` maps places on a logarithmic axis to their texts, and `series` names to ratios."""
+@contextmanager
+def _axes(file, height):
     import matplotlib
 
     matplotlib.use("svg")
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "performance"})
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
-    for (name, ratios), marker in zip(series.items(), "osD^", strict=False):
-        axes.plot(list(ticks), ratios, marker=marker, label=name)
-    axes.axhline(1, color="gray", linestyle="--", label=baseline)
-    axes.set_xscale("log")
-    axes.set_xticks(list(ticks), list(ticks.values()), rotation=45)
-    axes.minorticks_off()
-    axes.set(ylim=(0, None), **labels)
-    axes.grid(alpha=0.3)
-    axes.legend()
+    figure, axes = pyplot.subplots(figsize=(8, height), layout="constrained")
+    yield axes
     figure.savefig(PLOTS / file, metadata={"Date": None, "Creator": None})
+
+
+def bars(file, theirs, ours, **labels):
+    """Both map names to times."""
+    with _axes(file, 2.4) as axes:
+        for timings, colour in ((theirs, "darkgray"), (ours, "tab:blue")):
+            lengths = [1000 * timing.median for timing in timings.values()]
+            axes.bar_label(axes.barh(list(timings), lengths, color=colour), fmt="%.0f", padding=3)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set(**labels)
+
+
+def plot(file, ticks, series, baseline, **labels):
+    """`ticks` maps places on a logarithmic axis to their texts, and `series` names to ratios."""
+    with _axes(file, 4) as axes:
+        for (name, ratios), marker in zip(series.items(), "osD^", strict=False):
+            axes.plot(list(ticks), ratios, marker=marker, label=name)
+        axes.axhline(1, color="gray", linestyle="--", label=baseline)
+        axes.set_xscale("log")
+        axes.set_xticks(list(ticks), list(ticks.values()), rotation=45)
+        axes.minorticks_off()
+        axes.set(ylim=(0, None), **labels)
+        axes.grid(alpha=0.3)
+        axes.legend()

@@ -38,8 +38,8 @@ def zeros(options):
             cells += [time_text(timing), table.judge(f"{gain:.2f}", gain >= 0.98)]
         table.add(f"{share * 100:g}%", *cells)
     gain = gloo.median / columns["Blocks"][SHARES.index(0.01)].median
-    verdict = table.judge(f"Ours is {gain:.1f} times as fast, for a target of 10", gain >= 10)
-    table.add(f"1%, Gloo: {gloo.setting}", time_text(gloo), verdict, "", "")
+    verdict = table.judge(f"{gain:.1f} over it", gain >= 10)
+    table.add(f"1%, by Gloo: {gloo.setting}", time_text(gloo), verdict, "", "")
     if options.write:
         ticks = {share: f"{share * 100:g}%" * (share not in (0.8, 0.95)) for share in SHARES}
         labels = {

@@ -9,7 +9,7 @@ import contestants
 from contestants import Work
 from jobs import BPS, ROOT, Job
 from netlab import Cluster
-from report import Table, plot, rate_text, size_text, time_text
+from report import Table, bars, plot, rate_text, size_text, time_text
 
 MIB = 1 << 20
 MLP = {"widths": (1024, 2048, 2048, 1024, 256), "batch": 8}  # 35 MB
@@ -49,11 +49,16 @@ def targets(options):
     compare = table.compare
     with Cluster(8, 1000) as lab:
         work = one_tensor(4, 64 * MIB, 7)
-        gloo = contestants.gloo(lab, work)
+        gloo, shown = contestants.gloo(lab, work), {}
         for spares, target in ((0, 0.98), (2, 1.19), (4, 1.42)):
             label, ours = f"64 MiB, 1 Gbit/s, n=4, k={spares}", contestants.ours(lab, work, spares)
             compare(label, ours, "Gloo", gloo, target)
-        compare(label, ours, "Horovod", contestants.horovod(lab, work, options.horovod), 1.42)
+            shown[f"byteps_like, {spares or 'no'} spare servers"] = ours[0]
+        horovod = contestants.horovod(lab, work, options.horovod)
+        compare(label, ours, "Horovod", horovod, 1.42)
+    if options.write:
+        peers = {"Horovod's all-reduce": horovod[0], "Gloo's all-reduce": gloo[0]}
+        bars("headline.svg", peers, shown, xlabel="ms to sum 64 MiB on 4 workers at 1 Gbit/s")
     for label, hosts, mbit, spares, work, target in (
         ("16 MiB, 250 Mbit/s, n=k=8", 16, 250, 8, one_tensor(8, 16 * MIB, 7), 1.65),
         (
@@ -72,10 +77,9 @@ def targets(options):
             compare(label, ours, "DDP on Gloo" if work.task == "steps" else "Gloo", peer, target)
     with Cluster(1) as lab:
         label, work = "64 MiB, 2 ranks on one host", one_tensor(1, 64 * MIB, 40, ranks_per_host=2)
-        compare(label, contestants.ours(lab, work), "Gloo", contestants.gloo(lab, work), 3)
-        compare(
-            label, contestants.ours(lab, work), "Open MPI", contestants.open_mpi(lab, work), 1.5
-        )
+        gloo, ours = contestants.gloo(lab, work), contestants.ours(lab, work)
+        compare(label, ours, "Gloo", gloo, 3)
+        compare(label, ours, "Open MPI", contestants.open_mpi(lab, work), 1.5)
     return table
 
 

@@ -71,7 +71,10 @@ def test_digits_over_libfabric_have_the_bits_of_tcp(netlab, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "parameters", "options"),
-    [("resnet50", 25_557_032, ["--fp16-pushpull", "--profiler"]), ("vgg16", 138_357_544, [])],
+    [
+        ("resnet50", 25_557_032, ["--fp16-pushpull", "--profiler"]),
+        ("vgg16", 138_357_544, ["--num-classes", 10, "--partition", 4096]),
+    ],
 )
 def test_benchmark(model, parameters, options):
     with torch.device("meta"):
@@ -81,6 +84,9 @@ def test_benchmark(model, parameters, options):
     command += ["--batch-size", 1, "--num-warmup-batches", 0, "--num-batches-per-iter", 1]
     with Process([BPS, "run", "-np", 2, *command, "--num-iters", 2, *options]) as launcher:
         output = re.sub(r"\d+\.\d\b", "X", launcher.succeed())
+        assert len(list(launcher.directory.glob("pytorch-trace-*"))) == 2 * (
+            "--profiler" in options
+        )
     wanted = [f"Model: {model}", "Batch size: 1", "Number of CPUs: 2", "Running warmup..."]
     wanted += ["Running benchmark...", "Iter #0: X img/sec per CPU", "Iter #1: X img/sec per CPU"]
     wanted += ["Img/sec per CPU: X +-X", "Total img/sec on 2 CPU(s): X +-X"]

@@ -25,6 +25,7 @@ def test_how_many_ranks_a_worker_starts(monkeypatch, variables, count):
 
 def test_ranks_get_the_variables_of_torch_distributed():
     names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT"
+    names += " HOROVOD_RANK HOROVOD_SIZE HOROVOD_LOCAL_RANK HOROVOD_LOCAL_SIZE"
     command = [BPSLAUNCH, "echo " + " ".join(f"${name}" for name in names.split())]
     job = WORKER | {"DMLC_NUM_WORKER": 3, "DMLC_WORKER_ID": 1, "BYTEPS_LOCAL_SIZE": 2}
     job |= {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": 9000}
@@ -34,7 +35,7 @@ def test_ranks_get_the_variables_of_torch_distributed():
     ):
         with Process(command, job | own) as launcher:
             lines = sorted(launcher.succeed().splitlines())
-        assert lines == [f"2 6 0 2 {master}", f"3 6 1 2 {master}"]
+        assert lines == [f"{place} {master} {place}" for place in ("2 6 0 2", "3 6 1 2")]
 
 
 def test_gpus_are_counted_from_their_devices_unless_a_variable_lists_them(tmp_path):

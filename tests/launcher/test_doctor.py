@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 
+import formats
 import pytest
 from jobs import BPS, ROOT, Process
 from sshlab import SshLab
@@ -37,6 +38,8 @@ def test_a_healthy_machine():
         output = doctor.succeed()
     assert "tcp: ready, shm: ready, verbs: ready, fabric: ready" in output
     assert output.endswith("Nothing is wrong.\n")
+    with Process([BPS, "doctor", "--json"]) as doctor:
+        formats.check("doctor", json.loads(doctor.succeed()))
 
 
 def test_threads_cores_and_variables():

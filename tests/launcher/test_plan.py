@@ -1,5 +1,6 @@
 import json
 
+import formats
 import pytest
 from jobs import BPS, Process
 
@@ -15,6 +16,7 @@ def plan(*extra, **changes):
 
 def test_it_gives_the_times_that_netlab_has_measured():
     result = json.loads(plan("--json")[1])
+    formats.check("plan", result)
     steps = result["step_seconds"]
     assert [steps[0], steps[2], steps[4]] == pytest.approx([0.842, 0.674, 0.565], rel=0.01)
     assert (result["all_reduce_seconds"], result["servers"]) == (steps[0], 4)

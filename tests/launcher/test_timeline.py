@@ -10,6 +10,7 @@ import jobs
 import numpy as np
 import pytest
 from jobs import BPS, Job, Process, Program
+from needs import need
 from planted import bps_json, train_with
 
 import byteps_like.numpy as bps
@@ -117,8 +118,7 @@ return {
 def test_the_report_in_a_browser(recorded, netlab):
     _, summary = recorded
     programs = [shutil.which("chromium"), shutil.which("chromedriver")]
-    if not all(programs):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs Chromium and its driver")
+    need(all(programs), "it needs Chromium and its driver")
     command = [sys.executable, "-c", BROWSE, Path(summary["report"]).as_uri(), *programs, SEEN]
     quiet = {"SE_AVOID_STATS": "true", "SE_OFFLINE": "true"}
     with Process(command, quiet, netlab(1).prefix(0)) as browser:
@@ -144,7 +144,12 @@ def test_bytepss_variables_and_a_crash(tmp_path):
         ] * 4
         assert all(one["pid"] == one["args"]["name"] == one["name"] for one in whole)
         assert abs(whole[0]["ts"] / 1e6 - time.time()) < jobs.PATIENCE
-        assert len(named(events, "Comm.byteps.fc.weight.PUSH")) == 4
+        assert json.loads(file.read_text())["displayTimeUnit"] == "ms"
+        for stage in ("COORDINATE_PUSH", "PUSH"):
+            parts = named(events, f"Comm.byteps.fc.weight.{stage}")
+            for part, total in zip(parts, whole, strict=True):
+                assert part["pid"] == total["pid"] and part["tid"].isdigit()
+                assert part["dur"] <= total["dur"]
     assert [step["step"] for step in bps_json("timeline", tmp_path)["steps"]] == [3, 4, 5, 6]
 
     variables["BYTEPS_TRACE_END_STEP"] = 10**9

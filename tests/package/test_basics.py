@@ -40,6 +40,7 @@ def test_calls_before_init():
         ({"DMLC_ROLE": "scheduler", "DMLC_NUM_WORKER": "1"}, "DMLC_ROLE is scheduler"),
         ({"BYTEPS_LOCAL_SIZE": "2"}, "BYTEPS_LOCAL_RANK is not set"),
         ({"WORLD_SIZE": "2"}, "WORLD_SIZE is 2, .* would train alone"),
+        ({"HOROVOD_SIZE": "2"}, "HOROVOD_SIZE is 2, .* would train alone"),
     ],
 )
 def test_init_in_the_wrong_place(monkeypatch, variables, text):

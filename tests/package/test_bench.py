@@ -1,6 +1,7 @@
 import json
 import re
 
+import formats
 import numpy as np
 import pytest
 from jobs import BPS, Job, Process, run
@@ -57,7 +58,7 @@ def test_sweep(tmp_path):
         _, *table = process.succeed().splitlines()  # After the start-up line.
     assert table[0] == "4 ranks on 4 hosts, 2 spare servers, links of 100 Mbit/s (given)"
     report = json.loads(file.read_text())
-    assert report["version"] == 1
+    formats.check("sweep", report)
     assert [row["bytes"] for row in report["sizes"]] == [4, 16, 64, 256, 1024]
     for row, line in zip(report["sizes"], table[2:], strict=True):
         assert line.split()[:2] == [str(row["bytes"]), f"{row['seconds'] * 1000:.3f}"]

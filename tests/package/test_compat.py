@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from jobs import BPS, Process
+from jobs import BPS, Job, Process
 
 COMPAT = [sys.executable, "-m", "byteps_like.compat"]
 
@@ -38,13 +38,14 @@ if __name__ == "__main__":
 HOROVOD = """
 import pytest, torch
 import horovod.torch as hvd
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
 from horovod.torch.mpi_ops import Sum
 
 def test_a_suite_of_the_users_own():
     even = hvd.ProcessSet([0])
     hvd.init(process_sets=[even])
     assert even.process_set_id == 1 and hvd.is_homogeneous() and not hvd.nccl_built()
+    assert not issubclass(HostsUpdatedInterrupt, HorovodInternalError)
     with pytest.raises(HorovodInternalError):
         hvd.allreduce(torch.ones(1 + hvd.rank()), op=Sum)
     # Horovod scales these gradients in its own way.
@@ -113,6 +114,20 @@ def test_a_byteps_script_with_arguments_neighbours_and_children(tmp_path):
     (tmp_path / "train.py").write_text(BYTEPS)
     (tmp_path / "neighbour.py").write_text("WORD = 'here'")
     with Process([BPS, "run", "-np", 2, *COMPAT, tmp_path / "train.py", "-m", "two words"]) as job:
+        job.succeed()
+
+
+def test_a_byteps_job_with_its_own_script_for_each_role(tmp_path):
+    (tmp_path / "serve.py").write_text("import byteps.server")
+    (tmp_path / "train.py").write_text(
+        "import torch, byteps.torch as bps; bps.init()\n"
+        "assert bps.push_pull(torch.ones(1), False, 'x') == 2"
+    )
+    with Job(2, 1) as job:
+        for role in ("scheduler", "server"):
+            job.start(role, [tmp_path / "serve.py"], launcher=COMPAT)
+        for worker in range(2):
+            job.start("worker", [*COMPAT, tmp_path / "train.py"], DMLC_WORKER_ID=worker)
         job.succeed()
 
 

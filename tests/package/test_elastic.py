@@ -184,7 +184,7 @@ def run_out_of_data_while_a_newcomer_waits():
                 state.commit()
             bps.join()
             state.epochs += 1
-        state.commit()
+        state.check_host_updates()  # What has not been committed stays.
         return state.epochs, bps.size()
 
     return train(bps.elastic.ObjectState(epochs=0))
@@ -259,7 +259,7 @@ def pause():
     bps.suspend()
     with pytest.raises(byteps_like.Error, match=r"DMLC_NUM_WORKER is '0'|only with num_workers=1"):
         bps.resume(0, 0)
-    bps.resume(workers, 0)
+    bps.resume(workers, 0, context=None)
     assert census() == before
     bps.suspend()
 

@@ -59,6 +59,13 @@ def test_values_as_people_write_them():
     assert (settings.log_level, settings.timeout, settings.van) == ("INFO", 2.5, "tcp")
 
 
+def test_the_traced_steps():
+    settings = read_settings(JOB | {"BYTEPS_TRACE_ON": "1"})
+    assert (settings.trace_dir, settings.trace_start, settings.trace_end) == ("trace", 10, 20)
+    with pytest.raises(ConfigError, match="BYTEPS_TRACE_START_STEP"):
+        read_settings(JOB | {"BYTEPS_TRACE_ON": "1", "BYTEPS_TRACE_START_STEP": "20"})
+
+
 def manual():
     working, _, idle = (ROOT / "docs/configuration.md").read_text().partition("## No effect")
     return (set(re.findall(r"`([A-Z]+_[A-Z_]+)\b", part)) for part in (working, idle))

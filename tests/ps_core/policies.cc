@@ -168,6 +168,25 @@ TEST(Balancer, KeepsEqualSparesAtTheirFullShare) {
   EXPECT_NEAR(Links(4, {1, 1, 1, 1}).run(3), 2.0 / 3, 1e-6);
 }
 
+TEST(Balancer, EndsItsMeasuringWhereverTheBreakFallsInItsEpochs) {
+  const Topology topology = make_topology("abcd", "st");
+  for (int before = 120; before < 220; before += 10) {
+    Balancer balancer(topology, false);
+    double time = 1;
+    const auto deliver = [&](int milliseconds, uint32_t sites) {
+      for (int i = 0; i < milliseconds; ++i) {
+        time += 0.001;
+        balancer.record({100'000, static_cast<uint32_t>(i) % sites, 0.008, 0.001, true}, time);
+      }
+    };
+    deliver(before, 6);
+    ASSERT_EQ(balancer.speeds(time), (std::vector<uint8_t>{0, 0}));
+    deliver(110, 4);  // It is enough for some other lane.
+    deliver(20, 6);
+    EXPECT_TRUE(balancer.speeds(time).empty()) << before;
+  }
+}
+
 TEST(Balancer, ASlowSpareNeverCostsFivePercent) {
   for (const size_t hosts : {2U, 4U, 8U}) {
     for (const double speed : {0.01, 0.1, 0.3, 0.6, 0.85, 0.93}) {

@@ -59,7 +59,17 @@ def factors(ranks):
             same(bps.allreduce(own, **options), wanted)
             part = np.array_split(wanted, ranks.size())[ranks.rank()]
             same(bps.reducescatter(own, **options), part)
+            same(bps.synchronize(bps.grouped_reducescatter_async([own], **options))[0], part)
+            copies = [own.copy() for _ in range(3)]
+            bps.grouped_allreduce_(copies[:1], **options)
+            bps.synchronize(bps.grouped_allreduce_async_(copies[1:], **options))
+            same(np.stack(copies), np.stack([wanted] * 3))
             same(bps.allreduce_(own, **options), wanted)
+    root, own = ranks.ranks[-1], np.full(ranks.size(), bps.rank() + 1 / 3)
+    bps.synchronize(bps.broadcast_async_(own, root, process_set=ranks))
+    same(own, np.full(ranks.size(), root + 1 / 3))
+    rounded = bps.reducescatter(own, None, bps.Compression.fp16, bps.Max, ranks)
+    same(rounded, own[:1].astype(np.float16).astype(np.float64))
     big = np.array([100, -100, 1], np.int8)
     same(
         bps.allreduce(big, op=bps.Max, postscale_factor=2.5, process_set=ranks),
@@ -145,7 +155,7 @@ def joining():
                     bps.broadcast(np.ones(3), 0)
                 with pytest.raises(byteps_like.MismatchError, match=r"has rows for rank \d"):
                     bps.alltoall(np.ones(size))
-        assert bps.join() == size - 1
+        assert bps.join(device=-1) == size - 1
         assert bps.allreduce(np.ones(1), op=bps.Sum) == size
 
 

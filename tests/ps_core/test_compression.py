@@ -57,6 +57,17 @@ def as_defined(hosts):
             assert np.mean(~np.isclose(result, wanted, 1e-5, 1e-5)) < 3e-4 * step + 1e-9, params
 
 
+def each_partition_by_itself(hosts):
+    """With its own k, and its own random stream."""
+    for params in SETTINGS[1], SETTINGS[2], SETTINGS[5]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("BYTEPS_PARTITION_BYTES", "32768")
+            compression = Compression.from_params(params)
+        own = np.tile(gradient(bps.rank(), 0)[:8192], 3)
+        wanted = definitions.Job(params, len(hosts))([one[:8192] for one in sums_of(hosts, 0)])
+        assert_allclose(total(own, compression), np.tile(wanted, 3), 1e-5, 1e-5)
+
+
 def other_types_and_sizes(hosts):
     rank, size = bps.rank(), bps.size()
     wanted = definitions.Job(SETTINGS[1], len(hosts))(sums_of(hosts, 0))
@@ -187,6 +198,7 @@ def refusals():
 
 def everything(hosts):
     as_defined(hosts)
+    each_partition_by_itself(hosts)
     other_types_and_sizes(hosts)
     nothing_is_lost()
     overflows()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from jobs import Job, Program
+from jobs import Job, Program, run
 
 import byteps_like.numpy as bps
 
@@ -42,6 +42,19 @@ def traffic(lab, function, ranks, server_hosts, *arguments):
 def test_links_carry_what_the_model_says(netlab, ranks, server_hosts, loads):
     measured = traffic(netlab(len(loads)), one_sum, ranks, server_hosts)
     np.testing.assert_allclose(measured, np.transpose([loads, loads]), rtol=0.06)
+
+
+def sums_that_tell_ranks_apart():
+    for length in (1, 300_001):
+        ramp = np.arange(length, dtype=np.int64)
+        total = bps.push_pull(ramp + (1 << bps.rank()), False, "x")
+        np.testing.assert_array_equal(total, 48 * ramp + (1 << 48) - 1)
+
+
+def test_48_ranks_on_12_hosts_with_4_spares(netlab):
+    lab = netlab(16)
+    run(sums_that_tell_ranks_apart, ranks=[4] * 12, servers=4, lab=lab)
+    assert all(min(lab.traffic(spare)) > 1 << 20 for spare in range(12, 16))
 
 
 def test_a_broadcast_crosses_each_link_once(netlab):

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from jobs import INIT, Job, Process, Program, all_fail_with
+from jobs import INIT, Job, Process, Program, all_fail_with, wait_until
 
 import byteps_like.numpy as bps
 
@@ -36,10 +36,10 @@ def test_global_rank_overrides_the_order():
     with Job(2) as job:
         job.start("scheduler")
         for worker in range(2):
-            ranks = {"DMLC_WORKER_ID": worker, "BYTEPS_GLOBAL_RANK": 1 - worker}
-            job.start("worker", program.command, MARK=worker, **ranks)
+            ranks = {"DMLC_WORKER_ID": worker, "BYTEPS_GLOBAL_RANK": 2 - 2 * worker}
+            job.start("worker", program.command, MARK=worker, BYTEPS_LOCAL_SIZE=2, **ranks)
         job.succeed()
-    assert [result[4] for result in program.results()] == ["1", "0"]
+    assert [result[4] for result in program.results()] == ["1", "1", "0", "0"]
 
 
 @pytest.mark.parametrize("forced", [0, 1])
@@ -114,7 +114,8 @@ def test_an_address_that_cannot_work(netlab, role, variable, value, text):
 
 def test_a_role_that_peers_cannot_reach_is_named_with_its_address(netlab):
     with Job(2, 0, netlab(2)) as job:
-        job.start("scheduler", DMLC_USE_KUBERNETES=1)
+        scheduler = job.start("scheduler", DMLC_USE_KUBERNETES=1).family()[0]
+        wait_until(lambda: ("0.0.0.0", job.port) in [s.laddr for s in scheduler.net_connections()])
         job.start("worker", INIT, 0, DMLC_WORKER_ID=0, DMLC_INTERFACE="eth0")
         job.start("worker", INIT, 1, DMLC_WORKER_ID=1, DMLC_INTERFACE="lo", DMLC_PORT=7000)
         all_fail_with(job.roles, "rank 1 (host1, 127.0.0.1) cannot be reached at 127.0.0.1:7000")

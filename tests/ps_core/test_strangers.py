@@ -17,7 +17,7 @@ from faults import Training
 from jobs import BPS, BPSLAUNCH, INIT, Job, Process, Program, all_fail_with, wait_until
 
 import byteps_like.numpy as bps
-from byteps_like._roles import _key
+from byteps_like._roles import job_key
 
 TOKEN = "correct horse battery staple"
 WARNING = "has no BYTEPS_JOB_TOKEN"
@@ -113,7 +113,28 @@ def test_the_token_does_not_travel():
         job.succeed()
     assert socket.gethostname().encode() in heard
     assert TOKEN.encode() not in heard
-    assert _key(TOKEN)[:8] not in heard
+    assert job_key(TOKEN)[:8] not in heard
+
+
+def test_a_role_of_another_version_is_told_so():
+    def pass_on(source, sink, ages):
+        with suppress(OSError), source.makefile("rb") as stream:
+            while len(head := stream.read(len(FRAME) + 4 + 32)) == 40:
+                payload = bytearray(stream.read(int.from_bytes(head[4:8], "little")))
+                if ages and payload:  # The first is the application, with the version in front.
+                    payload[0], ages = payload[0] + 1, False
+                sink.sendall(head + payload)
+
+    with Job(2) as job, socket.create_server(("127.0.0.1", 0)) as tap:
+        job.start("scheduler")
+        wait_until(lambda: listeners(job.roles))
+        worker = job.start("worker", INIT, DMLC_PS_ROOT_PORT=tap.getsockname()[1])
+        tap.settimeout(60)
+        near, far = tap.accept()[0], socket.create_connection(("127.0.0.1", job.port))
+        for way in ((near, far, True), (far, near, False)):
+            job.enter_context(way[0])
+            threading.Thread(target=pass_on, args=way, daemon=True).start()
+        all_fail_with([worker], "another version of byteps_like")
 
 
 @pytest.mark.parametrize(("token", "warnings"), [(None, 1), (TOKEN, 0)])

@@ -11,6 +11,12 @@
 namespace bps::rdma {
 namespace {
 
+std::string size_text(size_t bytes) {
+  constexpr size_t kMiB = size_t{1} << 20;
+  return bytes != 0 && bytes % kMiB == 0 ? std::to_string(bytes / kMiB) + " MiB"
+                                         : std::to_string(bytes >> 10) + " KiB";
+}
+
 // The root of a user namespace has the capability, but only the machine's own root counts.
 bool may_lock_anything() {
   uint64_t inside = 0, outside = 0, users = ~uint32_t{0};
@@ -55,12 +61,6 @@ void Registry::add(const Rails& rails, const Slab& slab, bool peers_write) {
 const Region* Registry::find(const Buffer& buffer, size_t rail) const {
   const auto found = regions_.find(buffer.slab());
   return found != regions_.end() ? found->second[rail].get() : nullptr;
-}
-
-std::string size_text(size_t bytes) {
-  constexpr size_t kMiB = size_t{1} << 20;
-  return bytes != 0 && bytes % kMiB == 0 ? std::to_string(bytes / kMiB) + " MiB"
-                                         : std::to_string(bytes >> 10) + " KiB";
 }
 
 std::string explain(const std::exception& error) {

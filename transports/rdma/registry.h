@@ -19,8 +19,6 @@ class Registry {
   size_t bytes_ = 0;
 };
 
-std::string size_text(size_t bytes);
-
 // A device's refusal in full sentences. For lack of memory, with this process's limit.
 std::string explain(const std::exception& error);
 

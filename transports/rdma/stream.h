@@ -72,10 +72,6 @@ class Stream {
     std::unique_ptr<Path> path;
     size_t rail;
   };
-  struct Outgoing {
-    Label label;
-    Buffer payload;
-  };
   struct Incoming {
     Label label;
     uint32_t size;
@@ -105,7 +101,7 @@ class Stream {
 
   uint32_t next_to_send_ = 0;
   uint32_t acknowledged_ = 0;
-  std::deque<Outgoing> outbox_;
+  std::deque<Unsent> outbox_;
   std::deque<Buffer> unwritten_;  // Announced. The first ones have their grants in `granted_`.
   std::deque<Grant> granted_;
 

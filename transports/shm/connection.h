@@ -25,11 +25,6 @@ class Connection final : public Link, Poller::Watcher {
   bool arm();
 
  private:
-  struct Outgoing {
-    Label label;
-    Buffer payload;
-  };
-
   void on_ready(uint32_t events) override;
   void take_memory();
   void attach(const Fd& memory, size_t side, Fd doorbell, Fd peer_doorbell);
@@ -39,7 +34,7 @@ class Connection final : public Link, Poller::Watcher {
   Fd socket_;
   Fd doorbell_;
   std::shared_ptr<Segment> segment_;
-  std::deque<Outgoing> backlog_;
+  std::deque<Unsent> backlog_;
   bool armed_ = false;
   bool unannounced_ = false;  // Messages were written since the reader was last woken.
   std::string failure_;

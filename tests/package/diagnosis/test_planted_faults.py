@@ -4,6 +4,7 @@ import os
 import re
 import sys
 
+import formats
 import jobs
 import pytest
 from planted import blamed, bps_json, status, train_with, training
@@ -22,7 +23,10 @@ def test_a_healthy_job_is_blamed_for_nothing(netlab, tmp_path):
         live = status(job, 2)
         assert job.count("byteps_like:") == 1
         assert "3 ranks on 2 hosts and 1 server, over tcp on eth0." in job.workers[0].output
+    assert "fc.weight" in (tmp_path / "trace.json").read_text()  # As HOROVOD_TIMELINE has asked.
     report = bps_json("timeline", tmp_path)
+    formats.check("status", live | {"pending": []})  # Which may be none.
+    formats.check("timeline", report)
     for answer in live, report:
         assert answer["findings"] == []
         assert answer["verdict"].startswith("Nothing is at fault: ranks compute")

@@ -43,7 +43,7 @@ def fit(model, optimizer, distributed, more=(), wrapping=None, epochs=2, **compi
     if distributed:
         optimizer = bps.DistributedOptimizer(optimizer, **wrapping or {})
     model.compile(optimizer, "mse", **compiling)
-    ours = [callbacks.BroadcastGlobalVariablesCallback(0), callbacks.MetricAverageCallback()]
+    ours = [callbacks.BroadcastGlobalVariablesCallback(0, ""), callbacks.MetricAverageCallback("")]
     history = model.fit(**data(distributed), epochs=epochs, callbacks=ours * distributed + [*more])
     return [*model.get_weights(), np.array(history.history["loss"])]
 
@@ -148,6 +148,7 @@ def resumed(distributed, directory, form):
     fit(model, Own(0.1, 0.9), distributed)
     model.save(file)
     if distributed:
+        bps.load_model(file, None, {"Own": Own}, bps.Compression.fp16)
         model = bps.load_model(file, custom_optimizers=[Own])
     else:
         model = keras.models.load_model(file, {"Own": Own})
@@ -176,7 +177,7 @@ def corrected_momentum(distributed):
 
 
 def learning_rates():
-    seen = []
+    seen, ends = [], []
     watch = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: seen.append(
             float(model.optimizer.learning_rate.numpy())
@@ -203,6 +204,13 @@ def learning_rates():
     )
     with pytest.raises(byteps_like.UsageError, match="steps_per_epoch"):
         model.fit(endless, callbacks=schedule[:1], verbose=0)
+    for corrects in (True, False):
+        warm_up = callbacks.LearningRateWarmupCallback(1, corrects, 2 * STEPS)
+        halve = callbacks.LearningRateScheduleCallback(0.5, 1, 2, False, corrects, STEPS, 0.1)
+        seen.clear()
+        ends.append(fit(model := mlp(True), K.SGD(0.2, 0.9), True, [warm_up, halve, watch])[0])
+        assert_allclose(seen[1:3] + seen[-1:], [0.125, 0.1375, 0.05], 1e-6)
+    assert not np.allclose(*ends)
     with pytest.raises(byteps_like.UsageError, match="schedule of its own"):
         fit(mlp(True), K.SGD(K.schedules.CosineDecay(0.1, 9)), True, schedule[:1])
     with pytest.raises(byteps_like.UsageError, match="multiplier"):
@@ -229,6 +237,16 @@ def interface():
     masks = bps.allgather_object(model.layers[1](np.ones(100), training=True).numpy())
     assert (masks[0] != masks[1]).any()
 
+    weight, third = keras.Variable(0.0), tf.constant(1 / 3)
+    wrapped = bps.DistributedOptimizer(K.SGD(1.0), "name", "", "", bps.Compression.fp16, True)
+    wrapped.apply_gradients([(third, weight)])
+    with tf.GradientTape() as tape:
+        loss = weight * third
+    tape = byteps_like.tensorflow.DistributedGradientTape(tape, "", "", bps.Compression.fp16)
+    assert -weight.numpy() == tape.gradient(loss, weight.value) == np.float32(np.float16(1 / 3))
+
+    with pytest.raises(byteps_like.UsageError, match="broadcast_variables"):
+        bps.broadcast_global_variables(0)
     with pytest.raises(byteps_like.UsageError, match="Set jit_compile=False"):
         fit(mlp(True), K.SGD(), True, jit_compile=True)
     with pytest.raises(byteps_like.MismatchError, match="number of variables"):

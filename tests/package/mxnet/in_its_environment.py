@@ -7,6 +7,7 @@ import pickle
 import re
 import sys
 import time
+from pathlib import Path
 
 import definitions
 import jobs
@@ -40,7 +41,7 @@ def collectives():
         assert bps.byteps_push_pull(array, name=dtype) is None
         assert_array_equal(array.asnumpy(), np.array([1, 4], dtype))
     whole = nd.ones((4, 100_000))
-    bps.byteps_push_pull(whole[1:3], is_average=False)
+    bps.byteps_push_pull(whole[1:3], 0, 7, None, False)
     assert whole.mean(1).asnumpy().tolist() == [1, 2, 2, 1]
     own, modern = nd.array([rank + 1]), mx.np.array([rank, 3.0])
     with mx.util.np_shape():
@@ -371,6 +372,21 @@ def all_cases(directory):
     compressed()
     saved = pickle.dumps(bps.DistributedOptimizer(mx.optimizer.Adam()))
     assert set(re.findall(rb"byteps_like[\w.]*", saved)) == {b"byteps_like.mxnet"}
+    bps.suspend()
+    bps.resume(int(os.environ.get("DMLC_NUM_WORKER", 1)), int(os.environ.get("DMLC_NUM_SERVER", 0)))
+    stored = pickle.loads(Path(__file__).with_name("optimizer-1.pickle").read_bytes())
+    stored.update(0, weight := nd.zeros(1), nd.array([bps.rank()]), None)
+    assert weight.asscalar() == -0.25
+    packed, context = bps.Compression.fp16.compress(weight)
+    assert packed.dtype == np.float16
+    assert bps.Compression.fp16.decompress(packed, context).dtype == np.float32
+    net = gluon.nn.Dense(1, in_units=1, use_bias=False)
+    net.initialize(mx.init.Constant(bps.rank()))
+    trainer = bps.DistributedTrainer(net.collect_params(), "sgd", {"learning_rate": 0.5}, 1)
+    with autograd.record():
+        net(nd.ones((1, 1))).backward()
+    trainer.step(1)
+    assert net.weight.data().asscalar() == 0.5
     cases = CASES | {name: P(case, directory=directory) for name, case in CASES_WITH_FILES.items()}
     return {name: (case(True), case(False)) for name, case in cases.items()}
 

@@ -2,13 +2,13 @@ import re
 from pathlib import Path
 
 import pytest
-from jobs import MXNET_PYTHON, ROOT, Process
+from jobs import ROOT, Process
+from needs import mxnet_python
 
 
 @pytest.mark.timeout(900)
 def test_mxnet_and_the_numpy_api_under_the_old_numpy():
-    python = MXNET_PYTHON
-    assert python.exists(), "./dev test makes MXNet's environment; or set MXNET_PYTHON"
+    python = mxnet_python()
     tests = [
         Path(__file__).with_name("in_its_environment.py"),
         ROOT / "tests/package/test_numpy.py",

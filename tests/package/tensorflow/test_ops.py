@@ -246,6 +246,11 @@ def variables():
         assert some[1].numpy() and some[2].numpy() == 2
     with pytest.raises(byteps_like.MismatchError, match="number of variables"):
         bps.broadcast_variables(some[: 1 + rank], 0)
+    bps.suspend()
+    bps.resume(int(os.environ.get("DMLC_NUM_WORKER", 1)), int(os.environ.get("DMLC_NUM_SERVER", 0)))
+    some[2].assign(rank)
+    bps.broadcast_variables(some[2:], 1, "scope")
+    assert some[2].numpy() == bps.broadcast(rank, 1, "scope", "name", False) == 1
 
 
 def speed():

@@ -109,6 +109,13 @@ def buffers_of_the_module_wrapper():
                 assert model.eval()(batch).equal(pickle.loads(pickle.dumps(model))(batch))
             model.train()
         bps.barrier()
+    model = bps.parallel.DistributedDataParallel(
+        nn.BatchNorm1d(1, momentum=0), None, False, bps.Compression.fp16
+    )
+    model.module.running_mean.fill_(bps.rank())
+    (model(batch[:, :1])[0] / 3).backward()
+    assert model.module.running_mean == bps.rank()
+    assert model.module.bias.grad == torch.tensor(1 / 3).half().float()
 
 
 def compiled():

@@ -21,11 +21,17 @@ def slope(rank, step):
     return torch.randn(LENGTH, generator=torch.Generator().manual_seed(10 * step + rank))
 
 
-def compressed():
+def compressed(crossing):
     """The rate changes, and the state goes through torch.save."""
     weight, wanted = torch.nn.Parameter(torch.zeros(LENGTH)), np.zeros(LENGTH, np.float32)
     compression = bps.Compression.from_params(PARAMS, 0.9)
-    optimizer = bps.DistributedOptimizer(torch.optim.SGD([weight], 1), compression=compression)
+    model, plain = torch.nn.ParameterDict({"weight": weight}), torch.optim.SGD([weight], 1)
+    if crossing:
+        optimizer = bps.CrossBarrier(model, plain, compression=compression)
+    else:
+        optimizer = bps.DistributedOptimizer(
+            plain, model.named_parameters(), compression, groups=[[weight]]
+        )
     defined, size = definitions.Job(PARAMS, bps.size(), 0.9), bps.size()
     for step, rate in enumerate((1, 0.5, 0.125)):
         optimizer.param_groups[0]["lr"] = rate
@@ -33,9 +39,11 @@ def compressed():
         (weight @ slope(bps.rank(), step)).backward()
         optimizer.step()
         wanted -= rate * defined([slope(r, step).numpy() for r in range(size)], rate) / size
+        optimizer.synchronize()
         torch.save(compression.state_dict(), file := io.BytesIO())
         compression.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     np.testing.assert_allclose(weight.detach(), wanted, 1e-5, 1e-5)
+    assert crossing or list(compression.state_dict()["tensors"]) == ["Gradient.weight"]
 
     scaler = torch.amp.GradScaler("cpu")
     optimizer.zero_grad()
@@ -70,7 +78,8 @@ def scaled():
 
 
 def compressed_and_scaled():
-    compressed()
+    compressed(crossing=False)
+    compressed(crossing=True)
     scaled()
 
 
