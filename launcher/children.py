@@ -108,25 +108,26 @@ class Child:
         return Ending(status, f"{self.task.name} {text}.", label=self.task.label)
 
 
-def _kill_at_end_of_file(pipe: int, group: int) -> None:
+def _kill_at_end_of_file(pipe: int) -> None:
     """The kernel then kills the whole group when the launcher dies, and not only its own child."""
     with suppress(OSError):  # Some sandboxes cannot.
-        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def start(task: Task, pipe: str) -> Child:
     prctl = ctypes.CDLL(None).prctl
+    held, tripwire = os.pipe()
 
     def prepare() -> None:
         prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        _kill_at_end_of_file(held)  # Before the command can start others.
         if task.cpus is not None:
             with suppress(OSError):  # Some sandboxes forbid it.
                 os.sched_setaffinity(0, task.cpus)
 
     stdout, stderr = task.output or (None, None)
-    held, tripwire = os.pipe()
     try:
         process = subprocess.Popen(
             task.command,
@@ -138,7 +139,6 @@ def start(task: Task, pipe: str) -> Child:
             stderr=stderr,
             preexec_fn=prepare,
         )
-        _kill_at_end_of_file(held, process.pid)
     except OSError as error:
         os.close(tripwire)
         program = task.command[0]

@@ -101,7 +101,7 @@ def test_only_plugins_load_a_framework():
 
 
 def cpp_part(name):
-    return "ps_core/node" if name.startswith("ps_core/node.") else name.rpartition("/")[0]
+    return "ps_core/node" if name.startswith("ps_core/node") else name.rpartition("/")[0]
 
 
 def test_cpp_includes_only_what_lies_below():

@@ -16,7 +16,6 @@ from . import tasks, torchrun
 from .meeting import as_worker, meet
 from .threads import share_threads
 from .torchrun import Store
-from .venue import gather
 
 __all__ = ["Store", "organise"]
 
@@ -55,6 +54,8 @@ def organise(
     elif task.place.local_size == task.size:
         settings = as_worker(given, task.place, task.job)
     else:
+        from .venue import gather  # Only this case needs ZeroMQ, which is slow to import.
+
         with gather(task, given, settings, generation) as gathering:
             settings, scheduler = meet(gathering, replace(settings, token=gathering.token))
     if task is not None:

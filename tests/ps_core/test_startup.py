@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,8 +115,9 @@ def test_an_address_that_cannot_work(netlab, role, variable, value, text):
 
 def test_a_role_that_peers_cannot_reach_is_named_with_its_address(netlab):
     with Job(2, 0, netlab(2)) as job:
-        scheduler = job.start("scheduler", DMLC_USE_KUBERNETES=1).family()[0]
-        wait_until(lambda: ("0.0.0.0", job.port) in [s.laddr for s in scheduler.net_connections()])
+        scheduler = job.start("scheduler", DMLC_USE_KUBERNETES=1)
+        sockets = Path(f"/proc/{scheduler.popen.pid}/net/tcp")
+        wait_until(lambda: f" 00000000:{job.port:04X} " in sockets.read_text())  # Any address.
         job.start("worker", INIT, 0, DMLC_WORKER_ID=0, DMLC_INTERFACE="eth0")
         job.start("worker", INIT, 1, DMLC_WORKER_ID=1, DMLC_INTERFACE="lo", DMLC_PORT=7000)
         all_fail_with(job.roles, "rank 1 (host1, 127.0.0.1) cannot be reached at 127.0.0.1:7000")
