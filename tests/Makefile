@@ -4,36 +4,37 @@ PYTHON ?= python3
 OUT := $(ROOT)/build/native
 FLAGS := -std=c++17 -I$(ROOT) -pthread -ffp-contract=off \
 	-Wall -Wextra -Wconversion -Wshadow -Werror
-CHECKED := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+CHECKED := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 RACE_CHECKED := -O1 -g1 -fsanitize=thread
 
 objects = $(patsubst $(ROOT)/%.cc,$(OUT)/%.o,$(wildcard $(addprefix $(ROOT)/,$(1))))
-CORE := $(call objects,ps_core/*.cc $(foreach part,coding control data kernels watch,ps_core/$(part)/*.cc) \
-	transports/*.cc $(foreach van,tcp shm rdma,transports/$(van)/*.cc))
-MODULE := $(CORE) $(call objects,ps_core/binding/*.cc)
+# Compiled as one, a folder's files take a third of the time. So their private names must differ.
+units = $(patsubst %,$(OUT)/%/unit.o,$(1))
+VANS := $(call objects,transports/*.cc) $(call units,$(addprefix transports/,tcp shm rdma))
+CODING := $(call objects,ps_core/kernels/*.cc ps_core/coding/result_memory.cc) \
+	$(call units,ps_core/coding)
+CORE := $(call objects,ps_core/*.cc) $(call units,$(addprefix ps_core/,control data watch)) \
+	$(CODING) $(VANS)
+MODULE := $(CORE) $(call units,ps_core/binding)
 RACE_MODULE := $(patsubst $(OUT)/%,$(OUT)/thread/%,$(MODULE))
 KERNELS := $(wildcard $(ROOT)/ps_core/kernels/*.cc) ps_core/run_kernels.cc
 KERNEL_HEADERS := $(wildcard $(ROOT)/ps_core/kernels/*.h)
-CONFORMANCE := $(call objects,transports/*.cc $(foreach van,tcp shm rdma,transports/$(van)/*.cc) \
-	tests/transports/conformance.cc)
+CONFORMANCE := $(VANS) $(call objects,tests/transports/conformance.cc)
 VERBS := $(call objects,transports/verbs/*.cc)
 FABRIC := $(call objects,transports/fabric/*.cc)
 CHOICES := $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc \
 	transports/rdma/arena.cc transports/rdma/pairing.cc transports/system.cc \
 	transports/hmac.cc tests/transports/choices.cc tests/transports/hmac.cc)
-POLICIES := $(call objects,ps_core/member.cc ps_core/text.cc ps_core/coding/recipe.cc \
-	transports/log.cc tests/ps_core/policies.cc tests/ps_core/custody.cc \
-	$(addprefix ps_core/data/,balancer.cc group.cc layout.cc pacer.cc signature.cc tallies.cc \
-	topology.cc))
-DECODERS := $(call objects,ps_core/coding/*.cc ps_core/kernels/*.cc \
-	transports/pool.cc transports/system.cc tests/ps_core/decoders.cc)
+POLICIES := $(CORE) $(call objects,tests/ps_core/policies.cc tests/ps_core/custody.cc)
+DECODERS := $(CODING) $(call objects,transports/pool.cc transports/system.cc \
+	tests/ps_core/decoders.cc)
 
 $(OUT)/conformance: $(CONFORMANCE) | $(OUT)/_van_verbs.so $(OUT)/_van_fabric.so
 $(OUT)/choices: $(CHOICES)
 $(OUT)/policies: $(POLICIES)
 $(OUT)/decoders: $(DECODERS)
 $(OUT)/conformance $(OUT)/choices $(OUT)/policies $(OUT)/decoders:
-	$(CXX) $(FLAGS) $(CHECKED) $^ -lgtest -lgtest_main -o $@
+	$(CXX) $(FLAGS) $(CHECKED) $^ -lgtest -lgtest_main -ldl -o $@
 
 $(OUT)/_van_verbs.so: $(VERBS)
 	$(CXX) $(FLAGS) $(CHECKED) -shared -Wl,-z,defs $^ -libverbs -o $@
@@ -58,6 +59,18 @@ $(OUT)/%.o: $(ROOT)/%.cc
 $(OUT)/thread/%.o: $(ROOT)/%.cc
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(RACE_CHECKED) -fPIC -MMD -MP -c $< -o $@
+
+# The fuzzers replace result_memory.cc.
+define unit
+	@mkdir -p $(@D)
+	printf '#include "%s"\n' $(filter-out %/result_memory.cc,$(wildcard $(ROOT)/$*/*.cc)) | \
+		$(CXX) $(FLAGS) $(1) -fPIC -MMD -MP -MF $(@:.o=.d) -x c++ -c - -o $@
+endef
+.SECONDEXPANSION:
+$(OUT)/thread/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
+	$(call unit,$(RACE_CHECKED))
+$(OUT)/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
+	$(call unit,$(CHECKED))
 
 # The sanitizers would take minutes over the sum kernels, which have tests of their own.
 $(OUT)/ps_core/kernels/sum_%.o: CHECKED := -O0

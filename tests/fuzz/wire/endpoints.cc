@@ -11,7 +11,7 @@ namespace bps::fuzz {
 namespace {
 
 constexpr uint32_t kRanks = 3;  // The server's seat and its endpoint have this number.
-constexpr int kMostSteps = 24;
+constexpr int kMostEndpointSteps = 24;
 constexpr size_t kMostDeliveries = 400;
 constexpr size_t kMostElements = 1 << 14;
 
@@ -119,7 +119,7 @@ class Job {
 
   void play() {
     if (!script_.flag()) deliver(kMostDeliveries);
-    for (int step = 0; step < kMostSteps && !script_.is_over(); ++step) {
+    for (int step = 0; step < kMostEndpointSteps && !script_.is_over(); ++step) {
       take_step();
       for (Role& role : roles_) role.turn();
     }

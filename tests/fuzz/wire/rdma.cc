@@ -7,7 +7,7 @@
 namespace bps::fuzz {
 namespace {
 
-constexpr int kMostSteps = 40;
+constexpr int kMostRdmaSteps = 40;
 
 struct MockPath final : rdma::Path {
   std::string address() const override { return ""; }
@@ -65,7 +65,7 @@ void play_rdma(Script& script) {
   StreamLink link(stream);
   Echo echo;
   uint32_t packets = 0;
-  for (int step = 0; step < kMostSteps && !script.is_over(); ++step) {
+  for (int step = 0; step < kMostRdmaSteps && !script.is_over(); ++step) {
     const uint32_t choice = script.below(3);
     if (choice == 0) {
       const uint32_t ticket = script.below(16);

@@ -7,7 +7,7 @@
 namespace bps::fuzz {
 namespace {
 
-constexpr int kMostSteps = 64;
+constexpr int kMostSchedulerSteps = 64;
 
 Terms some_terms(Script& script) {
   return {1 + script.below(3), script.below(3), "tcp", true, script.below(3)};
@@ -71,7 +71,8 @@ void play_scheduler(Script& script) {
     script.garble(payload);
     link.receive({static_cast<std::byte>(type)}, payload);
   };
-  for (int step = 0; step < kMostSteps && !script.is_over() && !membership.may_leave(); ++step) {
+  for (int step = 0; step < kMostSchedulerSteps && !script.is_over() && !membership.may_leave();
+       ++step) {
     const uint32_t choice = network.links.empty() ? 0 : script.below(6);
     if (choice == 0) {
       send(network.accept(address), Control::kJoin);

@@ -13,7 +13,7 @@
 namespace bps::fuzz {
 namespace {
 
-constexpr int kMostSteps = 12;
+constexpr int kMostTcpSteps = 12;
 constexpr uint32_t kCopied = 0x43535042;
 constexpr uint32_t kLent = 0x4c535042;
 constexpr uint32_t kReceipt = 0x52535042;
@@ -119,7 +119,7 @@ void play_tcp(Script& script) {
   std::signal(SIGPIPE, SIG_IGN);  // The core's own threads block it.
   Line line;
   if (script.flag()) line.prove_key();
-  for (int step = 0; step < kMostSteps && !script.is_over(); ++step) {
+  for (int step = 0; step < kMostTcpSteps && !script.is_over(); ++step) {
     const uint32_t size = script.one_of<uint32_t>({0, 1, 100, 20000, 100000, kMaxPayload});
     Frame frame{script.one_of({kCopied, kLent, kReceipt}), size | script.below(3) << 20};
     frame.label[0] = script.get<std::byte>();
