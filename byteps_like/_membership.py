@@ -13,7 +13,8 @@ from ._settings import Settings
 
 def abandon(node: core.Node, error: BaseException) -> None:
     """End the job for everybody, with this as the cause."""
-    text = f"stopped with {type(error).__name__}" + (f": {error}" if str(error) else "")
+    line = " ".join(filter(None, map(str.strip, str(error).splitlines())))  # Every role's last.
+    text = f"stopped with {type(error).__name__}" + (f": {line}" if line else "")
     text += "" if text.endswith((".", "!", "?")) else "."
     node.abandon(text.encode(errors="replace").decode())
 

@@ -125,6 +125,9 @@ void Node::change_server(ServerChange change) {
       change.seat - topology_->ranks() >= topology_->sites().size() - topology_->hosts()) {
     throw Garbled();
   }
+  if (change.kind == ServerChange::kLost) {
+    ledger_.journal().add(Record::kLostServer, now(), change.server.name());
+  }
   post_to_all({Lane::Task::kChangeServer, nullptr, nullptr,
                std::make_shared<ServerChange>(std::move(change))});
 }

@@ -19,7 +19,7 @@ GLOB = "*.bpstrace"
 _MAGIC = b"BPSTRACE"
 _VERSION = 1
 _HEAD = struct.Struct("<BI")
-_IDENTITY, _CLOCK, _SAMPLE, _STEP, _WAIT, _OPERATION, _SERVICE, _FAILURE = range(8)
+_IDENTITY, _CLOCK, _SAMPLE, _STEP, _WAIT, _OPERATION, _SERVICE, _FAILURE, _LOST_SERVER = range(9)
 
 
 class Step(NamedTuple):
@@ -65,6 +65,7 @@ class Recording:
     operations: list[Operation] = field(default_factory=list)
     services: list[Service] = field(default_factory=list)
     failure: str = ""
+    lost_servers: list[tuple[float, str]] = field(default_factory=list)  # When, and who.
 
     def add(self, kind: int, fields: Fields) -> None:
         if kind == _OPERATION:
@@ -81,6 +82,8 @@ class Recording:
             self.readings.append(Reading(*fields.numbers("ddd")))
         elif kind == _FAILURE:
             self.failure = fields.text()
+        elif kind == _LOST_SERVER:
+            self.lost_servers.append((fields.numbers("d")[0], fields.text()))
         else:
             raise ValueError(f"a record has the type {kind}")
 

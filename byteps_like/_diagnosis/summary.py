@@ -190,10 +190,19 @@ def _failure(recordings: Sequence[Recording]) -> Iterator[Finding]:
         yield Finding("failure", role[1] if role else "the job", f"The job failed: {cause}", fix)
 
 
+def _lost_servers(recordings: Sequence[Recording]) -> Iterator[Finding]:
+    witness = max(recordings, key=lambda one: len(one.lost_servers))
+    for time, name in witness.lost_servers:
+        step = max((one.totals.step for one in witness.steps if one.began <= time), default=0)
+        problem = f"The job lost {printable(name)} in step {step}."
+        fix = "Read its log. A server that you start with the job's variables takes its place."
+        yield Finding("lost-server", printable(name).partition(" (")[0], problem, fix)
+
+
 def summarise(recordings: Sequence[Recording]) -> Summary:
     aligned = list(zip(recordings, clocks(recordings), strict=True))
     measured = usages(recordings)
-    findings = [*_failure(recordings), *findings_of(measured)]
+    findings = [*_failure(recordings), *_lost_servers(recordings), *findings_of(measured)]
     who = recordings[0].who
     present = {one.who.rank for one in recordings if not one.who.is_server}
     sites = max((len(usage.last.traffic) for usage in measured), default=0)

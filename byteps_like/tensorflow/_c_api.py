@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -19,6 +21,8 @@ from .._errors import Error, FrameworkError, MismatchError, UsageError
 _PATH = os.path.join(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")
 _COMPUTE = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 _callbacks: list[Any] = []  # TensorFlow may call them for as long as it lives.
+_lends_callbacks: bool | None = None
+_VERSION = tuple(map(int, tf.__version__.split(".")[:2]))
 
 
 def _function(name: str, result: Any, *arguments: Any, is_brief: bool = True) -> Any:
@@ -86,16 +90,16 @@ class Tensor:
         return array_at(_data(self.handle), self.shape, dtype)
 
 
-class _Done(ctypes.Structure):
-    """The callback that ends a run. TensorFlow passes the address of a std::function on its stack,
-    and has no call to keep one, so this moves it out as libstdc++ would."""
+class _Borrowed(ctypes.Structure):
+    """The callback that ends a run, before TensorFlow 2.22. That passes a std::function on its
+    stack, and has no call to keep one, so this moves it out as libstdc++ would."""
 
     _fields_ = (("state", c_void_p * 2), ("manager", c_void_p), ("invoker", c_void_p))
     _MANAGER = ctypes.CFUNCTYPE(ctypes.c_bool, c_void_p, c_void_p, c_int)
     _DESTROY = 3
 
     @classmethod
-    def take(cls, address: int) -> _Done:
+    def take(cls, address: int) -> _Borrowed:
         original = cls.from_address(address)
         moved = cls.from_buffer_copy(original)
         original.manager = original.invoker = None
@@ -106,15 +110,33 @@ class _Done(ctypes.Structure):
         self._MANAGER(self.manager)(ctypes.byref(self), ctypes.byref(self), self._DESTROY)
 
 
-if not hasattr(ctypes.CDLL(_PATH), "_ZSt25__throw_bad_function_callv"):
-    raise FrameworkError("This plugin needs a TensorFlow that was built with libstdc++.")
+if _VERSION < (2, 22) and not hasattr(ctypes.CDLL(_PATH), "_ZSt25__throw_bad_function_callv"):
+    raise FrameworkError("This plugin needs a TensorFlow that was built with libstdc++, or 2.22.")
+
+
+def _is_on_this_stack(address: int) -> bool:
+    libc, attributes = ctypes.PyDLL(None), (c_void_p * 16)()
+    bottom, size = c_size_t(), c_size_t()
+    if libc.pthread_getattr_np(c_void_p(threading.get_ident()), attributes):
+        return _VERSION < (2, 22)
+    libc.pthread_attr_getstack(attributes, ctypes.byref(bottom), ctypes.byref(size))
+    libc.pthread_attr_destroy(attributes)
+    return 0 <= address - bottom.value < size.value
+
+
+def _keep(done: int) -> Callable[[], None]:
+    """Its place tells whose it is, also in a nightly build. TensorFlow frees one on the heap."""
+    global _lends_callbacks
+    if _lends_callbacks is None:
+        _lends_callbacks = _is_on_this_stack(done)
+    return _Borrowed.take(done).run if _lends_callbacks else functools.partial(_done, done)
 
 
 class Run:
     """One run of a kernel. It lasts until `end`, which may come from any thread."""
 
     def __init__(self, context: int, done: int) -> None:
-        self._context, self._done = context, _Done.take(done)
+        self._context, self._done = context, _keep(done)
 
     def input(self, index: int) -> Tensor:
         handle = c_void_p()
@@ -155,7 +177,7 @@ class Run:
         except Exception as error:
             self.fail(error)
         else:
-            self._done.run()
+            self._done()
 
     def fail(self, error: BaseException) -> None:
         # Not ABORTED or UNAVAILABLE, after which a MonitoredSession would start again.
@@ -166,7 +188,7 @@ class Run:
         _set_status(status, code, text.encode(errors="replace"))
         _fail(self._context, status)
         _delete_status(status)
-        self._done.run()
+        self._done()
 
 
 def register(

@@ -2,9 +2,9 @@
 
     bps run -np 2 python example/pytorch/finetune_gpt2.py book.txt --output tuned
 
-It needs `transformers`, and downloads the model unless --model names a folder. Rank 0 keeps a
-checkpoint in --output, and --resume goes on from that, on any number of ranks. The lines marked
-"byteps_like" are all that differs from a script for one process.
+It needs `transformers`, and each host downloads the model unless --model names a folder. Rank 0
+keeps a checkpoint in --output, and --resume goes on from that, on any number of ranks. The lines
+marked "byteps_like" are all that differs from a script for one process.
 """
 
 from __future__ import annotations

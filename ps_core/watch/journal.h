@@ -15,14 +15,15 @@ namespace bps {
 constexpr uint32_t kRecordingVersion = 1;
 
 enum class Record : uint8_t {
-  kIdentity,   // The time, the same by the calendar, Identity
-  kClock,      // Asked at, the scheduler's time, answered at
-  kSample,     // Sample
-  kStep,       // Its beginning, Totals
-  kWait,       // From, to
-  kOperation,  // Submitted, matched, ended, step, bytes, plan, Kind, failed, name
-  kService,    // From, to, seconds of work, bytes, plan, lane
-  kFailure,    // Why the generation has ended
+  kIdentity,    // The time, the same by the calendar, Identity
+  kClock,       // Asked at, the scheduler's time, answered at
+  kSample,      // Sample
+  kStep,        // Its beginning, Totals
+  kWait,        // From, to
+  kOperation,   // Submitted, matched, ended, step, bytes, plan, Kind, failed, name
+  kService,     // From, to, seconds of work, bytes, plan, lane
+  kFailure,     // Why the generation has ended
+  kLostServer,  // The time, and its name
 };
 
 class Journal {

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import sys
 import time
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from jobs import BPS, Job, Process, Program
 from needs import need
-from planted import bps_json, train_with
+from planted import blamed, bps_json, train_with, training
 
 import byteps_like.numpy as bps
 from byteps_like import UsageError
@@ -163,6 +164,16 @@ def test_bytepss_variables_and_a_crash(tmp_path):
         jobs.wait_until(has_stepped)
     roles = spans_by_role(bps_json("timeline", tmp_path)["trace"])
     assert named(roles["rank 0"], "step 8") and named(roles["rank 1"], "step 8")
+
+
+def test_the_report_names_a_lost_server(tmp_path):
+    with training(None, tmp_path, [1, 1], 1, compute=[0.02]) as job:
+        job.roles.remove(job.servers[0])
+        job.servers[0].popen.kill()
+        job.workers[0].wait_for_output("take over")
+    report = bps_json("timeline", tmp_path)
+    assert blamed(report)["lost-server"] == "server 0"
+    assert re.fullmatch(r"The job lost server 0 \(.*\) in step [1-9]\d*\.", report["verdict"])
 
 
 def test_version_1_is_read_wherever_it_is_cut(tmp_path):

@@ -24,7 +24,7 @@ def sum_for_ever(victim=None, fate=None):
         if step == 5:
             print("running", flush=True)
             if bps.rank() == victim and fate == "raises":
-                raise ValueError("bad batch")
+                raise ValueError("bad\n  batch")
             if bps.rank() == victim:
                 os.kill(os.getpid(), fate)
         bps.synchronize(handle)
