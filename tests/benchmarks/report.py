@@ -5,6 +5,7 @@ import re
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 from jobs import ROOT
 
 PAGE = ROOT / "docs/performance.md"
@@ -48,6 +49,7 @@ class Table:
 
     def __init__(self, *headings, page=PAGE):
         self.lines, self.missed, self.page = [], False, page
+        self._began = psutil.cpu_times()
         self.add(*headings)
         self.add(*["---"] * len(headings))
 
@@ -61,7 +63,10 @@ class Table:
 
     def write(self, section):
         pattern = rf"(<!-- {section} -->\n).*?(<!-- end -->)"
-        body = "\n".join(self.lines) + f"\n\n*Section `{section}`, on {machine_text()}.*\n"
+        ended = psutil.cpu_times()
+        stolen = (ended.steal - self._began.steal) / (sum(ended) - sum(self._began))
+        caption = f"Section `{section}`, on {machine_text()}, with {stolen:.1%} stolen."
+        body = "\n".join(self.lines) + f"\n\n*{caption}*\n"
         page, count = re.subn(
             pattern, lambda m: m[1] + body + m[2], self.page.read_text(), flags=re.S
         )
