@@ -22,6 +22,8 @@ using State = Journal::State;
 constexpr std::chrono::milliseconds kInterval{100};
 constexpr std::chrono::milliseconds kPatience{10000};  // With a disk that may hang.
 constexpr double kKernelIntervalSeconds = 2;
+// A sample lists every site. Ten a second would fill a large job's files within half an hour.
+constexpr double kSampleBytesPerSecond = 32 << 10;
 constexpr size_t kMostFileBytes = size_t{1} << 30;
 constexpr uint64_t kMagic = 0x4543415254535042;  // BPSTRACE
 
@@ -104,15 +106,18 @@ void Recorder::run(const std::string& path, const Identity& identity, const Sour
   Journal::append(opening, Record::kIdentity, now(), calendar_time(), identity);
   file.append(opening);
   bool has_opened = false;
+  double next_sample = 0;
   double next_kernel_figures = 0;
   for (State state = State::kArmed; state != State::kClosed;) {
     auto [reached, records] = journal_.take(state, kInterval);
     state = reached;
     if (state == State::kOpen && !std::exchange(has_opened, true)) source.on_change(true);
-    if (state != State::kArmed) {
+    if (state == State::kClosed || (state != State::kArmed && now() >= next_sample)) {
       const bool in_full = state == State::kClosed || now() >= next_kernel_figures;
       if (in_full) next_kernel_figures = now() + kKernelIntervalSeconds;
+      const size_t before = records.size();
       Journal::append(records, Record::kSample, source.sample(in_full));
+      next_sample = now() + static_cast<double>(records.size() - before) / kSampleBytesPerSecond;
     }
     file.append(records);
   }

@@ -176,6 +176,25 @@ def test_the_report_names_a_lost_server(tmp_path):
     assert re.fullmatch(r"The job lost server 0 \(.*\) in step [1-9]\d*\.", report["verdict"])
 
 
+def waits_with_long_names(trace):
+    bps.start_timeline(trace)
+    began = time.monotonic()
+    time.sleep(3 * bps.rank())
+    handles = [bps.byteps_push_pull(np.ones(1), name=str(number) * 4000) for number in range(8)]
+    for handle in handles:
+        bps.synchronize(handle)
+    bps.stop_timeline()
+    return time.monotonic() - began
+
+
+def test_large_samples_come_less_often(tmp_path):
+    """Rank 0's pending names make a sample of 32 KiB, as the sites of a large job do."""
+    program = Program(waits_with_long_names, tmp_path / "trace.json")
+    Process([BPS, "run", "-np", "2", *program.command]).succeed()
+    (recording,) = tmp_path.glob("*/*-rank0-*.bpstrace")
+    assert 3 < recording.stat().st_size / (32 << 10) < max(program.results()) + 4
+
+
 def test_version_1_is_read_wherever_it_is_cut(tmp_path):
     whole = recordings.read(SAMPLE)
     assert [step.totals.step for step in whole.steps] == [1, 2, 3]
