@@ -62,11 +62,12 @@ void Balancer::record(const Delivery& delivery, double time) {
   if (delivery.site < topology_.hosts()) epoch_.on_hosts.add(traffic);
   epoch_.bytes += bytes;
   epoch_.seconds += delivery.elapsed;
+  epoch_.without_spares &= delivery.without_spares;
   if (++epoch_.chunks < 2 * limits_.size() ||  // Every site that serves must show in an epoch.
       epoch_.seconds < std::max(kEpochSeconds, 4 * delivery.latency)) {
     return;
   }
-  if (epoch_.on_hosts.bytes == epoch_.bytes) {
+  if (epoch_.without_spares) {
     learn_capacity(epoch_, time);
   } else {
     judge(time);
@@ -88,7 +89,7 @@ bool Balancer::worse_than_alone(const Sample& sample) const {
 // Other lanes put the spares back to work once a whole epoch of theirs has gone without. This
 // lane's epochs may lie across that break, and there will be no other.
 void Balancer::follow_break(const Delivery& delivery, double time) {
-  if (measuring_ && delivery.site < topology_.hosts()) {
+  if (measuring_ && delivery.without_spares) {
     break_.bytes += static_cast<double>(delivery.bytes);
     break_.on_hosts.bytes = break_.bytes;
     break_.seconds += delivery.elapsed;

@@ -42,6 +42,8 @@ class Balancer {
     double seconds = 0;
     size_t chunks = 0;
     int epochs = 0;
+    // A run of chunks that the hosts served proves nothing: a slow spare may have held the window.
+    bool without_spares = true;
   };
   struct Limit {
     double capacity = 0;
@@ -65,7 +67,7 @@ class Balancer {
   bool vocal_;
   bool has_spares_ = false;
   Sample epoch_;
-  Sample break_{0};  // While it is measuring: what has come since the last chunk from a spare.
+  Sample break_{0};  // While it is measuring: what has come since the last plan with a spare.
   Sample suspect_;   // The epochs since the last good one, or the last verdict.
   double slow_seconds_ = 0;
 

@@ -18,6 +18,7 @@ struct Delivery {
   double elapsed;     // Since the last delivery, not counting time with nothing in flight.
   bool backlog;       // More was waiting for the window.
   double waited = 0;  // Of the latency, the time at the server for other hosts' pieces.
+  bool without_spares = false;  // Its operation's plan left them all out.
 };
 
 class Pacer {

@@ -1,5 +1,6 @@
 #include "ps_core/data/transfers.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "ps_core/coding/zero_runs.h"
@@ -19,11 +20,13 @@ void Transfers::start(const std::shared_ptr<Operation>& operation, const Plan& p
   const bool loads_all_links = operation->signature.kind == Kind::kAllReduce &&
                                operation->group->size() == post_.topology.ranks() &&
                                plan.absent.empty() && operation->recipe.service == Service::kNone;
+  const bool without_spares =
+      !plan.speeds.empty() && *std::max_element(plan.speeds.begin(), plan.speeds.end()) == 0;
   Transfer& transfer =
       transfers_
           .emplace(order, Transfer{order, TensorLease(post_.ledger, operation),
                                    Itinerary(post_.topology, post_.where, *operation, plan),
-                                   loads_all_links})
+                                   loads_all_links, without_spares})
           .first->second;
   if (!transfer.itinerary.empty()) unsent_.emplace(order, &transfer);
   retire_if_done(transfer);
@@ -156,7 +159,8 @@ void Transfers::measure(const Header& header, const Flight& flight, size_t recei
                     time - flight.sent_at,
                     time - std::exchange(clock_, time),
                     window_full_,
-                    static_cast<double>(header.extra) / 1e9};
+                    static_cast<double>(header.extra) / 1e9,
+                    transfer.without_spares};
   if (route.form == Form::kParcel) {
     if (transfer.tensors.operation().recipe.service == Service::kCompress) return;
     delivery.bytes = received;

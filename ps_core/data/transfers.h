@@ -35,7 +35,8 @@ class Transfers {
     TensorLease tensors;
     Itinerary itinerary;
     bool loads_all_links;  // It is a sum over the whole job, so it shows which spares are slow.
-    size_t sent = 0;       // Chunks.
+    bool without_spares;
+    size_t sent = 0;  // Chunks.
     size_t in_flight = 0;
     size_t charged = 0;       // Bytes that count against the window,
     size_t charged_from = 0;  // which are those of the chunks sent after so many.

@@ -138,13 +138,16 @@ class Links {
         busy[topology_.hosts() + spare] = n * shares[topology_.hosts() + spare] / spares[spare];
       }
       seconds = *std::max_element(busy.begin(), busy.end());
+      const bool without_spares = std::all_of(shares.begin() + topology_.hosts(), shares.end(),
+                                              [](double share) { return share == 0; });
       for (uint32_t step = 0; step < 500 * shares.size(); ++step) {
         const auto site = static_cast<uint32_t>(step % shares.size());
         if (shares[site] == 0) continue;
         const double elapsed = seconds / 500 * shares[site];
         const double latency = std::max(busy[site], busy[0]) > 0.999 * seconds ? 0.008 : 0.001;
         time_ += elapsed;
-        balancer_.record({static_cast<size_t>(2e5 * shares[site]), site, latency, elapsed, true},
+        balancer_.record({static_cast<size_t>(2e5 * shares[site]), site, latency, elapsed, true, 0,
+                          without_spares},
                          time_);
       }
     }
@@ -176,7 +179,8 @@ TEST(Balancer, EndsItsMeasuringWhereverTheBreakFallsInItsEpochs) {
     const auto deliver = [&](int milliseconds, uint32_t sites) {
       for (int i = 0; i < milliseconds; ++i) {
         time += 0.001;
-        balancer.record({100'000, static_cast<uint32_t>(i) % sites, 0.008, 0.001, true}, time);
+        balancer.record(
+            {100'000, static_cast<uint32_t>(i) % sites, 0.008, 0.001, true, 0, sites == 4}, time);
       }
     };
     deliver(before, 6);
@@ -185,6 +189,20 @@ TEST(Balancer, EndsItsMeasuringWhereverTheBreakFallsInItsEpochs) {
     deliver(20, 6);
     EXPECT_TRUE(balancer.speeds(time).empty()) << before;
   }
+}
+
+TEST(Balancer, TakesNoRunOfTheHostsChunksForTheirCapacity) {
+  const Topology topology = make_topology("abc", "s");
+  Balancer balancer(topology, false);
+  double time = 1;
+  const auto deliver = [&](uint32_t site, double elapsed, bool without_spares) {
+    const double latency = site == 3 ? 0.2 : 0.001;
+    balancer.record({100'000, site, latency, elapsed, true, 0, without_spares}, time += elapsed);
+  };
+  for (uint32_t i = 0; i < 200; ++i) deliver(i % 20 < 12 ? i % 3 : 3, 0.1, false);
+  ASSERT_EQ(balancer.speeds(time), std::vector<uint8_t>{0});
+  for (uint32_t i = 0; i < 200; ++i) deliver(i % 3, 0.005, true);
+  EXPECT_EQ(balancer.speeds(time), std::vector<uint8_t>{0});
 }
 
 TEST(Balancer, ASlowSpareNeverCostsFivePercent) {
