@@ -2,12 +2,13 @@
 
 import os
 
-import pytest
 from jobs import MXNET_PYTHON
 
 
 def need(is_there, reason):
     if not is_there:
+        import pytest  # Not before: see run_rank.py.
+
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 

@@ -1,20 +1,49 @@
-"""The ranks' side of jobs.Program: run_rank.py FILE FUNCTION DIRECTORY."""
+"""The ranks' side of jobs.Program: run_rank.py FILE FUNCTION DIRECTORY.
 
+Importing pytest would nearly double the start of a rank, and the tests start thousands. So a rank
+leaves out the file's tests, marks and fixtures, and imports pytest when it first uses it.
+"""
+
+import ast
+import importlib
 import os
 import pickle
+import re
 import sys
 import types
 from pathlib import Path
 
 import byteps_like.numpy as bps
 
-if __name__ == "__main__":
-    source, name, directory = sys.argv[1:]
+FOR_PYTEST = re.compile(r"def test_|import pytest$|\w+ = pytest\.mark\.|@pytest\.fixture")
+
+
+class LatePytest:
+    def __getattr__(self, name):
+        if name.startswith("_"):  # Frameworks look a function's globals over.
+            raise AttributeError(name)
+        return getattr(importlib.import_module("pytest"), name)
+
+
+def load(source):
+    text = Path(source).read_text()
+    lines, tree = text.split("\n"), ast.parse(text, source)
+
+    def is_for_pytest(statement):
+        heads = [statement, *getattr(statement, "decorator_list", ())]
+        return any(FOR_PYTEST.match(lines[head.lineno - 1]) for head in heads)
+
+    tree.body = [statement for statement in tree.body if not is_for_pytest(statement)]
     sys.path.append(str(Path(source).parent))
     module = types.ModuleType("ranks_of_a_test")  # AutoGraph and pickle look a function's up.
-    sys.modules[module.__name__], module.__file__ = module, source
-    exec(compile(Path(source).read_bytes(), source, "exec"), vars(module))
-    function = getattr(module, name)
+    sys.modules[module.__name__], module.__file__, module.pytest = module, source, LatePytest()
+    exec(compile(tree, source, "exec"), vars(module))
+    return module
+
+
+if __name__ == "__main__":
+    source, name, directory = sys.argv[1:]
+    function = getattr(load(source), name)
     bps.init()
     first_rank = bps.rank()
     result = function(*pickle.loads(Path(directory, "arguments").read_bytes()))

@@ -310,7 +310,11 @@ TEST_P(Conformance, LetsAnIdleThreadSleep) {
 TEST_P(Conformance, WakesASleeperForEveryMessageAndForRoom) {
   constexpr uint32_t kRounds = 2000;
   const auto burst_of = [](uint32_t round) { return round % 500 == 0 ? 70U : 1U; };
-  const auto began = Clock::now();
+  Clock::duration longest{};
+  auto end_lap = [&, last = Clock::now()]() mutable {
+    const auto time = Clock::now();
+    longest = std::max(longest, time - std::exchange(last, time));
+  };
   std::thread echo([&] {
     server.react = [&](Link& from) {
       from.send(label_of(0), {});
@@ -323,10 +327,12 @@ TEST_P(Conformance, WakesASleeperForEveryMessageAndForRoom) {
     for (uint32_t i = 0; i < burst; ++i) client.send(*link, 0, burst > 1 ? kMaxPayload : 8);
     while (client.received.size() < burst) client.turn(60s);
     client.received.clear();
+    end_lap();
   }
   link->close();
   echo.join();
-  EXPECT_LT(Clock::now() - began, 59s);
+  end_lap();
+  EXPECT_LT(longest, 59s);
 }
 
 // An RDMA port's address, where there is one.
