@@ -15,7 +15,7 @@ PYTHON = [sys.executable, "-B"]
 def run_in_guest(command, seconds, devices=1, **variables):
     """Returns the output of a command that must succeed."""
     settings = {"SOFTROCE_TIMEOUT": seconds, "SOFTROCE_DEVICES": devices, "SOFTROCE_MEM": "3G"}
-    # Tests beside it would starve the guest. With two processors, it then spins for the starved one.
+    # Tests beside it would starve the guest. Of two processors, one then spins for the other.
     command = ["nice", "-n", -10, ROOT / "tests/softroce-vm", *command]
     with Process(command, {"SOFTROCE_CPUS": 1} | settings | variables) as machine:
         return machine.succeed(seconds + 120)
