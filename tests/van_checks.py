@@ -16,6 +16,8 @@ from jobs import INIT, Job, Program, all_fail_with
 
 import byteps_like.numpy as bps
 
+# Longer than a test waits. So a role that stops has not merely run out of time.
+NO_TIMEOUTS = {"BYTEPS_TIMEOUT": 3600, "BYTEPS_START_TIMEOUT": 3600}
 STATISTICS = re.compile(
     r"sent (?P<sent>\d+) chunks and received (?P<received>\d+), with (?P<posts>\d+) posts in "
     r"(?P<calls>\d+) calls, (?P<completions>\d+) completions, (?P<copies>\d+) copies and "
@@ -94,24 +96,24 @@ def sum_until(fate):
 
 
 def check_a_killed_peer(**variables):
-    """Long before the timeout, which is a minute."""
     program = Program(sum_until, signal.SIGKILL)
-    with Job(2, 1, **variables) as job:
+    with Job(2, 1, **NO_TIMEOUTS, **variables) as job:
         job.start_all(program.command).workers[1].wait_for_output("running")
-        all_fail_with(job.roles[:-1], "worker rank 1 (", "is gone", seconds=25)
+        all_fail_with(job.roles[:-1], "worker rank 1 (", "is gone")
         assert "byteps_like.PeerLostError" in job.workers[0].output
 
 
-def check_a_frozen_peer(**variables):
+def check_a_frozen_peer(timeout=8, **variables):
     program = Program(sum_until, signal.SIGSTOP)
-    with Job(2, 1, BYTEPS_TIMEOUT=8, **variables) as job:
+    with Job(2, 1, BYTEPS_TIMEOUT=timeout, **variables) as job:
         job.start_all(program.command).workers[1].wait_for_output("running")
         all_fail_with(job.roles[:-1], "worker rank 1 (")
 
 
-def check_lost_servers(**variables):
+def check_lost_servers(timeout=8, **variables):
     """One is killed and replaced. The other freezes, and wakes up when the job has dropped it."""
-    with faults.Training(2, 2, BYTEPS_TIMEOUT=8, BYTEPS_JOB_TOKEN="secret", **variables) as job:
+    variables |= {"BYTEPS_TIMEOUT": timeout, "BYTEPS_JOB_TOKEN": "secret"}
+    with faults.Training(2, 2, **variables) as job:
         killed, frozen = job.begin().servers
         job.lose(killed, signal.SIGKILL)
         job.replace()
@@ -137,7 +139,7 @@ def idle_share():
 
 
 def check_refused(*texts, prefix=(), **variables):
-    """Every role stops, long before any timeout, and says why."""
-    with Job(2, 1, **variables) as job:
+    """Every role stops by itself, and says why."""
+    with Job(2, 1, **NO_TIMEOUTS, **variables) as job:
         job.start_all(INIT, launcher=(*prefix, jobs.BPSLAUNCH))
-        all_fail_with(job.roles, *texts, seconds=45)
+        all_fail_with(job.roles, *texts, seconds=jobs.PATIENCE)

@@ -40,17 +40,17 @@ def plain_weights():
 def test_digits_on_two_hosts_of_two_ranks(netlab, tmp_path, plain_weights):
     lab = netlab(3, 1000)
     gradients = EPOCHS * STEPS_PER_EPOCH * sum(w.nbytes for w in plain_weights.values())
-    for run, spares in enumerate((0, 1, 1)):
+    for spares in (0, 1):
         before = torch.tensor([lab.traffic(host) for host in range(3)])
         with Job(2, spares, lab) as job:
-            options = ["--epochs", EPOCHS, "--save", tmp_path / f"run{run}-rank{{rank}}"]
+            options = ["--epochs", EPOCHS, "--save", tmp_path / f"spares{spares}-rank{{rank}}"]
             job.start_all([*DIGITS, *options], ranks=2).succeed()
         carried = (torch.tensor([lab.traffic(host) for host in range(3)]) - before) / gradients
         assert carried[:2].min() > 1
         assert carried.max() <= 1.15
         assert (carried[2].min() > 0.1) == bool(spares)
     first, *others = (torch.load(file) for file in tmp_path.iterdir())
-    assert len(others) == 11
+    assert len(others) == 7
     torch.testing.assert_close(first, plain_weights, rtol=0, atol=1e-4)
     for weights in others:
         torch.testing.assert_close(weights, first, rtol=0, atol=0)

@@ -13,7 +13,9 @@ import byteps_like.numpy as bps
 THREADS = {"BYTEPS_IO_THREADS": 2, "BYTEPS_SERVER_ENGINE_THREAD": 3}
 
 
-@pytest.mark.parametrize(("ranks", "threads"), [([1, 1, 1], {}), ([2, 1, 3], THREADS)], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "threads"), [([1, 1, 1], {}), ([2, 1, 3], THREADS)], ids=["plain", "threads"]
+)
 def test_killed_servers_and_their_replacements_change_no_bit(ranks, threads):
     with Training(3, 2, **threads) as job:
         first, second = job.begin(ranks).servers

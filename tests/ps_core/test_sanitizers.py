@@ -16,7 +16,7 @@ from jobs import ROOT, Process
 
 SHORT = [
     "test_properties.py::test_random_operations_in_a_random_job[0]",
-    "test_lost_servers.py::test_killed_servers_and_their_replacements_change_no_bit",
+    "test_lost_servers.py::test_killed_servers_and_their_replacements_change_no_bit[threads]",
     "test_lost_servers.py::test_compressors_go_on_without_the_servers_state",
     "test_failures.py::test_a_killed_rank_on_one_machine[0]",
     "../package/test_elastic.py::test_the_survivors_go_on_from_the_last_commit[raise]",

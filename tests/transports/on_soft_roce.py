@@ -15,6 +15,7 @@ from van_checks import check_refused
 
 SUMMED_BYTES = 3 * 4_000_000  # At least, in van_checks.train.
 MTU = 4096
+TIMEOUT = 20  # The guest is slow, and other tests run beside it.
 
 
 def packets():
@@ -50,8 +51,10 @@ def train_and_count(bits_over_tcp, **variables):
 
 
 @pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
-def test_both_devices_carry_a_job_with_the_bits_of_tcp(bits_over_tcp, van):
-    counts = train_and_count(bits_over_tcp, **van)
+def test_both_live_devices_carry_a_job_with_the_bits_of_tcp(bits_over_tcp, van):
+    add = "ip link add dead type veth peer unplugged && rdma link add rxe_dead type rxe netdev dead"
+    with changed(add, "rdma link delete rxe_dead && ip link delete dead"):
+        counts = train_and_count(bits_over_tcp, **van)
     assert sum(counts) * MTU > 2 * SUMMED_BYTES
     assert min(counts) > sum(counts) / 5
 
@@ -85,19 +88,19 @@ def test_a_killed_peer_is_named_at_once():
 
 
 def test_a_frozen_peer_is_named():
-    van_checks.check_a_frozen_peer(**VERBS)
+    van_checks.check_a_frozen_peer(TIMEOUT, **VERBS)
 
 
 def test_the_job_outlives_its_servers():
-    van_checks.check_lost_servers(**VERBS)
+    van_checks.check_lost_servers(TIMEOUT, **VERBS)
 
 
 @pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
 def test_the_kernel_sees_little_memory_pinned(van):
     pinned_kib = jobs.run(
-        van_checks.sum_a_model, 200, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **van
+        van_checks.sum_a_model, 64, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **van
     )
-    assert 1024 < min(pinned_kib) <= max(pinned_kib) < 64 * 1024
+    assert 1024 < min(pinned_kib) <= max(pinned_kib) < 32 * 1024
 
 
 def test_a_low_limit_on_locked_memory_gives_fewer_ports_and_threads_and_a_smaller_pool(
@@ -144,15 +147,9 @@ def test_an_efa_device_is_sent_to_libfabric():
         check_refused("efa_0 is an EFA device", "DMLC_ENABLE_RDMA=fabric", **VERBS)
 
 
-def test_a_dead_port_is_left_out(bits_over_tcp):
-    add = "ip link add dead type veth peer unplugged && rdma link add rxe_dead type rxe netdev dead"
-    with changed(add, "rdma link delete rxe_dead && ip link delete dead"):
-        assert min(train_and_count(bits_over_tcp, **VERBS)) > 0
-
-
 def test_a_link_that_goes_down_ends_the_job_and_then_no_port_is_active():
     program = Program(van_checks.sum_until, None)
-    with Job(2, DMLC_ENABLE_RDMA=1, BYTEPS_TIMEOUT=10) as job:
+    with Job(2, DMLC_ENABLE_RDMA=1, BYTEPS_TIMEOUT=TIMEOUT) as job:
         job.start("scheduler")
         for device in ADDRESSES:
             job.start("worker", program.command, BYTEPS_RDMA_DEVICES=device)
