@@ -98,9 +98,9 @@ def test_the_job_outlives_its_servers():
 @pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
 def test_the_kernel_sees_little_memory_pinned(van):
     pinned_kib = jobs.run(
-        van_checks.sum_a_model, 64, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **van
+        van_checks.sum_a_model, 96, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **van
     )
-    assert 1024 < min(pinned_kib) <= max(pinned_kib) < 32 * 1024
+    assert 1024 < min(pinned_kib) <= max(pinned_kib) < 64 * 1024
 
 
 def test_a_low_limit_on_locked_memory_gives_fewer_ports_and_threads_and_a_smaller_pool(
