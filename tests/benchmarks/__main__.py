@@ -14,6 +14,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 import adaptation
 import frameworks
 import launching
+import psutil
 import rdma
 import recovery
 import resources
@@ -83,10 +84,11 @@ def main():
     missed = False
     for name in names:
         print(f"\n{name}", flush=True)
+        began = psutil.cpu_times()
         table = SECTIONS[name](options)
         missed |= table.missed
         if options.write:
-            table.write(name)
+            table.write(name, began)
     return int(missed)
 
 

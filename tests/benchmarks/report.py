@@ -49,7 +49,6 @@ class Table:
 
     def __init__(self, *headings, page=PAGE):
         self.lines, self.missed, self.page = [], False, page
-        self._began = psutil.cpu_times()
         self.add(*headings)
         self.add(*["---"] * len(headings))
 
@@ -61,10 +60,11 @@ class Table:
         self.missed |= not met
         return text if met else f"**{text}, missed**"
 
-    def write(self, section):
+    def write(self, section, began):
+        """`began` is psutil.cpu_times() from before the section."""
         pattern = rf"(<!-- {section} -->\n).*?(<!-- end -->)"
         ended = psutil.cpu_times()
-        stolen = (ended.steal - self._began.steal) / (sum(ended) - sum(self._began))
+        stolen = (ended.steal - began.steal) / (sum(ended) - sum(began))
         caption = f"Section `{section}`, on {machine_text()}, with {stolen:.1%} stolen."
         body = "\n".join(self.lines) + f"\n\n*{caption}*\n"
         page, count = re.subn(
