@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from jobs import Job, Process, wait_until
@@ -72,6 +73,27 @@ def _best(runs):
     return [min(case, key=lambda timing: timing.median) for case in zip(*runs, strict=True)]
 
 
+def in_turns(turns, *contestants):
+    """For work whose time follows the machine's changing state, which all then meet alike.
+
+    A contestant is a list of runs, one for each setting. A setting's rounds of all turns count.
+    """
+
+    def pooled(timings):
+        seconds = [each for timing in timings for each in timing.seconds]
+        cpu = statistics.median(timing.cpu_seconds for timing in timings)
+        return Timing(seconds, cpu, timings[0].setting)
+
+    results = {run: [] for runs in contestants for run in runs}
+    for _ in range(turns):
+        for run, so_far in results.items():
+            so_far.append(run())
+    return [
+        _best([[pooled(case) for case in zip(*results[run], strict=True)] for run in runs])
+        for runs in contestants
+    ]
+
+
 def ours(lab, work, spares=0, library="ours", python=sys.executable, **options):
     """With the default settings. The servers' whole CPU time counts, start-up included."""
     with (
@@ -117,11 +139,15 @@ def gloo_once(lab, work, algorithm, **options):
         return read(", ".join([algorithm, *(f"{key}={value}" for key, value in options.items())]))
 
 
-def gloo(lab, work):
-    """The best of: CUBIC or BBR; one call or eight at once; DDP's buckets of 25 MB or of 4."""
+def gloo_runs(lab, work):
+    """CUBIC or BBR; one call or eight at once; DDP's buckets of 25 MB or of 4."""
     finer = {"bucket_mb": 4} if work.task == "steps" else {"pieces": 8}
     settings = [("cubic", {}), *[("cubic", finer)] * (work.task != "rows"), ("bbr", {})]
-    return _best([gloo_once(lab, work, algorithm, **options) for algorithm, options in settings])
+    return [partial(gloo_once, lab, work, algorithm, **options) for algorithm, options in settings]
+
+
+def gloo(lab, work):
+    return _best([run() for run in gloo_runs(lab, work)])
 
 
 def _multi_worker_once(lab, work, algorithm, pack):
@@ -188,10 +214,10 @@ def _open_mpi_once(lab, work, algorithm, pieces):
         return read(f"algorithm {algorithm}, pieces={pieces}")
 
 
-def open_mpi(lab, work):
+def open_mpi_runs(lab, work):
     """Through shared memory: its own choice (0), a ring (4) or a segmented ring (5)."""
     settings = [(0, 1), (4, 1), (5, 1), (0, 64)]
-    return _best([_open_mpi_once(lab, work, *setting) for setting in settings])
+    return [partial(_open_mpi_once, lab, work, *setting) for setting in settings]
 
 
 def iperf3(lab, both_ways=False, streams=1):

@@ -13,6 +13,7 @@ from report import Table, bars, plot, rate_text, size_text, time_text
 
 MIB = 1 << 20
 MLP = {"widths": (1024, 2048, 2048, 1024, 256), "batch": 8}  # 35 MB
+TURNS = 5
 
 
 def one_tensor(hosts, size, rounds, ranks_per_host=1):
@@ -69,17 +70,28 @@ def targets(options):
             Work(4, (MLP,), (9,), 1, "steps"),
             1.35,
         ),
-        ("64 MiB, 2 hosts, no limit", 2, None, 0, one_tensor(2, 64 * MIB, 40), 2),
-        ("4 bytes, n=4, no limit", 4, None, 0, one_tensor(4, 4, 1000), 2),
     ):
         with Cluster(hosts, mbit) as lab:
             ours, peer = contestants.ours(lab, work, spares), contestants.gloo(lab, work)
             compare(label, ours, "DDP on Gloo" if work.task == "steps" else "Gloo", peer, target)
-    with Cluster(1) as lab:
-        label, work = "64 MiB, 2 ranks on one host", one_tensor(1, 64 * MIB, 40, ranks_per_host=2)
-        gloo, ours = contestants.gloo(lab, work), contestants.ours(lab, work)
-        compare(label, ours, "Gloo", gloo, 3)
-        compare(label, ours, "Open MPI", contestants.open_mpi(lab, work), 1.5)
+    runs = {"Gloo": contestants.gloo_runs, "Open MPI": contestants.open_mpi_runs}
+    for label, work, gains in (
+        ("64 MiB, 2 hosts, no limit", one_tensor(2, 64 * MIB, 20), {"Gloo": 2}),
+        ("4 bytes, n=4, no limit", one_tensor(4, 4, 400), {"Gloo": 2}),
+        (
+            "64 MiB, 2 ranks on one host",
+            one_tensor(1, 64 * MIB, 20, ranks_per_host=2),
+            {"Gloo": 3, "Open MPI": 1.5},
+        ),
+    ):
+        with Cluster(work.hosts) as lab:
+            ours, *peers = contestants.in_turns(
+                TURNS,
+                [functools.partial(contestants.ours, lab, work)],
+                *(runs[name](lab, work) for name in gains),
+            )
+        for (name, target), peer in zip(gains.items(), peers, strict=True):
+            compare(label, ours, name, peer, target)
     return table
 
 
