@@ -98,7 +98,6 @@ class Fleet:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                cwd="/" if is_local(host) else None,  # A checkout there would hide the package.
                 start_new_session=True,  # Ctrl-C is for the launcher to pass on.
             )
         except OSError as error:

@@ -17,6 +17,7 @@ from ..processes import Watch, supervise
 from ..ranks import as_arguments, job_environment, rank_tasks
 from .line import Line, Message
 from .recordings import Sender
+from .ssh import module_arguments
 
 _CHUNK_BYTES = 1 << 16
 # Beyond this, writers wait until the launcher has caught up, as in any pipeline.
@@ -63,7 +64,7 @@ class Role:
         environ = job_environment(os.environ) | order["environment"]
         labels = order["labels"]
         if not order["command"]:
-            command = [sys.executable, "-m", "byteps_like.server"]
+            command = [sys.executable, *module_arguments("byteps_like.server")]
             return [Task(f"{labels[0]} on {host}", command, environ, label=labels[0])]
         if order["place"] is None:  # The command starts this host's ranks itself.
             command = as_arguments(order["command"])

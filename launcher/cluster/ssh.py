@@ -12,9 +12,14 @@ from byteps_like._diagnosis.interfaces import read_interfaces
 
 from ..hosts import Host
 
-_AGENT = ("-m", f"{__package__}.agent")
 # The interpreter may need these to find the package.
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
+
+
+def module_arguments(name: str) -> tuple[str, str]:
+    """As Python's -m, but a clone in the current folder does not hide the installed package."""
+    search = "import sys; sys.path[:] = filter(None, sys.path)"
+    return "-c", f"{search}; import runpy; runpy.run_module({name!r}, run_name='__main__')"
 
 
 def is_loopback(host: Host) -> bool:
@@ -39,8 +44,9 @@ class Ssh:
     patience: float = 60  # For the agent's first word.
 
     def command(self, host: Host) -> list[str]:
+        agent = module_arguments(f"{__package__}.agent")
         if is_local(host):
-            return [sys.executable, *_AGENT]
+            return [sys.executable, *agent]
         # Nobody could answer a question: ssh has no terminal here.
         command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=30"]
         command += ["-o", f"ConnectTimeout={max(round(self.patience * 0.9), 1)}"]
@@ -52,12 +58,7 @@ class Ssh:
         ):
             command += [flag, str(value)] if value else []
         paths = [f"{name}={os.environ[name]}" for name in _SEARCH_PATHS if name in os.environ]
-        return [
-            *command,
-            "--",
-            host.name,
-            shlex.join(["exec", "env", *paths, self.python, *_AGENT]),
-        ]
+        return [*command, "--", host.name, shlex.join(["exec", "env", *paths, self.python, *agent])]
 
     def advice(self, host: Host, complaint: str) -> str:
         """For an agent that has not started, from what ssh has written."""

@@ -49,6 +49,19 @@ print("no end of line", end="", file=sys.stderr)
 """
 
 
+def test_a_clone_does_not_hide_the_package_from_agents_and_servers(ssh, tmp_path, monkeypatch):
+    """One lies in the job's folder, which is also where the logins begin."""
+    clone = tmp_path / "byteps_like"
+    clone.mkdir()
+    (clone / "__init__.py").write_text("raise ImportError('this is not built')")
+    (tmp_path / "python").write_text(f'#!/bin/sh\ncd {tmp_path} && exec {sys.executable} "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    flags = ["-H", "host0:1", "--servers", "host1", "--python", tmp_path / "python"]
+    script = "import byteps_like.numpy as bps; bps.init()"
+    assert "1 server" in ssh(2).bps("run", *flags, sys.executable, "-Ic", script).succeed()
+
+
 def test_a_job_on_uneven_hosts_with_a_server(ssh, tmp_path):
     cluster = ssh(4, port=2200)
     words = [
