@@ -8,6 +8,13 @@
 namespace bps {
 namespace {
 
+constexpr size_t kMostNumbersInOpinions = 8192;
+
+size_t weight_of(const Opinion& opinion) {
+  constexpr size_t kOtherFields = 16;
+  return kOtherFields + opinion.signature.shape.size() + opinion.signature.splits.size();
+}
+
 std::string operation_of(const Signature& signature) {
   constexpr std::array kOps{"a sum", "an average", "a minimum", "a maximum", "a product", "a copy"};
   std::string op = kOps.at(static_cast<size_t>(signature.op));
@@ -102,7 +109,10 @@ void merge(std::vector<Opinion>& opinions, const Opinion& added) {
       return;
     }
   }
-  opinions.push_back(added);
+  // All must fit in one message, and two are enough to show a mismatch.
+  size_t numbers = weight_of(added);
+  for (const Opinion& opinion : opinions) numbers += weight_of(opinion);
+  if (opinions.size() < 2 || numbers <= kMostNumbersInOpinions) opinions.push_back(added);
 }
 
 std::string describe_mismatch(const std::string& name, std::vector<Opinion> opinions) {

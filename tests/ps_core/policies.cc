@@ -1,4 +1,4 @@
-// The core's decisions that need no network: sites, shares, chunks, the window and slow spares.
+// The core's decisions that need no network: sites, shares, offers, the window and slow spares.
 // The last two run against a model of the links, since real time has no place in a test.
 #include <gtest/gtest.h>
 
@@ -7,6 +7,9 @@
 #include "ps_core/data/balancer.h"
 #include "ps_core/data/group.h"
 #include "ps_core/data/layout.h"
+#include "ps_core/data/offer.h"
+#include "transports/van.h"
+#include "transports/wire.h"
 
 namespace bps {
 namespace {
@@ -243,6 +246,21 @@ TEST(Balancer, BackwardPassesThatTakeTheCoresCostTheSparesNothing) {
     for (const uint8_t speed : links.speeds()) ASSERT_GT(speed, 0) << step;
     links.host_speed = 1;
     links.run(1, true);
+  }
+}
+
+TEST(Offer, FitsInAMessageWhenEveryRankDisagrees) {
+  for (const auto& [ranks, splits] : {std::pair(100'000, 0U), std::pair(1024, 1024U)}) {
+    Offer merged;
+    for (int32_t rank = 0; rank < ranks; ++rank) {
+      Offer own;
+      own.opinions.push_back({{}, rank});
+      own.opinions[0].signature.shape = {rank};
+      own.opinions[0].signature.splits.resize(splits);
+      merged.merge(own);
+    }
+    EXPECT_LT(Writer(merged).size(), kMaxPayload);
+    EXPECT_NE(merged.objection().find("rank 0 has (0,), rank 1 has (1,)"), std::string::npos);
   }
 }
 
