@@ -6,6 +6,8 @@ import sys
 from jobs import ROOT, Process
 from needs import mxnet_python
 
+from byteps_like.compat._aliases import _MODULES
+
 RECORD = ROOT / "tests/surface.txt"
 
 
@@ -19,7 +21,8 @@ def public_modules():
 
 
 def test_the_public_surface_is_the_recorded_one():
-    modules, found = ["bps", *public_modules()], set()
+    for_horovod = {name for name in _MODULES.values() if ".compat." in name}
+    modules, found = ["bps", *public_modules(), *for_horovod], set()
     for python in (sys.executable, mxnet_python()):
         own = [name for name in modules if ("mxnet" in name) == (python != sys.executable)]
         with Process([python, ROOT / "tests/surface.py", *own]) as listing:
