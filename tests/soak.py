@@ -90,8 +90,7 @@ def judge(trial, lab, job, victim):
     if trial.victim != "rank":
         victim.popen.send_signal(signal.SIGCONT)
     victim.wait(HANG_SECONDS)
-    assert not job.count("a wrong sum"), "a wrong sum"
-    assert not job.count("AssertionError"), "a rank's own check failed"
+    assert not job.count("AssertionError"), "a wrong sum, or another check of a rank's"
     if trial.moment == "training":
         assert statuses == {not can_go_on(trial)}, "it went on or stopped when it should not"
     names = rf"host{trial.host}\b|{re.escape(lab.address(trial.host))}\b"

@@ -138,8 +138,8 @@ def idle_share():
     return (time.process_time() - before) / 3
 
 
-def check_refused(*texts, prefix=(), **variables):
+def check_refused(*texts, prefix=(), seconds=30, **variables):
     """Every role stops by itself, and says why."""
     with Job(2, 1, **NO_TIMEOUTS, **variables) as job:
         job.start_all(INIT, launcher=(*prefix, jobs.BPSLAUNCH))
-        all_fail_with(job.roles, *texts, seconds=jobs.PATIENCE)
+        all_fail_with(job.roles, *texts, seconds=seconds)

@@ -1,5 +1,6 @@
 """Whole jobs on two Soft-RoCE devices. test_verbs.py runs this file in the guest."""
 
+import functools
 import json
 import re
 import subprocess
@@ -11,8 +12,9 @@ import pytest
 import van_checks
 from guest import ADDRESSES, FABRIC, VERBS
 from jobs import BPSLAUNCH, Job, Program, all_fail_with
-from van_checks import check_refused
 
+# The emulated processor takes most of a minute to start the roles.
+check_refused = functools.partial(van_checks.check_refused, seconds=jobs.PATIENCE)
 SUMMED_BYTES = 3 * 4_000_000  # At least, in van_checks.train.
 MTU = 4096
 TIMEOUT = 20  # The guest is slow, and other tests run beside it.
