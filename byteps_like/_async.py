@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _basics, _meetings
+from . import _barriers, _basics
 from ._calls import UNCHANGED, AnyCompressor, trains_alone
 from ._codecs import Codec
 from ._errors import MismatchError, StallError, UsageError
@@ -156,12 +156,12 @@ class SharedWeights:
         weights = {name: np.empty(*form) for name, form in self._forms.items()}
         self._place.access(Access.READ, weights)
         ranks = self._place.process_set
-        _meetings.barrier(ranks)
+        _barriers.barrier(ranks)
         # On every rank, so that each host knows that it can do without any server again.
         self._place.access(Access.DROP, weights)
         notes = {name: _digest(None) for name in (*weights, _NAMES)}
         self._notes.access(Access.DROP, notes | {_STEPS: self._steps})
-        _meetings.barrier(ranks)
+        _barriers.barrier(ranks)
         self._forget()
         for name, values in weights.items():
             self._assign(name, values)
@@ -182,7 +182,7 @@ def finish_async() -> None:
     Training may go on afterwards. After synchronous training this does only what `join()` does.
     """
     _release_the_others()
-    _meetings.join()
+    _barriers.join()
     held = {serial: (s._place.process_set.ranks, sorted(s._forms)) for serial, s in _active.items()}
     everybody = allgather_object(held, "finish_async()")
     for one in everybody:

@@ -70,7 +70,8 @@ def enter(store: _engines.Store | None = None, regroups: bool = False) -> None:
         if _place.size > 1:
             os.environ[RANK_OF_PARENT] = " ".join(map(str, _place))
         if settings.launcher_pipe:  # A launcher can only guess these for a job of several hosts.
-            os.environ.update(RANK=str(_place.rank), WORLD_SIZE=str(_place.size))
+            os.environ.update(dict.fromkeys(("RANK", "HOROVOD_RANK"), str(_place.rank)))
+            os.environ.update(dict.fromkeys(("WORLD_SIZE", "HOROVOD_SIZE"), str(_place.size)))
         _leave_with_multiprocessing()
         greet(joining.node, settings)
         _recorder.enter(joining.node, settings)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _basics, _meetings
+from . import _barriers, _basics
 from ._codecs import Codec, Form
 from ._errors import UsageError
 from ._objects import allgather_object
@@ -54,9 +54,9 @@ def _speakers(ranks: ProcessSet) -> list[int]:
 
 
 def _settle(ranks: ProcessSet) -> None:
-    for errand in _meetings.before_join:
+    for errand in _barriers.before_join:
         errand()
-    _meetings.barrier(ranks)
+    _barriers.barrier(ranks)
 
 
 def collect(codec: Codec, ranks: ProcessSet) -> dict[str, Any]:
@@ -150,4 +150,4 @@ def restore(codec: Codec, state: Mapping[str, Any], ranks: ProcessSet) -> None:
                 place.access(Access.WRITE, {name: _for_host(saved, part, host or 0, count, growth)})
     if codec._attachment:
         codec._attachment.load(state.get("attached", {}))
-    _meetings.barrier(ranks)
+    _barriers.barrier(ranks)

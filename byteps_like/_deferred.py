@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from . import _basics, _meetings
+from . import _barriers, _basics
 from ._operations import Call, Exchange, Operation, reserve_name, start
 from ._process_sets import circle_of
 
@@ -104,4 +104,4 @@ def _wait_for_all(gives_up: bool) -> None:
 
 
 _basics.before_leaving.append(lambda: _wait_for_all(gives_up=True))
-_meetings.before_join.append(lambda: _wait_for_all(gives_up=False))
+_barriers.before_join.append(lambda: _wait_for_all(gives_up=False))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from . import elastic
 from ._arrays import arrays as _arrays
 from ._async import AsyncWeights, finish_async
+from ._barriers import barrier, join
 from ._basics import (
     cross_rank,
     cross_size,
@@ -23,7 +24,6 @@ from ._basics import (
 )
 from ._calls import Adasum, AnyCompressor, Average, Max, Min, Product, Sum, sum_call
 from ._compression import Compression
-from ._meetings import barrier, join
 from ._objects import allgather_object, broadcast_object
 from ._operations import declare, poll, synchronize
 from ._process_sets import ProcessSet, add_process_set, global_process_set, init, remove_process_set

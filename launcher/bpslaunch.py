@@ -21,7 +21,7 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from byteps_like import ConfigError, Error, _roles
+from byteps_like import ConfigError, Error, __version__, _roles
 from byteps_like._settings import Settings, read_settings
 from byteps_like._spelling import warn_of_near_misses
 
@@ -56,6 +56,9 @@ def main() -> int:
     command = sys.argv[1:]
     if command[:1] in (["-h"], ["--help"]):
         print(__doc__)
+        return 0
+    if command == ["--version"]:
+        print(__version__)
         return 0
     warn_of_near_misses(os.environ)
     try:

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiv
         "--hostfile", "-hostfile", type=Path, metavar="FILE", help="the same, a line for each"
     )
     add = group.add_argument
-    add("--servers", metavar="c,d", help="spare hosts that help to sum")
+    add("--servers", metavar="e,f", help="spare hosts that help to sum")
     add(
         "--network-interface",
         "--network-interfaces",

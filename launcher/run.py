@@ -22,7 +22,7 @@ from .ranks import job_environment, rank_tasks
 EPILOG = """\
 examples:
   bps run -np 4 python train.py
-  bps run -np 8 -H a:4,b:4 --servers c,d python train.py --epochs 3
+  bps run -H a:4,b:4,c:4,d:4 --servers e,f python train.py --epochs 3
   bps run -np 4 --min-np 2 --max-np 16 --host-discovery-script ./hosts.sh python train.py"""
 
 _ON_LOOPBACK = {

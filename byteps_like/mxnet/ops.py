@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._async import finish_async
+from .._barriers import barrier, join
 from .._basics import (
     cross_rank,
     cross_size,
@@ -39,7 +40,6 @@ from .._calls import (
 )
 from .._codecs import Codec
 from .._collectives import Several
-from .._meetings import barrier, join
 from .._objects import allgather_object, broadcast_object
 from .._operations import Call, Kind, declare
 from .._process_sets import (

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from .. import _meetings, _objects
+from .. import _barriers, _objects
 from .._basics import (
     cross_rank,
     cross_size,
@@ -270,6 +270,6 @@ def _no_op_of_a_graph(function: F) -> F:
 
 
 allgather_object = _no_op_of_a_graph(_objects.allgather_object)
-barrier = _no_op_of_a_graph(_meetings.barrier)
+barrier = _no_op_of_a_graph(_barriers.barrier)
 broadcast_object = _no_op_of_a_graph(_objects.broadcast_object)
-join = _no_op_of_a_graph(_meetings.join)
+join = _no_op_of_a_graph(_barriers.join)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import _basics, _meetings, _membership, _notices
+from .. import _barriers, _basics, _membership, _notices
 from .._errors import Error
 from .._roles import core
 
@@ -58,7 +58,7 @@ def _supply_for_ever() -> None:
 @functools.cache
 def _start_supplier() -> None:
     threading.Thread(target=_supply_for_ever, name="bps-staging", daemon=True).start()
-    _meetings.before_join.append(_downloads.join)
+    _barriers.before_join.append(_downloads.join)
     _basics.before_leaving.append(_downloads.join)
 
 

@@ -5,6 +5,7 @@ handle has been synchronized.
 """
 
 from .._async import finish_async
+from .._barriers import barrier, join
 from .._basics import (
     cross_rank,
     cross_size,
@@ -18,7 +19,6 @@ from .._basics import (
     stop_timeline,
 )
 from .._calls import Adasum, Average, Max, Min, Product, Sum
-from .._meetings import barrier, join
 from .._objects import allgather_object, broadcast_object
 from .._operations import declare, poll, synchronize
 from .._process_sets import (

@@ -1,8 +1,12 @@
+import os
 import sys
 
+import jobs
 import pytest
 from byteps_like._launcher.ranks import visible_gpus
 from jobs import BPSLAUNCH, Process
+
+import byteps_like
 
 WORKER = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1}
 
@@ -36,6 +40,20 @@ def test_ranks_get_the_variables_of_torch_distributed():
         with Process(command, job | own) as launcher:
             lines = sorted(launcher.succeed().splitlines())
         assert lines == [f"{place} {master} {place}" for place in ("2 6 0 2", "3 6 1 2")]
+
+
+def told_after_init():
+    names = "RANK", "WORLD_SIZE", "HOROVOD_RANK", "HOROVOD_SIZE"
+    return [int(os.environ[name]) for name in names]
+
+
+def test_init_corrects_the_guesses_of_uneven_workers():
+    assert jobs.run(told_after_init, ranks=[1, 2]) == [[rank, 3] * 2 for rank in range(3)]
+
+
+def test_the_version_needs_no_role():
+    with Process([BPSLAUNCH, "--version"]) as launcher:
+        assert launcher.succeed() == f"{byteps_like.__version__}\n"
 
 
 def test_gpus_are_counted_from_their_devices_unless_a_variable_lists_them(tmp_path):
