@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from byteps_like import ConfigError
 
@@ -116,6 +116,25 @@ def _kill_at_end_of_file(pipe: int) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
+class _Process(subprocess.Popen[bytes]):
+    """Popen waits for the exec, and would do so for ever if the child froze before it."""
+
+    def __init__(self, seconds: float, command: Sequence[str], **options: Any) -> None:
+        self.is_frozen = False
+        former = signal.signal(signal.SIGALRM, self._give_up)
+        signal.setitimer(signal.ITIMER_REAL, seconds if math.isfinite(seconds) else 0)
+        try:
+            super().__init__(command, **options)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, former)
+
+    def _give_up(self, *_: object) -> None:
+        if self.pid:
+            self.is_frozen = True
+            os.kill(self.pid, signal.SIGKILL)
+
+
 def start(task: Task, pipe: str) -> Child:
     prctl = ctypes.CDLL(None).prctl
     held, tripwire = os.pipe()
@@ -129,7 +148,8 @@ def start(task: Task, pipe: str) -> Child:
 
     stdout, stderr = task.output or (None, None)
     try:
-        process = subprocess.Popen(
+        process = _Process(
+            task.timeout + _FROZEN_MARGIN_SECONDS,
             task.command,
             env={**task.environment, "_BYTEPS_LAUNCHER_PIPE": pipe},
             start_new_session=True,
@@ -146,7 +166,7 @@ def start(task: Task, pipe: str) -> Child:
         raise ConfigError(f"Cannot run {program!r}: {error.strerror}.{hint}") from None
     finally:
         os.close(held)
-    return Child(task, process, tripwire)
+    return Child(task, process, tripwire, is_frozen=process.is_frozen)
 
 
 def live_process_groups() -> set[int]:

@@ -65,7 +65,8 @@ def strike(trial, lab, role):
         role.popen.send_signal(SIGNALS[trial.fault])
     else:
         with suppress(psutil.Error):  # It may have ended.
-            while not (children := psutil.Process(role.popen.pid).children()):
+            launcher = psutil.Process(role.popen.pid)  # At first it is the lab's shell.
+            while launcher.name() != "bpslaunch" or not (children := launcher.children()):
                 if role.popen.poll() is not None:
                     return
                 time.sleep(0.01)

@@ -56,6 +56,14 @@ def test_the_version_needs_no_role():
         assert launcher.succeed() == f"{byteps_like.__version__}\n"
 
 
+def test_a_rank_that_freezes_before_its_command_starts():
+    script = "import os, signal, sys; from byteps_like._launcher.bpslaunch import main\n"
+    script += "os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGSTOP))\n"
+    job = WORKER | {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_TIMEOUT": 1}
+    with Process([sys.executable, "-c", script + "sys.exit(main())", "true"], job) as launcher:
+        jobs.all_fail_with([launcher], "Local rank 0 on", "silent for more than BYTEPS_TIMEOUT")
+
+
 def test_gpus_are_counted_from_their_devices_unless_a_variable_lists_them(tmp_path):
     for name in ("nvidia0", "nvidia3", "nvidiactl", "nvidia-uvm"):
         (tmp_path / name).touch()
