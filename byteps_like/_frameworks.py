@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import importlib
+import re
 
 from ._errors import FrameworkError
+
+OLDEST = {"torch": "2.5", "tensorflow": "2.15"}
+
+
+def _release(version: str) -> list[int]:
+    """A vendor's build, such as 2.5.0a0, counts as its release."""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def require(framework: str) -> None:
     """The extra that installs a framework has its name."""
     try:
-        importlib.import_module(framework)
+        module = importlib.import_module(framework)
     except (ImportError, AttributeError, OSError) as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == framework
         problem = "is not installed" if is_absent else f"fails to import ({error})"
@@ -18,3 +26,9 @@ def require(framework: str) -> None:
             f"This plugin needs {framework}, which {problem}. Install byteps_like with the extra "
             f'"{framework}". In its source folder: pip install ".[{framework}]"'
         ) from error
+    oldest = OLDEST.get(framework)
+    if oldest and _release(module.__version__) < _release(oldest):
+        raise FrameworkError(
+            f"This plugin needs {framework} {oldest} or later, but {module.__version__} is "
+            f"installed. Run `pip install '{framework}>={oldest}'`."
+        )

@@ -546,7 +546,7 @@ def a_checkpoint_that_rank_0_alone_loads(setting):
     file = io.BytesIO()
     torch.save((model.state_dict(), optimizer.state_dict()), file)
     file.seek(0)
-    weights, state = torch.load(file)
+    weights, state = torch.load(file, weights_only=True)
     model = setting.model()
     plain, optimizer = (torch.optim.AdamW(model.parameters(), 5) for _ in range(2))
     optimizer = setting.wrap(optimizer)

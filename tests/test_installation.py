@@ -38,6 +38,18 @@ def test_a_plugin_without_its_framework_names_the_extra(tmp_path, module, extra)
         assert f'pip install ".[{extra}]"' in process.output.splitlines()[-1]
 
 
+@pytest.mark.parametrize(("name", "version"), [("torch", "2.4.1+cpu"), ("tensorflow", "2.9.0")])
+def test_a_framework_that_is_too_old_is_refused(tmp_path, name, version):
+    (tmp_path / f"{name}.py").write_text(f"__version__ = {version!r}")
+    (wanted,) = (text for text in distribution("byteps_like").requires if text.startswith(name))
+    command = [sys.executable, "-c", f"import byteps_like.{name}"]
+    with Process(command, {"PYTHONPATH": tmp_path}) as process:
+        assert process.wait() == 1
+        assert (
+            f"{version} is installed. Run `pip install '{wanted.split(';')[0]}'`" in process.output
+        )
+
+
 def test_keras_on_another_backend_is_refused():
     command = [sys.executable, "-c", "import byteps_like.keras"]
     with Process(command, {"KERAS_BACKEND": "torch"}) as process:

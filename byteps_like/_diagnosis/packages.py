@@ -17,6 +17,7 @@ from packaging.version import InvalidVersion
 
 import byteps_like
 
+from .._frameworks import OLDEST
 from .findings import Finding
 
 # Each module, and the distributions that bring it.
@@ -28,7 +29,7 @@ _PROVIDERS = {
     "keras": r"keras(-nightly)?",
     "mxnet": r"mxnet(-cu\d+|-mkl|-native)*",
 }
-_SUPPORTED = {"torch": ">=2.1", "tensorflow": ">=2.15", "mxnet": "==1.9.*"}
+_SUPPORTED = {name: f">={oldest}" for name, oldest in OLDEST.items()} | {"mxnet": "==1.9.*"}
 # Their own metadata does not say that these releases fail under a later NumPy.
 _NUMPY_LIMITS = {"torch": ("<2.3", "<2"), "mxnet": ("<2", "<1.24")}
 

@@ -69,7 +69,7 @@ def test_packages_that_do_not_go_together(tmp_path):
     assert here(PYTHONPATH=tmp_path) == {
         ("conflicting-packages", "tensorflow"): "Run `pip uninstall tensorflow tensorflow-cpu` "
         "until none is left, and install one of them again.",
-        ("mismatched-packages", "torch"): "Run `pip install 'torch>=2.1'`.",
+        ("mismatched-packages", "torch"): "Run `pip install 'torch>=2.5'`.",
         ("mismatched-packages", "numpy"): "Run `pip install 'numpy<2'`.",
     }
 
