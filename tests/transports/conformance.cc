@@ -322,16 +322,17 @@ TEST_P(Conformance, WakesASleeperForEveryMessageAndForRoom) {
     };
     for (server.turn(); server.closed.empty(); server.van->progress()) server.turn(60s);
   });
-  for (uint32_t round = 0; round < kRounds; ++round) {
+  for (uint32_t round = 0; round < kRounds && client.closed.empty(); ++round) {
     const uint32_t burst = burst_of(round);
     for (uint32_t i = 0; i < burst; ++i) client.send(*link, 0, burst > 1 ? kMaxPayload : 8);
-    while (client.received.size() < burst) client.turn(60s);
+    while (client.received.size() < burst && client.closed.empty()) client.turn(60s);
     client.received.clear();
     end_lap();
   }
   link->close();
   echo.join();
   end_lap();
+  EXPECT_EQ(client.closed, std::vector<std::string>());
   EXPECT_LT(longest, 59s);
 }
 

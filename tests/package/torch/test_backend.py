@@ -110,6 +110,7 @@ def test_an_exception_under_spawn_ends_the_job(tmp_path):
 @pytest.mark.parametrize("status", [0, 3])
 def test_a_script_for_gloo_ends_its_job_by_its_status(status):
     code = "import sys, time, torch.distributed as dist; dist.init_process_group('gloo')\n"
+    code += "dist.barrier()\n"  # Gloo fails a rank that is still connecting when its peer leaves.
     code += f"if {status} and dist.get_rank(): sys.exit({status})\n"
     code += f"time.sleep({status} * 200); dist.destroy_process_group()"
     with jobs.Job(2, GLOO_SOCKET_IFNAME="lo") as job:
