@@ -32,10 +32,16 @@ Label label_of(uint32_t number) {
   return label;
 }
 
+// A copy, since under emulation a loop would keep the thread from its van until the peer gives up.
 std::vector<std::byte> bytes_of(uint32_t number, size_t size) {
-  std::vector<std::byte> bytes(size);
-  for (size_t i = 0; i < size; ++i) bytes[i] = static_cast<std::byte>((i + number) % 251);
-  return bytes;
+  constexpr size_t kPeriod = 251;
+  static const std::vector<std::byte> kPattern = [] {
+    std::vector<std::byte> bytes(kMaxPayload + kPeriod);
+    for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(i % kPeriod);
+    return bytes;
+  }();
+  const std::byte* const first = kPattern.data() + number % kPeriod;
+  return {first, first + size};
 }
 
 // Memory of the caller's, which is wiped as soon as the van lets go of it.
@@ -79,7 +85,7 @@ struct Side final : Receiver {
     const Message& message = received.at(index);
     const auto bytes = bytes_of(number, size);
     return message.label == label_of(number) && message.payload.size() == size &&
-           std::equal(bytes.begin(), bytes.end(), message.payload.data());
+           (size == 0 || std::memcmp(bytes.data(), message.payload.data(), size) == 0);
   }
 
   Poller poller;
