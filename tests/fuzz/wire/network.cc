@@ -5,20 +5,20 @@
 namespace bps::fuzz {
 namespace {
 
-Network* network = nullptr;
+Network* current_network = nullptr;
 
 class MockVan final : public Van {
  public:
   explicit MockVan(Receiver& receiver) : receiver_(receiver) {}
 
   std::string listen(const std::string& /*where*/) override {
-    network->listeners.push_back(&receiver_);
-    return std::to_string(network->listeners.size() - 1);
+    current_network->listeners.push_back(&receiver_);
+    return std::to_string(current_network->listeners.size() - 1);
   }
   void stop_listening() override {}
   std::shared_ptr<Link> connect(const std::string& address) override {
-    MockLink& link = network->add_link(receiver_);
-    link.other = &network->accept(address);
+    MockLink& link = current_network->add_link(receiver_);
+    link.other = &current_network->accept(address);
     link.other->other = &link;
     return link.shared_from_this();
   }
@@ -33,7 +33,8 @@ class MockVan final : public Van {
 
 void MockLink::send(const Label& label, Buffer payload) {
   if (payload.size() > kMaxPayload) throw std::length_error("no van carries this message");
-  if (!is_closed && other != nullptr) network->letters.push_back({other, label, copy_of(payload)});
+  if (!is_closed && other != nullptr)
+    current_network->letters.push_back({other, label, copy_of(payload)});
 }
 
 void MockLink::receive(const Label& label, const Bytes& payload) {
@@ -51,8 +52,8 @@ void MockLink::break_off() {
   if (!std::exchange(is_closed, true)) receiver.on_closed(*this, "it broke");
 }
 
-Network::Network() { network = this; }
-Network::~Network() { network = nullptr; }
+Network::Network() { current_network = this; }
+Network::~Network() { current_network = nullptr; }
 
 MockLink& Network::add_link(Receiver& receiver) {
   return *links.emplace_back(std::make_shared<MockLink>(receiver));
