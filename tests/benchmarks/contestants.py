@@ -114,12 +114,11 @@ def ours(lab, work, spares=0, library="ours", python=sys.executable, **options):
 
 @contextmanager
 def _congestion_control(lab, name):
-    default = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
     lab.use_congestion_control(name)
     try:
         yield
     finally:
-        lab.use_congestion_control(default)
+        lab.use_congestion_control(None)
 
 
 def gloo_once(lab, work, algorithm, **options):

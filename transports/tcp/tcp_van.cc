@@ -107,6 +107,7 @@ class TcpVan final : public Van {
   }
 
   std::shared_ptr<tcp::Connection> adopt(Fd socket) {
+    avoid_bbr(socket);  // Again, since a route's choice replaces the socket's as it connects.
     return *connections_.insert(std::make_shared<tcp::Connection>(shared_, std::move(socket)))
                 .first;
   }
