@@ -12,6 +12,8 @@ import itertools
 import os
 import sys
 import threading
+import time
+import traceback
 from concurrent.futures import Future
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
@@ -135,10 +137,22 @@ def push(call: Call, name: str | None, array: Any) -> None:
     check_call(_LIB.MXEnginePushAsyncND(_RUN, c_void_p(ticket), _CLOSE, _CPU, *arguments))
 
 
+def _is_in_a_callback() -> bool:
+    return any(
+        frame.f_code in (_run.__code__, _close.__code__)
+        for thread, innermost in sys._current_frames().items()
+        if thread != threading.get_ident()
+        for frame, _ in traceback.walk_stack(innermost)
+    )
+
+
 def _wait_for_all() -> None:
-    """Each ends, by BYTEPS_STALL_TIMEOUT at the latest."""
+    """Until the engine has left Python. A task ends by BYTEPS_STALL_TIMEOUT at the latest."""
     with _changed:
         _changed.wait_for(lambda: not _tasks)
+    # No flag could say this: after setting it, the callback would still need the GIL to return.
+    while _is_in_a_callback():
+        time.sleep(0.001)
 
 
 @atexit.register

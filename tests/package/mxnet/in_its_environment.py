@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import byteps_like
 import byteps_like.mxnet as bps
-from byteps_like.mxnet import _ndarrays
+from byteps_like.mxnet import _engine, _ndarrays
 
 RANKS, BATCH, STEPS = 2, 8, 4
 P = functools.partial
@@ -164,6 +164,20 @@ def on_arrays(flag):
 
 def test_collectives_in_the_engine(tmp_path):
     jobs.run(on_arrays, tmp_path / "flag", ranks=[1, 1], MXNET_CPU_WORKER_NTHREADS=2)
+
+
+def fork_beside_a_late_thread():
+    """The engine's thread is still in Python when its exchange has ended, as on a busy host."""
+    run = _engine._Task.run
+    _engine._Task.run = lambda *arguments: (run(*arguments), time.sleep(1))
+    bps.byteps_push_pull(array := nd.array([bps.rank()]))
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0 and array.asscalar() == 0.5
+
+
+def test_a_fork_waits_until_the_engine_has_left_python():
+    jobs.run(fork_beside_a_late_thread)
 
 
 def test_the_engine_without_threads():
