@@ -16,7 +16,7 @@ from sshlab import SshLab
 import byteps_like.numpy as bps
 
 PYTHON = [sys.executable, "-c"]
-STAYS = "import time, byteps_like.numpy as bps; bps.init(); print('up'); time.sleep(999)"
+STAYS = "import time, byteps_like.numpy as bps; bps.init(); print('up')\nwhile 1: time.sleep(0.1)"
 
 
 @pytest.fixture

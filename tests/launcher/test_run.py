@@ -95,12 +95,14 @@ def test_a_killed_launcher_takes_even_processes_that_have_not_joined():
         wait_until(lambda: gone(family), 20)
 
 
-SAVES = """
-import signal, sys, time
-signal.signal(signal.SIGUSR1, lambda *_: print("noticed", flush=True))
-signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), print("saved"), sys.exit()))
-print("up", flush=True)
-time.sleep(999)
+# A handler cannot print while a print is under way. And Python, like the shell, puts off a signal
+# that comes just before a sleep until that has ended.
+SAVES = r"""
+import os, signal, sys, time
+signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"noticed\n"))
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), os.write(1, b"saved\n"), sys.exit()))
+os.write(1, b"up\n")
+while True: time.sleep(0.1)
 """
 
 
@@ -177,7 +179,7 @@ def test_a_flood_of_output_arrives_whole_and_in_order():
 def test_ctrl_c_leaves_time_to_save_whatever_the_reader_does(tmp_path, reader):
     saves = f"sleep 1; echo saving; touch {tmp_path}/saved; exit"
     script = f"trap '{saves}' INT; touch {tmp_path}/up; " + (
-        "yes" if reader == "stalled" else "sleep 99"
+        "yes" if reader == "stalled" else "while :; do sleep 0.1; done"
     )
     command = [BPS, "run", "-H", "localhost", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
