@@ -2,9 +2,11 @@
 
 Importing pytest would nearly double the start of a rank, and the tests start thousands. So a rank
 leaves out the file's tests, marks and fixtures, and imports pytest when it first uses it.
+Collecting garbage among a framework's modules would add another half, so they are kept from that.
 """
 
 import ast
+import gc
 import importlib
 import os
 import pickle
@@ -12,8 +14,6 @@ import re
 import sys
 import types
 from pathlib import Path
-
-import byteps_like.numpy as bps
 
 FOR_PYTEST = re.compile(r"def test_|import pytest$|\w+ = pytest\.mark\.|@pytest\.fixture")
 
@@ -42,8 +42,13 @@ def load(source):
 
 
 if __name__ == "__main__":
+    gc.disable()
+    import byteps_like.numpy as bps
+
     source, name, directory = sys.argv[1:]
     function = getattr(load(source), name)
+    gc.freeze()
+    gc.enable()
     bps.init()
     first_rank = bps.rank()
     result = function(*pickle.loads(Path(directory, "arguments").read_bytes()))
