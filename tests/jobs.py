@@ -20,7 +20,7 @@ BPS = str(Path(sysconfig.get_path("scripts"), "bps"))
 BPSLAUNCH = str(Path(sysconfig.get_path("scripts"), "bpslaunch"))
 MXNET_PYTHON = Path(os.environ.get("MXNET_PYTHON", ROOT / ".venv/mxnet/bin/python"))
 INIT = [sys.executable, "-c", "import byteps_like.numpy as bps; bps.init()"]
-PATIENCE = 240
+PATIENCE = 480  # Beside other tests, a job takes up to four times as long as alone.
 
 
 def wait_until(condition, seconds=PATIENCE):

@@ -93,7 +93,8 @@ def test_mpirun_stands_in_for_bpslaunch(mpi, lab):
 
 def test_mpirun_without_its_first_rank(mpi):
     words = ["-np", 2, "-H", "host0,host1", *RANK, "first_is_absent", "report"]
-    jobs.all_fail_with([mpi.open_mpi(*words, BYTEPS_START_TIMEOUT=3)], "START_TIMEOUT", seconds=240)
+    process = mpi.open_mpi(*words, BYTEPS_START_TIMEOUT=3)
+    jobs.all_fail_with([process], "START_TIMEOUT", seconds=jobs.PATIENCE)
 
 
 def test_mpich(mpi):

@@ -1,6 +1,7 @@
 """fit() on shards against plain Keras on the whole batches; the callbacks; saved models."""
 
 import functools
+import gc
 import sys
 
 import jobs
@@ -272,9 +273,11 @@ FORMS = ("keras", "weights.h5")
 
 
 def all_cases(directory):
-    mixed_precision()
-    learning_rates()
-    interface()
+    for checks in (mixed_precision, learning_rates, interface):
+        checks()
+        # A refused fit() leaves an iterator, which TensorFlow may take as long to free as it lived.
+        gc.collect()
+        assert not any(tf.data.Iterator in type(one).__mro__ for one in gc.get_objects())
     for form in ("keras", "h5"):
         model = mlp(True, [bps.SyncBatchNormalization()])
         fit(model, K.LossScaleOptimizer(K.Adam()), True, wrapping={"backward_passes_per_step": 2})
