@@ -91,7 +91,8 @@ class Node final : Lane::Owner {
   void record_for_ranks(const std::string& folder);
   void ask_the_time();
   void note_the_time(Reader& reader);
-  void stop_lanes();
+  void stop_lanes(const std::string& cause, double patience);
+  [[noreturn]] void exit_at_once(const std::string& message);
   void begin_recess(const std::string& cause);
   void end(const std::optional<Failure>& failure);
 

@@ -1,4 +1,9 @@
 // A Node's control thread: what it hears from the scheduler, and what it says unasked.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+
 #include "ps_core/node.h"
 #include "ps_core/thread.h"
 #include "transports/log.h"
@@ -11,6 +16,8 @@ using Stage = Outcome::Stage;
 // How long a failure that was seen here waits for the scheduler to name the first one.
 constexpr double kVerdictSeconds = 2;
 constexpr double kClockSeconds = 0.5;
+// For a lane to stop. Unless the job has failed, it gets BYTEPS_TIMEOUT if that is more.
+constexpr double kStopSeconds = 10;
 
 }  // namespace
 
@@ -133,13 +140,38 @@ void Node::change_server(ServerChange change) {
 }
 
 // This comes before operations fail, so that no caller gets a tensor that is still being written.
-void Node::stop_lanes() {
-  for (const auto& lane : lanes_) lane->stop();
+// Seconds are counted and not read off the clock, since the whole process may be paused meanwhile.
+void Node::stop_lanes(const std::string& cause, double patience) {
+  const double step = config_.timeouts.heartbeat();
+  const auto slice =
+      std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(step));
+  double left = patience;
+  for (const auto& lane : lanes_) {
+    while (!lane->ask_to_stop(slice)) {
+      launcher_.tell_alive(config_.timeouts.peer);
+      left -= step;
+      if (left > 0) continue;
+      exit_at_once((cause.empty() ? "" : cause + " ") + self().name() +
+                   " exits at once, since an I/O thread has not stopped in " +
+                   std::to_string(std::lround(patience)) +
+                   " s. It may be stuck in the network's library or driver.");
+    }
+    lane->stop();
+  }
+}
+
+// Raising is not safe while a lane may yet wake up and write into the caller's tensors.
+void Node::exit_at_once(const std::string& message) {
+  ledger_.journal().add(Record::kFailure, message);
+  stop_recording();
+  std::fprintf(stderr, "byteps_like: %s\n", message.c_str());
+  launcher_.tell_failure(message);
+  std::_Exit(1);
 }
 
 // The line to the scheduler stays, so that it can tell a busy rank from a dead one.
 void Node::begin_recess(const std::string& cause) {
-  stop_lanes();
+  stop_lanes(cause, std::max(kStopSeconds, config_.timeouts.peer));
   if (!cause.empty()) ledger_.journal().add(Record::kFailure, cause);
   stop_recording();
   {
@@ -153,7 +185,11 @@ void Node::begin_recess(const std::string& cause) {
 
 void Node::end(const std::optional<Failure>& failure) {
   client_->close();
-  stop_lanes();
+  if (failure) {
+    stop_lanes(failure->what(), kStopSeconds);
+  } else {
+    stop_lanes("", std::max(kStopSeconds, config_.timeouts.peer));
+  }
   if (failure) ledger_.journal().add(Record::kFailure, std::string(failure->what()));
   stop_recording();  // Its last sample shows what was in flight.
   if (failure) launcher_.tell_failure(failure->what());

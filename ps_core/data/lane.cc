@@ -24,6 +24,7 @@ void Lane::start(const Topology& topology, uint32_t endpoint) {
     } catch (const std::exception& error) {
       owner_.on_lane_failure(system_failure(topology.member_at(endpoint).name(), error));
     }
+    ending_.set_value();
   });
 }
 
@@ -65,12 +66,17 @@ void Lane::post(std::vector<Task> tasks) {
   if (wake) poller_.wake();
 }
 
-void Lane::stop() {
+bool Lane::ask_to_stop(std::chrono::milliseconds timeout) {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   poller_.wake();
+  return !thread_.joinable() || ended_.wait_for(timeout) == std::future_status::ready;
+}
+
+void Lane::stop() {
+  ask_to_stop(std::chrono::milliseconds(0));
   if (thread_.joinable()) thread_.join();
   mesh_.reset();
 }

@@ -2,7 +2,9 @@
 // by having more of them. Other threads reach a lane only through its inbox.
 #pragma once
 
+#include <chrono>
 #include <functional>
+#include <future>
 #include <mutex>
 #include <thread>
 
@@ -49,6 +51,8 @@ class Lane {
   void start(const Topology& topology, uint32_t endpoint);
   // From any thread. Tasks that are posted together are seen together.
   void post(std::vector<Task> tasks);
+  // Whether the thread has ended by then. One that is stuck in a library never does.
+  bool ask_to_stop(std::chrono::milliseconds timeout);
   // After this no tensor is touched, and the links are closed.
   void stop();
 
@@ -69,6 +73,8 @@ class Lane {
   bool asleep_ = false;
   std::thread::id running_on_;
   bool stopping_ = false;
+  std::promise<void> ending_;
+  std::future<void> ended_ = ending_.get_future();
   std::thread thread_;
 };
 

@@ -3,6 +3,7 @@
 // It asks for every registration mode and for contexts, and aborts if they are not honoured. It
 // refuses wait objects and some posts, lets posts overtake each other, and shuffles completions.
 // With STRICT_FABRIC_CUT set to a path, it loses all posts in silence once that file exists.
+// With STRICT_FABRIC_STUCK set, the call that finds the first remote write never returns.
 #include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
@@ -175,6 +176,12 @@ void release(fid_cq* queue, void* context) {
   }
 }
 
+void stick_if_asked() {
+  if (std::getenv("STRICT_FABRIC_STUCK") == nullptr) return;  // NOLINT(concurrency-mt-unsafe)
+  std::fputs("strict_fabric: stuck\n", stderr);
+  for (;;) pause();
+}
+
 ssize_t read(fid_cq* outer, void* entries, size_t room) {
   const Lock lock(state.mutex);
   const Inside inside;
@@ -187,6 +194,7 @@ ssize_t read(fid_cq* outer, void* entries, size_t room) {
     const ssize_t result = queue.real->read(outer, &entry, 1);
     if (result == -FI_EAVAIL) return result;
     if (result != 1) break;
+    if ((entry.flags & FI_REMOTE_WRITE) != 0) stick_if_asked();
     queue.held.push_back(entry);
   }
   state.shuffled += queue.held.size() > 1;

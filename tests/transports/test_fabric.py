@@ -43,6 +43,21 @@ def test_the_job_outlives_its_servers(van):
     van_checks.check_lost_servers(**van)
 
 
+@strict_only
+@pytest.mark.parametrize("role", ["server", "worker"])
+def test_a_role_exits_with_the_cause_although_the_library_keeps_its_thread(van, role):
+    """As shm does, when a peer freezes or dies while it holds a lock in their shared memory."""
+    program = Program(van_checks.sum_until, None)
+    with Job(2, 1, BYTEPS_LOCAL_SIZE=1, **van_checks.NO_TIMEOUTS, **van) as job:
+        job.start("scheduler")
+        stuck = job.start(role, program.command, DMLC_WORKER_ID=0, STRICT_FABRIC_STUCK=1)
+        job.start("server" if role == "worker" else "worker", program.command, DMLC_WORKER_ID=0)
+        victim = job.start("worker", program.command, DMLC_WORKER_ID=1)
+        stuck.wait_for_output("strict_fabric: stuck")
+        victim.ranks()[0].kill()
+        all_fail_with([stuck], "worker rank 1 (", "is gone", "an I/O thread has not stopped")
+
+
 def test_an_idle_job_sleeps(van):
     assert max(jobs.run(van_checks.idle_share, ranks=[1, 1], **van)) < 0.01
 
