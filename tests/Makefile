@@ -22,9 +22,8 @@ KERNEL_HEADERS := $(wildcard $(ROOT)/ps_core/kernels/*.h)
 CONFORMANCE := $(VANS) $(call objects,tests/transports/conformance.cc)
 VERBS := $(call objects,transports/verbs/*.cc)
 FABRIC := $(call objects,transports/fabric/*.cc)
-CHOICES := $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc \
-	transports/rdma/arena.cc transports/rdma/pairing.cc transports/system.cc \
-	transports/hmac.cc tests/transports/choices.cc tests/transports/hmac.cc)
+CHOICES := $(VANS) $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc \
+	$(addprefix tests/transports/,choices.cc striping.cc hmac.cc))
 POLICIES := $(CORE) $(call objects,tests/ps_core/policies.cc tests/ps_core/custody.cc)
 DECODERS := $(CODING) $(call objects,transports/pool.cc transports/system.cc \
 	tests/ps_core/decoders.cc)

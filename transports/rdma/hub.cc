@@ -34,7 +34,7 @@ Hub::Hub(Rails rails, size_t memory_bytes)
       inbound_(make_arena(for_payloads(memory_bytes / 16 * 7, true), true)),
       staging_(make_arena(for_payloads(memory_bytes / 16 * 3, false), false)),
       pool_allowance_(memory_bytes / 16 * 3),
-      loads_(rails_.size(), {0, 0, kFirstReceives, 0}) {
+      loads_(rails_.size(), {0, 0, kFirstReceives, 0, 0}) {
   for (size_t rail = 0; rail < rails_.size(); ++rail) top_up(rail);
 }
 
@@ -155,6 +155,7 @@ std::optional<Target> Hub::open_landing(uint32_t link, size_t rail, size_t size)
   landings_.emplace(next_ticket_, Landing{link, rail, std::move(buffer)});
   bytes_expected_ += size;
   loads_[rail].bytes_expected += size;
+  loads_[rail].bytes_granted += size;
   ++loads_[rail].receives_needed;  // On verbs, a write that reports its landing uses up a receive.
   top_up(rail);
   return target;

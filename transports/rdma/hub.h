@@ -41,6 +41,7 @@ class Hub {
     return registry_.find(buffer, rail);
   }
   size_t bytes_expected(size_t rail) const { return loads_[rail].bytes_expected; }
+  uint64_t bytes_granted(size_t rail) const { return loads_[rail].bytes_granted; }
   std::optional<Landing> close_landing(uint32_t ticket);
   // For a link that has ended. The room stays out of use while a late write could reach it: until
   // it has landed, or on devices that can stop it, until the link's paths are gone.
@@ -57,6 +58,7 @@ class Hub {
     size_t receives = 0;
     size_t receives_needed = 0;
     size_t bytes_expected = 0;
+    uint64_t bytes_granted = 0;  // Since the start.
   };
 
   Arena make_arena(const Arena::Shape& shape, bool peers_write);

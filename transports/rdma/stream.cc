@@ -70,13 +70,15 @@ Stream::Turn Stream::transmit() {
   return posted_ == before ? Turn::kStarved : Turn::kStarvedAfterProgress;
 }
 
-// The rail with the least on its way. One that is far from a thread counts double.
+// The rail with the least on its way. One that is far from a thread counts double. Of equals, the
+// one that has carried least: chunks that come one at a time find all rails idle.
 size_t Stream::best_path(size_t size) const {
   size_t best = 0;
-  size_t lowest = ~size_t{0};
+  std::pair lowest(~size_t{0}, ~uint64_t{0});
   for (size_t i = 0; i < paths_.size(); ++i) {
-    const size_t distance = 1U + hub_.is_far(paths_[i].rail) + (peers_far_paths_ >> i & 1U);
-    const size_t cost = (hub_.bytes_expected(paths_[i].rail) + size) * distance;
+    const size_t rail = paths_[i].rail;
+    const size_t distance = 1U + hub_.is_far(rail) + (peers_far_paths_ >> i & 1U);
+    const std::pair cost((hub_.bytes_expected(rail) + size) * distance, hub_.bytes_granted(rail));
     if (cost < lowest) std::tie(best, lowest) = std::pair(i, cost);
   }
   return best;
