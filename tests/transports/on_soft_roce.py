@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import jobs
+import numpy as np
 import pytest
 import van_checks
 from guest import ADDRESSES, FABRIC, VERBS
@@ -20,11 +21,21 @@ MTU = 4096
 TIMEOUT = 20  # The guest is slow, and other tests run beside it.
 
 
+def counter(name):
+    """Its value on each device."""
+    folders = [Path(f"/sys/class/infiniband/{device}/ports/1/hw_counters") for device in ADDRESSES]
+    for folder in folders:
+        (folder / "lifespan").write_text("0")
+    return np.array([int((folder / name).read_text()) for folder in folders])
+
+
 def packets():
-    counter = "/sys/class/infiniband/{}/ports/1/hw_counters/rcvd_pkts"
-    for device in ADDRESSES:
-        Path(counter.format(device)).with_name("lifespan").write_text("0")
-    return [int(Path(counter.format(device)).read_text()) for device in ADDRESSES]
+    return counter("rcvd_pkts")
+
+
+def writes():
+    """Each send or write uses up a receive. So this holds while a device talks only to itself."""
+    return counter("rdma_recvs") - counter("rdma_sends")
 
 
 @contextmanager
@@ -49,16 +60,18 @@ def bits_over_tcp():
 def train_and_count(bits_over_tcp, **variables):
     before = packets()
     assert van_checks.trained_bits([1, 1], 1, **variables) == bits_over_tcp
-    return [now - then for now, then in zip(packets(), before, strict=True)]
+    return packets() - before
 
 
 @pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
 def test_both_live_devices_carry_a_job_with_the_bits_of_tcp(bits_over_tcp, van):
     add = "ip link add dead type veth peer unplugged && rdma link add rxe_dead type rxe netdev dead"
     with changed(add, "rdma link delete rxe_dead && ip link delete dead"):
-        counts = train_and_count(bits_over_tcp, **van)
-    assert sum(counts) * MTU > 2 * SUMMED_BYTES
-    assert min(counts) > sum(counts) / 5
+        before = writes()
+        assert sum(train_and_count(bits_over_tcp, **van)) * MTU > 2 * SUMMED_BYTES
+        # Only writes are spread. The rest keeps to a link's first path, and varies with the pace.
+        written = writes() - before
+    assert min(written) > sum(written) / 4
 
 
 def test_a_variable_narrows_the_devices_and_frees_the_address(bits_over_tcp):
@@ -76,9 +89,7 @@ def test_roles_on_different_devices(bits_over_tcp):
         job.succeed()
         assert "uses rxe1:1 (RoCE v2 on IPv4, GID 1, 198.18.0.2)." in job.roles[-1].output
     assert program.results() == [dense for dense, _ in bits_over_tcp]
-    assert all(
-        (now - then) * MTU > SUMMED_BYTES for now, then in zip(packets(), before, strict=True)
-    )
+    assert min(packets() - before) * MTU > SUMMED_BYTES
 
 
 def test_forked_children_do_no_harm():
