@@ -5,16 +5,23 @@ import shlex
 import subprocess
 import sysconfig
 from glob import glob
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 ParallelCompile("MAX_JOBS").install()
 
-HEADERS = glob("ps_core/**/*.h", recursive=True) + glob("transports/**/*.h", recursive=True)
-# A fused multiply-add would give other bits on the processors that have one.
+HEADERS = [
+    header
+    for folder in ("ps_core", "transports", "third_party")
+    for header in glob(f"{folder}/**/*.h", recursive=True)
+]
+# -ffp-contract=off: a fused multiply-add rounds differently, and only some processors have one.
 FLAGS = ["-O2", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra"]
+# Each kernel has its own instruction set. Compiling the other two as units would gain little.
+COMPILED_FILE_BY_FILE = ("ps_core/coding", "ps_core/kernels", "transports")
 AWS_PREFIX = "/opt/amazon/efa"
 # Each van's library, and a program that builds only against a release that is new enough.
 DRIVERS = {
@@ -32,10 +39,33 @@ DRIVERS = {
 
 
 def sources(*folders: str) -> list[str]:
+    """Return the C++ files in these folders. `**` stands for any subfolders."""
     return sorted(file for folder in folders for file in glob(f"{folder}/*.cc", recursive=True))
 
 
+def as_units(files: list[str]) -> list[str]:
+    """Replaces each folder's files by one that includes them all, which halves the build's time."""
+    result = []
+    for folder in sorted({os.path.dirname(file) for file in files}):
+        members = [file for file in files if os.path.dirname(file) == folder]
+        if folder in COMPILED_FILE_BY_FILE:
+            result += members
+            continue
+        unit = Path("build/units", f"{folder}.cc")
+        unit.parent.mkdir(parents=True, exist_ok=True)
+        unit.write_text("".join(f'#include "{file}"\n' for file in members))
+        result.append(str(unit))
+    return result
+
+
+def packages() -> list[str]:
+    """The folder launcher/ is installed as byteps_like._launcher, as pyproject.toml says."""
+    launcher = [f"byteps_like._launcher.{name}" for name in find_packages("launcher")]
+    return [*find_packages(include=["byteps_like*"]), "byteps_like._launcher", *launcher]
+
+
 def builds(program: str, flags: list[str]) -> bool:
+    """Return whether a C++ program compiles and links, with the user's flags and these."""
     compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++")
     users = shlex.split(" ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "LDFLAGS")))
     with TemporaryDirectory() as scratch:
@@ -44,6 +74,7 @@ def builds(program: str, flags: list[str]) -> bool:
 
 
 def driver(van: str, library: str, probe: str) -> list[Extension]:
+    """Return a list with the van's extension, or an empty one if its library is unusable."""
     include, link = [], [f"-l{library}"]
     # AWS's own build knows the newest EFA devices, so it comes before the system's.
     for found in glob(f"{AWS_PREFIX}/lib*/lib{library}.so")[:1]:
@@ -65,7 +96,9 @@ def driver(van: str, library: str, probe: str) -> list[Extension]:
 
 core = Pybind11Extension(
     "byteps_like._core",
-    sources("ps_core/**", "transports", "transports/tcp", "transports/shm", "transports/rdma"),
+    as_units(
+        sources("ps_core/**", "transports", "transports/tcp", "transports/shm", "transports/rdma")
+    ),
     depends=HEADERS,
     include_dirs=["."],
     cxx_std=17,
@@ -73,4 +106,7 @@ core = Pybind11Extension(
     extra_link_args=["-pthread", "-ldl"],
 )
 
-setup(ext_modules=[core, *(built for van, how in DRIVERS.items() for built in driver(van, *how))])
+setup(
+    packages=packages(),
+    ext_modules=[core, *(built for van, how in DRIVERS.items() for built in driver(van, *how))],
+)

@@ -1,7 +1,17 @@
 """A parameter server for data-parallel training.
 
 Import the plugin for your framework: `byteps_like.torch`, `.tensorflow`, `.keras`, `.mxnet` or
-`.numpy`.
+`.numpy`. This module itself has only the exceptions.
+
+```python
+import byteps_like.torch as bps
+
+bps.init()
+optimizer = bps.DistributedOptimizer(optimizer, model.named_parameters())
+bps.broadcast_parameters(model.state_dict(), root_rank=0)
+```
+
+Then start the script with `bps run -np 4 python train.py`.
 """
 
 from ._errors import ConfigError, Error, MismatchError, PeerLostError, StallError, UsageError

@@ -1,7 +1,11 @@
+"""The interface of the compiled core, which `ps_core/binding` implements."""
+
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 class Kind(enum.Enum):
+    """What an operation does. ROWS sums some rows of a table. PUT and GET serve `bps bench`."""
+
     ALLREDUCE = 0
     REDUCESCATTER = 1
     ROWS = 2
@@ -13,25 +17,25 @@ class Kind(enum.Enum):
     GET = 8
 
 class Op(enum.Enum):
+    """How a reduction combines the ranks' values."""
+
     SUM = 0
     AVERAGE = 1
     MIN = 2
     MAX = 3
     PRODUCT = 4
-
-class Level(enum.Enum):
-    INFO = 0
-    WARNING = 1
-    SILENT = 2
+    BAND = 6
+    BOR = 7
+    BXOR = 8
 
 class Method(enum.Enum):
-    NONE = 0
-    ONEBIT = 1
-    TOPK = 2
-    RANDOMK = 3
-    DITHERING = 4
+    """The lossy compressors. There is a member for each name in the core's `kMethodNames`."""
+
+    none = 0
 
 class Access(enum.Enum):
+    """What to do with a slot. SEED writes only to an empty one. SEED and ADD also read it."""
+
     READ = 3
     WRITE = 4
     SEED = 5
@@ -39,59 +43,67 @@ class Access(enum.Enum):
     DROP = 7
 
 class Field(enum.Enum):
+    """Which of a partition's slots is meant."""
+
     WEIGHTS = 0
     ERROR = 1
     MOMENTUM = 2
     PROGRESS = 3
 
 class Coding:
-    def __init__(
-        self,
-        method: Method,
-        k: float,
-        scaling: bool,
-        natural: bool,
-        l2: bool,
-        seed: int,
-        feedback: bool,
-        momentum: float,
-        threshold: float,
-        partition_bytes: int,
-        least_bytes: int,
-        serial: int,
-        /,
-    ) -> None: ...
+    """A lossy compressor's settings. `ps_core/coding/chunk_spec.h` explains the fields."""
+
+    method: Method
+    k: float
+    scaling: bool
+    natural: bool
+    l2: bool
+    seed: int
+    ef: bool
+    momentum: float
+    threshold: float
+    partition_bytes: int
+    least_bytes: int
+    serial: int
     @property
     def problem(self) -> str:
-        """Empty if it makes sense."""
+        """What is wrong with the settings, or "" if nothing is."""
 
-class Terms:
+class JobConfig:
     def __init__(
-        self, workers: int, servers: int, van: str, shared_memory: bool, min_ranks: int, /
+        self, *, workers: int, servers: int, van: str, shared_memory: bool, min_ranks: int
     ) -> None: ...
 
 class Timeouts:
     def __init__(
         self,
+        *,
         peer: float,
         start: float,
         stall_warning: float,
         stall: float,
         starts_with_a_rank: bool,
-        /,
     ) -> None: ...
 
 class DeviceOptions:
     def __init__(
-        self, devices: str, gid_index: int, traffic_class: int, memory_bytes: int, /
+        self, *, devices: str, gid_index: int, traffic_class: int, memory_bytes: int
     ) -> None: ...
 
+class Lossless:
+    """The values of BYTEPS_LOSSLESS."""
+
+    auto: Lossless
+    on: Lossless
+    off: Lossless
+
 class ControlAddress:
-    def __init__(self, van: str, address: str, key: bytes, /) -> None: ...
+    def __init__(self, van: str, address: str, key: bytes) -> None: ...
 
 class Member:
     def __init__(
         self,
+        *,
         is_server: bool,
         worker_id: int,
         rank: int,
@@ -99,9 +111,11 @@ class Member:
         local_size: int,
         launch: str,
         machine: str,
-        place: str,
+        location: str,
         process: str,
         interface: bytes,
+        first_cpu: int = 0,
+        cpus: int = 0,
     ) -> None: ...
     @property
     def rank(self) -> int: ...
@@ -112,81 +126,105 @@ class Member:
     @property
     def is_latecomer(self) -> bool: ...
 
-class Application:
+class Registration:
     def __init__(
-        self, terms: Terms, member: Member, timeout: float, problem: str, resumes: bool, /
+        self, *, job: JobConfig, member: Member, timeout: float, problem: str, resumes: bool
     ) -> None: ...
 
-class Group: ...
+class Group:
+    """Some ranks, and how they are spread over the hosts."""
 
 class ResultMemory:
+    """A result that the core has allocated."""
+
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Pending:
-    def poll(self) -> bool: ...
-    def wait(self) -> None:
-        """Only this raises the operation's error."""
+    """The operation on one tensor. It keeps that tensor's memory alive."""
 
-    def wait_for(self, seconds: float, /) -> bool: ...
-    def wait_unless_crossed(self) -> bool:
-        """False if a rank that has not submitted it waits for something else, or has finished."""
+    def poll(self) -> bool:
+        """Return whether the operation has ended."""
+
+    def wait(self) -> None:
+        """Wait for the end, and let other operations use the memory. Only this raises its error."""
+
+    def release_memory(self) -> None:
+        """Let other operations use the memory, though this one may not have ended."""
+
+    def wait_unless_deadlocked(self) -> bool:
+        """Wait for the end. Return False if a missing rank waits for something else or has left."""
 
     def withdraw(self) -> bool:
-        """Wait for its end, which needs no other rank's call. False if it was matched first."""
+        """End the operation without the other ranks. If it has matched, wait and return False."""
 
     def supply(self, bytes: int, /) -> None:
-        """So much of an input that comes in pieces is there now."""
+        """Say how many bytes of a staged input are ready."""
 
-    def be_patient(self) -> None:
-        """It counts as stalled only once somebody waits for it."""
+    def stall_only_if_awaited(self) -> None:
+        """Count the time towards a stall from the first wait, and not from the submission."""
 
-    def await_elsewhere(self) -> None:
-        """Somebody needs it, though no thread waits for it here. A patient one stays so."""
+    def extend_stall_limit(self, seconds: float, /) -> None:
+        """Let the operation wait so long for other ranks, even if BYTEPS_STALL_TIMEOUT is less."""
 
-    def follow(self, ticket: int, /) -> None: ...
+    def mark_needed(self) -> None:
+        """Count the operation as awaited. It does nothing after `stall_only_if_awaited`."""
+
+    def follow(self, callback_id: int, /) -> None:
+        """Have `Node.next_completions` report the progress under this id, which is not 0."""
+
     def take_memory(self) -> ResultMemory | None:
-        """The result, unless it fitted the output that was given."""
+        """Return the result, or None if it went into the given output."""
 
     def take_rows(self) -> tuple[ResultMemory, ResultMemory]:
-        """The ids of the merged rows in rising order, and their values."""
+        """Return the ids of the merged rows in rising order, and their values."""
 
     @property
-    def elements(self) -> tuple[int, int] | None:
-        """Of the tensor and of each partition, if it is compressed."""
+    def has_failed(self) -> bool: ...
+    @property
+    def compressed_elements(self) -> int:
+        """The tensor's number of elements, or 0 if no lossy compressor works on it."""
+
+    @property
+    def partition_elements(self) -> int:
+        """The number of elements that are compressed as one, or 0 likewise."""
 
     @property
     def result_bytes(self) -> int: ...
     @property
     def received(self) -> list[int]:
-        """The rows of a result that has another shape than the input, by their source."""
+        """The rows from each rank in a gather or an alltoall, or this rank's in a reducescatter."""
 
 class Node:
     def __init__(
         self,
-        application: Application,
+        *,
+        registration: Registration,
         timeouts: Timeouts,
         scheduler: ControlAddress,
         scheduler_name: str,
-        lane_addresses: list[str],
+        listen_addresses: list[str],
         launcher_pipe: str,
         devices: DeviceOptions,
         facts: str,
         counter_files: list[bytes],
-        /,
+        lossless: Lossless,
     ) -> None: ...
-    def wait_started(self) -> None:
-        """This and the next two also return at any later stage, and raise the job's failure."""
+    def wait_started(self, own: Scheduler | None = None) -> None:
+        """Wait until the job runs, or raise its failure or that of the process's `own` scheduler.
 
-    def wait_for_recess(self) -> None: ...
+        This wait and the next two also return if the job is already at a later stage.
+        """
+
+    def wait_for_regrouping(self) -> None: ...
     def wait_ended(self) -> None: ...
     def finish(self) -> None: ...
     def suspend(self) -> None: ...
     @property
-    def in_recess(self) -> bool:
-        """Its generation is over, but the job goes on. It must live until the next has begun."""
+    def is_regrouping(self) -> bool:
+        """Whether the job goes on after this generation. Keep the node until the next begins."""
 
     @property
-    def cause_of_recess(self) -> bytes: ...
+    def regrouping_cause(self) -> bytes: ...
     @property
     def has_newcomers(self) -> bool: ...
     def abandon(self, what_happened: str, /) -> None: ...
@@ -212,73 +250,343 @@ class Node:
         """End the last recording, and return the file of a new one. Step 0 means at once."""
 
     def announce_step(self) -> None:
-        """The next sum begins a step. From now on, no other does."""
+        """Let the next sum begin a step. After the first call, the core stops inferring steps."""
 
     def stop_recording(self) -> None: ...
     def wait_recorded(self) -> None:
-        """Until the recording has ended and is written."""
+        """Wait until the recording has ended and is written."""
 
     def group(self, ranks: Sequence[int], /) -> Group: ...
     def submit(
         self,
         group: Group,
-        kind: Kind,
-        op: Op,
-        root: int,
-        priority: int,
-        prescale: float,
-        postscale: float,
-        splits: Sequence[int],
-        table_rows: int,
-        losses: tuple[Coding | None, int, float, float] | None,
-        operands: Sequence[tuple[str, object, object | None, int, int]],
+        call: object,
+        exchanges: Mapping[str, object],
+        compression: object | None,
+        blocks: bool,
         /,
     ) -> list[Pending]:
-        """All or none. An operand is a name, input, output, type code and size of a piece.
+        """Submit one operation for each tensor, or none if one is refused.
 
-        Tensors are DLPack capsules, or buffers with DLPack's type code. Pieces of 0 bytes mean
-        that the input is all there. For rows, the output's place holds their ids. The losses are a
-        compressor, the type code of the 16-bit floats on the wire or 0, the learning rate
-        and the loss scale.
+        The core reads the attributes of the arguments by name, and raises TypeError for a value of
+        the wrong type or range.
+
+        Args:
+            group: The ranks that take part.
+            call: A `Call` of `_ops/operations.py`.
+            exchanges: Each tensor's `Exchange`, of the same module, by the tensor's name.
+            compression: A `CodecArguments` of `_ops/codecs.py`, if there is a codec.
+            blocks: Whether the caller waits at once, and may then do the work itself.
         """
 
     def access(
-        self,
-        group: Group,
-        how: Access,
-        field: Field,
-        on_host: bool,
-        serial: int,
-        partition_bytes: int,
-        operands: Sequence[tuple[str, object, None, int, int]],
-        /,
+        self, group: Group, how: Access, address: object, exchanges: Mapping[str, object], /
     ) -> list[Pending]:
-        """To what a host or the servers keep under these names. It waits for no other rank."""
+        """Like `submit`, for an access to the slots at a `SlotAddress` of `_ops/slots.py`."""
 
-    def next_notices(self) -> list[tuple[int, int]] | None:
-        """Wait for tickets, each with a piece that is final or -1 for the end. None: job over."""
+    def next_completions(self) -> list[tuple[int, int]] | None:
+        """Wait for followed operations to make progress. Return None once the job is over.
+
+        Each pair is a callback id, and the index of a final piece of the output or -1 for the end.
+        """
 
     def request(self, kind: Kind, server: int, key: int, value: object, /) -> Pending:
         """Put a buffer's bytes on a server, or get them back."""
 
 class Scheduler:
     def __init__(
-        self, terms: Terms, address: ControlAddress, timeouts: Timeouts, problem: str, /
+        self, *, job: JobConfig, address: ControlAddress, timeouts: Timeouts, problem: str
     ) -> None: ...
+    def check(self) -> None:
+        """Raises the failure with which it has ended, if it has."""
+
     @property
     def address(self) -> str: ...
+    def stop(self) -> None: ...
     def wait_ended(self) -> None: ...
 
-def ask_status(
-    scheduler: ControlAddress, patience: float, /
-) -> tuple[int, bytes, list[tuple[int, bool, int, bytes, float, bytes]]]:
-    """The job's stage, a detail, and its roles, as in ps_core/control/status.h."""
+# ps_core/telemetry/sample.h and records.h explain the fields of the classes below.
+class Identity:
+    """Which process a sample or a recording comes from."""
+
+    @property
+    def job(self) -> int: ...
+    @property
+    def generation(self) -> int: ...
+    @property
+    def is_server(self) -> bool: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def site(self) -> int: ...
+    @property
+    def ranks(self) -> int: ...
+    @property
+    def hosts(self) -> int: ...
+    @property
+    def facts(self) -> str: ...
+
+class Totals:
+    """A rank's running totals."""
+
+    @property
+    def step(self) -> int: ...
+    @property
+    def operations(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def summed_bytes(self) -> int: ...
+    @property
+    def waiting(self) -> float: ...
+    @property
+    def for_others(self) -> float: ...
+    @property
+    def transferring(self) -> float: ...
+
+class PendingOperation:
+    """An operation that has not ended."""
+
+    @property
+    def submitted_at(self) -> float: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def matched(self) -> bool: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def ranks(self) -> tuple[int, ...]: ...
+
+class SiteTraffic:
+    """What a process has exchanged with one site."""
+
+    @property
+    def site(self) -> int: ...
+    @property
+    def sent(self) -> int: ...
+    @property
+    def received(self) -> int: ...
+    @property
+    def chunks(self) -> int: ...
+    @property
+    def queued_ns(self) -> int: ...
+
+class ThreadUse:
+    """The CPU time of one thread."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def is_ours(self) -> bool: ...
+    @property
+    def running_ns(self) -> int: ...
+    @property
+    def queued_ns(self) -> int: ...
+
+class Sample:
+    """A snapshot of a process's counters. `sent` and `received` are sums over `traffic`."""
+
+    @property
+    def time(self) -> float: ...
+    @property
+    def totals(self) -> Totals: ...
+    @property
+    def last_submission(self) -> float: ...
+    @property
+    def pending_count(self) -> int: ...
+    @property
+    def pending(self) -> list[PendingOperation]: ...
+    @property
+    def traffic(self) -> list[SiteTraffic]: ...
+    @property
+    def sent(self) -> int: ...
+    @property
+    def received(self) -> int: ...
+    @property
+    def saved(self) -> int: ...
+    @property
+    def has_kernel_figures(self) -> bool: ...
+    @property
+    def threads(self) -> list[ThreadUse]: ...
+    @property
+    def cpus(self) -> list[int]: ...
+    @property
+    def counters(self) -> list[int]: ...
+
+class IdentityRecord:
+    """The first record of a recording."""
+
+    @property
+    def began(self) -> float: ...
+    @property
+    def calendar(self) -> float: ...
+    @property
+    def identity(self) -> Identity: ...
+
+class ClockRecord:
+    """One reading of the scheduler's clock."""
+
+    @property
+    def asked_at(self) -> float: ...
+    @property
+    def scheduler_time(self) -> float: ...
+    @property
+    def answered_at(self) -> float: ...
+
+class StepRecord:
+    """The start of a training step."""
+
+    @property
+    def began(self) -> float: ...
+    @property
+    def totals(self) -> Totals: ...
+
+class WaitRecord:
+    """A period in which the rank was blocked on a result."""
+
+    @property
+    def began(self) -> float: ...
+    @property
+    def ended(self) -> float: ...
+
+class OperationRecord:
+    """An operation that has ended. `kind` is a name such as `allreduce`."""
+
+    @property
+    def began(self) -> float: ...
+    @property
+    def matched(self) -> float: ...
+    @property
+    def ended(self) -> float: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def plan(self) -> int: ...
+    @property
+    def kind(self) -> str | None: ...
+    @property
+    def failed(self) -> bool: ...
+    @property
+    def name(self) -> str: ...
+
+class ServiceRecord:
+    """Consecutive chunks that an I/O thread has served."""
+
+    @property
+    def began(self) -> float: ...
+    @property
+    def ended(self) -> float: ...
+    @property
+    def work(self) -> float: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def plan(self) -> int: ...
+    @property
+    def io_thread(self) -> int: ...
+
+class LostServerRecord:
+    """The loss of a server."""
+
+    @property
+    def time(self) -> float: ...
+    @property
+    def name(self) -> str: ...
+
+class Recording:
+    """The records of one file. Each access to a list makes a new copy of it."""
+
+    @property
+    def opening(self) -> IdentityRecord: ...
+    @property
+    def clocks(self) -> list[ClockRecord]: ...
+    @property
+    def samples(self) -> list[Sample]: ...
+    @property
+    def steps(self) -> list[StepRecord]: ...
+    @property
+    def waits(self) -> list[WaitRecord]: ...
+    @property
+    def operations(self) -> list[OperationRecord]: ...
+    @property
+    def services(self) -> list[ServiceRecord]: ...
+    @property
+    def lost_servers(self) -> list[LostServerRecord]: ...
+    @property
+    def failure(self) -> str: ...
+
+def read_recording(data: bytes, only_identity: bool) -> Recording | None:
+    """Decode a file's bytes. Raises UsageError with a text that follows the file's name."""
+
+class JobStage(enum.Enum):
+    GATHERING = ...
+    RUNNING = ...
+    REGROUPING = ...
+    ENDED = ...
+
+class MemberState(enum.Enum):
+    WAITING = ...
+    RUNNING = ...
+    FINISHED = ...
+    AWAY = ...
+    LOST = ...
+
+class StatusAnswer:
+    """What a rank or a server says about itself."""
+
+    @property
+    def identity(self) -> Identity: ...
+    @property
+    def sample(self) -> Sample: ...
+
+class MemberReport:
+    """A rank or a server, as its scheduler sees it."""
+
+    @property
+    def state(self) -> MemberState: ...
+    @property
+    def is_server(self) -> bool: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def location(self) -> str: ...
+    @property
+    def silent_seconds(self) -> float: ...
+    @property
+    def answer(self) -> StatusAnswer | None: ...
+
+class JobStatus:
+    """A scheduler's answer, as in ps_core/control/status.h."""
+
+    @property
+    def stage(self) -> JobStage: ...
+    @property
+    def detail(self) -> str: ...
+    @property
+    def roles(self) -> list[MemberReport]: ...
+
+def ask_status(scheduler: ControlAddress, timeout: float, /) -> JobStatus:
+    """Ask a scheduler. Raises Error with a text that follows the scheduler's name."""
 
 def status_socket_prefix() -> str: ...
-def report_early_failure(scheduler: ControlAddress, message: str, patience: float, /) -> None: ...
-def leave_as_the_status_says(node: Node, /) -> bool:
+def report_early_failure(scheduler: ControlAddress, message: str, timeout: float, /) -> None: ...
+def finish_at_exit(node: Node, /) -> bool:
     """After Python has ended: finish if the status is 0, else end the job. False: it cannot."""
 
-def set_log_level(level: Level, /) -> None: ...
+def on_uncaught_exception(listener: Callable[[BaseException], None], /) -> None:
+    """The listener gets each exception that leaves the script, before sys.excepthook does."""
+
 def turn_success_into_failure() -> None:
     """Make the process exit with status 1 if it would exit with 0."""
+
+def set_log_sink(log: Callable[[int, str], None], /) -> None:
+    """Have the thread "bps-log" call `log` with the level and the text of each line."""
+
+def set_log_level(level: int, /) -> None:
+    """Set the lowest `logging` level that the core writes to standard error without the sink."""
+
+def close_log_sink() -> None:
+    """Flush the log, for 3 s at most. From then on the core writes to standard error itself."""

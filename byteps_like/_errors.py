@@ -1,57 +1,83 @@
-"""The exceptions. The core raises them by name."""
+"""The exceptions of byteps_like.
+
+The core looks them up here by name. Each public one sets `__module__`, so that a traceback shows
+the name that a script can import.
+"""
 
 
 class Error(RuntimeError):
-    """The base of every error that byteps_like raises."""
+    """The base class of every error that byteps_like raises.
+
+    It is raised itself when the system fails, for example if memory or file descriptors run out.
+    """
 
     __module__ = "byteps_like"
 
 
 class ConfigError(Error):
-    """A variable is missing or malformed, or the roles disagree on one."""
+    """An environment variable is missing or malformed, or the job's roles disagree on one.
+
+    The message names the variable. It usually comes from `init()`.
+    """
 
     __module__ = "byteps_like"
 
+    def __init__(self, *args: object, variable: str = "") -> None:
+        super().__init__(*args)
+        self.variable = variable  # The variable at fault, if known. `bps doctor` reports it.
+
 
 class PeerLostError(Error):
-    """Another role died, fell silent, never came, or left while it was needed.
+    """Another process of the job has died, stopped answering, never come, or left too early.
 
-    The job is over, unless it is elastic.
+    The message names that process and the cause. The job is over, unless it is elastic: then
+    `elastic.run` catches this error and goes on with the remaining ranks.
     """
 
     __module__ = "byteps_like"
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """New workers wait to join an elastic job. `elastic.run` catches this and takes them in.
+    """New workers are waiting to enter an elastic job.
 
-    It is no `Error`, so that a loop's own handler for those lets it through.
+    `State.commit` raises it on every rank, and `elastic.run` catches it and takes the workers in.
+    It does not derive from `Error`, so that a script's `except Error` lets it through.
     """
 
     __module__ = "byteps_like.elastic"
 
 
 class MismatchError(Error):
-    """Ranks disagree on a tensor's shape, type or operation. Only that operation has failed."""
+    """The ranks disagree on a tensor's shape, its type or its operation.
+
+    Only that operation has failed, and the job can go on if every rank catches the error. An
+    optimizer also raises it if the ranks' weights or learning rates have drifted apart.
+    """
 
     __module__ = "byteps_like"
 
 
 class StallError(Error):
-    """A live rank kept the others waiting for BYTEPS_STALL_TIMEOUT. The job is over."""
+    """A rank that is alive has kept the others waiting for `BYTEPS_STALL_TIMEOUT`.
+
+    The message names that rank and what the others were waiting for. The job is over.
+    """
 
     __module__ = "byteps_like"
 
 
 class UsageError(Error, ValueError):
-    """A call was refused. Nothing was sent, and its tensor is untouched."""
+    """A call was refused, because an argument is invalid or the call is not allowed at this point.
+
+    Nothing was sent, and the call's tensors are unchanged. It is also a `ValueError`.
+    """
 
     __module__ = "byteps_like"
 
 
 class UsageAssertionError(UsageError, AssertionError):
-    """For the misuses that BytePS reports with an AssertionError."""
+    """A UsageError for a mistake that BytePS reports with an AssertionError."""
 
 
 class FrameworkError(Error, ModuleNotFoundError):
-    """A plugin's framework is missing, or cannot serve it."""
+    """A plugin's framework is not installed, or has a version that the plugin cannot use."""

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import importlib
-import re
+
+from packaging.version import Version
 
 from ._errors import FrameworkError
 
 OLDEST = {"torch": "2.5", "tensorflow": "2.15"}
 
 
-def _release(version: str) -> list[int]:
-    """A vendor's build, such as 2.5.0a0, counts as its release."""
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
-
-
 def require(framework: str) -> None:
-    """The extra that installs a framework has its name."""
+    """Import a framework, or raise FrameworkError if it is missing, broken or too old."""
     try:
         module = importlib.import_module(framework)
     except (ImportError, AttributeError, OSError) as error:
@@ -27,7 +23,8 @@ def require(framework: str) -> None:
             f'"{framework}". In its source folder: pip install ".[{framework}]"'
         ) from error
     oldest = OLDEST.get(framework)
-    if oldest and _release(module.__version__) < _release(oldest):
+    # A vendor's build, such as 2.5.0a0, counts as its release.
+    if oldest and Version(module.__version__).release < Version(oldest).release:
         raise FrameworkError(
             f"This plugin needs {framework} {oldest} or later, but {module.__version__} is "
             f"installed. Run `pip install '{framework}>={oldest}'`."

@@ -1,4 +1,25 @@
-"""Training that goes on when workers die or join. The plugins' `elastic` modules build on this."""
+"""Elastic training, which goes on when workers die or when new ones come.
+
+Keep everything that training needs in a `State`, decorate the training function with `run`, and
+call `commit()` now and then:
+
+```python
+@bps.elastic.run
+def train(state):
+    while state.step < 10_000:
+        state.weights -= 0.1 * bps.allreduce(gradient(state.weights), name="gradient")
+        state.step += 1
+        if state.step % 50 == 0:
+            state.commit()
+
+
+bps.init()
+train(bps.elastic.ObjectState(weights=weights, step=0))
+```
+
+A job is elastic if it is started with `bps run --min-np`, or with `BYTEPS_MIN_RANKS`. The plugins'
+`elastic` modules add states for their models and optimizers.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +29,13 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from . import _basics, _resizing
-from ._codecs import Codec
 from ._errors import HostsUpdatedInterrupt, PeerLostError, UsageError
-from ._objects import broadcast_object
-from ._operations import Call, Exchange, Kind, start
+from ._job import basics
+from ._job.state import job
+from ._ops.codecs import Codec
+from ._ops.objects import broadcast_object
+from ._ops.operations import Call, Exchange, Kind, start
+from ._training import resizing
 
 __all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "run"]
 
@@ -20,55 +43,98 @@ T = TypeVar("T")
 
 
 class State:
-    """What training needs to go on. A subclass gives `save`, `restore` and `sync`."""
+    """The base class for what training needs in order to go on after the ranks have changed.
+
+    Most scripts use `ObjectState`, or their plugin's state. A subclass of your own must implement
+    `save`, `restore` and `sync`.
+
+    Args:
+        bcast_object: Kept as `self._bcast_object`, for subclasses that were written for Horovod.
+        get_rank: Kept as `self._rank`, for the same reason.
+    """
 
     def __init__(self, bcast_object: Any = None, get_rank: Any = None) -> None:
-        """The arguments are for subclasses that were written for Horovod, which use them."""
         self._bcast_object, self._rank = bcast_object, get_rank
         self._reset_callbacks: list[Callable[[], Any]] = []
 
     def save(self) -> None:
-        """Keep a copy in memory."""
+        """Keep a copy of the state in this rank's memory. `commit` calls this."""
         raise NotImplementedError
 
     def restore(self) -> None:
-        """Go back to that copy."""
+        """Go back to the copy that `save` has kept. `run` calls this after a rank is lost."""
         raise NotImplementedError
 
     def sync(self) -> None:
-        """Give every rank the state of rank 0."""
+        """Give every rank the state of rank 0. `run` calls this before the training function."""
         raise NotImplementedError
 
     def reset(self) -> None:
-        """The job's ranks have changed."""
+        """React to a change of the ranks. This does nothing, and a subclass may override it."""
 
     def commit(self) -> None:
-        """Save, and let new workers in. Every rank must call it at the same step."""
+        """Save the state, and let new workers in. Every rank must call this at the same step.
+
+        If a rank is lost later, training goes back to this point.
+
+        Raises:
+            HostsUpdatedInterrupt: New workers are waiting. Let it through to `run`.
+        """
         self.save()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
-        """Raise HostsUpdatedInterrupt on every rank if new workers wait."""
-        if not _basics.is_elastic():
+        """Let new workers in, without saving. Every rank must call this at the same step.
+
+        In a job that is not elastic it does nothing.
+
+        Raises:
+            HostsUpdatedInterrupt: New workers are waiting. Every rank raises it, for `run`.
+        """
+        if not job.is_elastic:
             return
-        counts = array.array("i", [_basics.node().has_newcomers, 1])
+        counts = array.array("i", [job.node.has_newcomers, 1])
         start(Call(Kind.ALLREDUCE), {"commit()": Exchange(counts)}).wait()
-        have_heard, present = counts
-        if have_heard and present == _basics.size():  # A rank in join() would not regroup.
-            raise HostsUpdatedInterrupt("New workers wait to join, which needs @elastic.run.")
+        ranks_that_know, ranks_present = counts
+        # A rank that waits in join() is not present, and would not take part in the regrouping.
+        if ranks_that_know and ranks_present == basics.size():
+            raise HostsUpdatedInterrupt("New workers wait to enter, which needs @elastic.run.")
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], Any]]) -> None:
-        """They run after each change of the ranks, before the sync, and not on a newcomer."""
+        """Add functions to call after each change of the ranks, as for scaling the learning rate.
+
+        They run on the ranks that were there before, and ahead of `sync`.
+
+        Args:
+            callbacks: Functions that take no arguments.
+        """
         self._reset_callbacks += callbacks
 
     def on_reset(self) -> None:
+        """Call `reset`, and then the registered callbacks. `run` calls this after a change."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
 
 class ObjectState(State):
-    """Each keyword becomes an attribute, whose value may be anything that can be pickled."""
+    """A state that holds plain Python values as its attributes.
+
+    Example:
+        ```python
+        state = bps.elastic.ObjectState(weights=np.zeros(10), step=0)
+        state.step += 1
+        ```
+
+    Args:
+        bcast_object: Accepted for Horovod's scripts. This class does not use it.
+        get_rank: Accepted for Horovod's scripts. This class does not use it.
+        **values: Each becomes an attribute. A value may be anything that can be pickled.
+            Attributes that you add later are not part of the state.
+
+    Raises:
+        UsageError: A name is already one of the state's own, or a value is a compressor.
+    """
 
     def __init__(self, bcast_object: Any = None, get_rank: Any = None, **values: Any) -> None:
         super().__init__(bcast_object, get_rank)
@@ -85,32 +151,43 @@ class ObjectState(State):
         self.save()
 
     def save(self) -> None:
+        """Keep a deep copy of each value in this rank's memory."""
         self._saved = {name: self._copy_of(getattr(self, name)) for name in self._saved}
 
     def restore(self) -> None:
+        """Set each value back to what it was at the last `save`, `commit` or `sync`."""
         for name, saved in self._saved.items():
             setattr(self, name, self._reverted(getattr(self, name), saved))
 
     def sync(self) -> None:
+        """Give every rank the values of rank 0, and save them. Every rank must call this."""
         for name in sorted(self._saved):
             setattr(self, name, self._shared(getattr(self, name), f"State.{name}."))
         self.save()
 
-    # For the plugins, whose models and optimizers change in place.
+    # The plugins override the next three, because models and optimizers must change in place.
+
     def _copy_of(self, value: Any) -> Any:
+        """Return what `save` keeps of a value."""
         return copy.deepcopy(value)
 
     def _reverted(self, value: Any, saved: Any) -> Any:
+        """Return the attribute's value after `restore`, given the present and the saved one."""
         return copy.deepcopy(saved)
 
     def _shared(self, value: Any, prefix: str) -> Any:
+        """Return rank 0's value. The names of the exchanges start with `prefix`."""
         return broadcast_object(value, 0, f"{prefix}value")
 
 
 def _sync(state: State, was_first: bool) -> None:
-    """Rank 0 is the oldest. Until the first sync, only the first one has the state."""
-    with _basics.receiving_state() as had_state:
-        if _basics.rank() == 0 and not had_state and not was_first:
+    """Copy the state from rank 0, or raise PeerLostError if even that rank does not have it.
+
+    Survivors come before newcomers, so rank 0 is always the oldest rank. Before the first sync,
+    only the job's original rank 0 has the state. `was_first` says that this rank is that one.
+    """
+    with job.receiving_elastic_state() as had_state:
+        if basics.rank() == 0 and not had_state and not was_first:
             raise PeerLostError(
                 "Every rank that had the job's state is lost. Start again from a checkpoint."
             )
@@ -118,33 +195,50 @@ def _sync(state: State, was_first: bool) -> None:
 
 
 def run(function: Callable[..., T]) -> Callable[..., T]:
-    """Sync the state, which is the first argument, and call the function.
+    """Decorate a training function so that it goes on when the job's ranks change.
 
-    If a rank is lost, the others go back to the last commit and call it again. The same happens at
-    a commit when new workers wait, without going back. That needs BYTEPS_MIN_RANKS.
+    The decorated function first gives every rank the state of rank 0, and then calls `function`.
+
+    - If a rank is lost, the others go back to the last `commit()` and call `function` again.
+    - If new workers are waiting, they enter at the next `commit()`. Then `function` is called
+      again, and nothing is lost.
+
+    So `function` must take its progress from the state, and must read `rank()` and `size()` itself.
+    Exchange no tensors before you call it, because the other ranks would not answer a newcomer. In
+    a job that is not elastic, `function` runs once and any error passes through.
+
+    Args:
+        function: The training function. Its first argument is a `State`.
+
+    Returns:
+        A function with the same arguments and the same result. It raises `UsageError` if its first
+        argument is not a `State`, and `PeerLostError` if the job cannot go on.
     """
 
     @functools.wraps(function)
-    def keep_going(state: State, *arguments: Any, **options: Any) -> T:
+    def run_until_done(state: State, *arguments: Any, **options: Any) -> T:
         if not isinstance(state, State):
             raise UsageError(f"The first argument must be a State, not {type(state).__name__}.")
-        has_changed, was_first = False, _basics.rank() == 0 and not _basics.lacks_state()
+        has_changed, was_first = False, basics.rank() == 0 and not job.lacks_elastic_state
         while True:
-            node = _basics.node()
+            node = job.node
             try:
-                if has_changed and not _basics.lacks_state():
+                if has_changed and not job.lacks_elastic_state:
                     state.on_reset()
                 _sync(state, was_first)
+                job.is_in_elastic_function = True
                 return function(state, *arguments, **options)
             except HostsUpdatedInterrupt:
-                is_spoilt = False
+                must_restore = False
             except Exception:  # A framework may have wrapped the error in one of its own.
-                if not node.in_recess:
+                if not node.is_regrouping:
                     raise
-                is_spoilt = True
-            _resizing.regroup()
+                must_restore = True
+            finally:
+                job.is_in_elastic_function = False
+            resizing.regroup()
             has_changed = True
-            if is_spoilt:
+            if must_restore:
                 state.restore()
 
-    return keep_going
+    return run_until_done

@@ -1,4 +1,17 @@
-"""byteps_like for NumPy arrays."""
+"""The plugin for NumPy arrays. It needs no deep learning framework.
+
+```python
+import numpy as np
+import byteps_like.numpy as bps
+
+bps.init()
+mean = bps.allreduce(np.full(3, float(bps.rank())), name="example")
+```
+
+Every rank must make the same calls. Calls that have a name may come in any order and from any
+thread. A call whose name ends in `_` works in place. One with `_async` returns a handle for
+`synchronize`, and one with `grouped_` takes a list of arrays.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +20,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from . import elastic
-from ._arrays import arrays as _arrays
-from ._async import AsyncWeights, finish_async
-from ._barriers import barrier, join
-from ._basics import (
+from ._compression.compressors import Compression
+from ._job.basics import (
     cross_rank,
     cross_size,
+    init,
     is_initialized,
     local_rank,
     local_size,
@@ -22,12 +34,19 @@ from ._basics import (
     start_timeline,
     stop_timeline,
 )
-from ._calls import Adasum, AnyCompressor, Average, Max, Min, Product, Sum, sum_call
-from ._compression import Compression
-from ._objects import allgather_object, broadcast_object
-from ._operations import declare, poll, synchronize
-from ._process_sets import ProcessSet, add_process_set, global_process_set, init, remove_process_set
-from ._resizing import resume, suspend
+from ._job.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+from ._ops.arrays import arrays as _arrays
+from ._ops.barriers import barrier, join
+from ._ops.calls import Adasum, AnyCompressor, Average, Max, Min, Product, Sum, sum_call
+from ._ops.objects import allgather_object, broadcast_object
+from ._ops.operations import declare, poll, synchronize
+from ._training.asynchronous import AsyncWeights, finish_async
+from ._training.resizing import resume, suspend
 
 __all__ = [
     "Adasum",
@@ -134,9 +153,35 @@ def push_pull_rows(
     compression: AnyCompressor = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Average or sum tables of which each rank has some rows. Ids may repeat.
+    """Average or sum a large table, of which each rank has only some rows.
 
-    Return the ids that any rank has, in rising order, and their rows.
+    Only those rows are sent, so the cost does not depend on the table's size. That suits the
+    gradient of an embedding. A row that a rank does not have counts as zero.
+
+    Example:
+        ```python
+        ids, rows = bps.push_pull_rows([7, 42], gradients, table_rows=len(table))
+        table[ids] -= 0.1 * rows
+        ```
+
+    Args:
+        ids: The index in the table of each of this rank's rows. Rows with the same id are added.
+        values: An array with one row for each id.
+        table_rows: The number of rows in the whole table.
+        average: True for the average over all ranks, and False for the sum. Integers need False.
+        name: The name by which the ranks match this call. Calls without one are matched by their
+            order.
+        compression: Of the built-in compressors, only `Compression.fp16` has an effect on rows.
+        process_set: The ranks that take part. By default they are all of the job's.
+
+    Returns:
+        The ids that any rank has given, in rising order, and an array of their rows.
+
+    Raises:
+        UsageError: An id is outside the table, the numbers of ids and rows differ, or another
+            argument is invalid.
+        MismatchError: The ranks disagree on the table's shape or type.
+        Error: The job has failed. The subclass and the message name the cause.
     """
     call = sum_call(average, None, 1.0, 1.0, process_set)._replace(table_rows=table_rows)
     return _arrays.merge_rows(call, name, ids, values, compression)

@@ -1,1 +1,15 @@
-"""The commands `bps` and `bpslaunch`. Installed as byteps_like._launcher."""
+"""The commands `bps` and `bpslaunch`. This folder is installed as `byteps_like._launcher`.
+
+Each part imports only those above it:
+
+    log          The launcher's own lines on standard error.
+    hostfile     Reads lists of hosts.
+    local        Starts and supervises processes on one machine.
+    diagnostics  Finds out what would stop or slow a job.
+    bench        Measures the network through the core.
+    agent        Runs on each host, and starts a worker or a server there.
+    cluster      Directs the agents on several hosts.
+    commands     The subcommands of `bps`.
+    cli          The entry point of `bps`.
+    bpslaunch    The entry point of `bpslaunch`.
+"""

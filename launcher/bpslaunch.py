@@ -19,40 +19,48 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from byteps_like import ConfigError, Error, __version__, _roles
-from byteps_like._settings import Settings, read_settings
-from byteps_like._spelling import warn_of_near_misses
+from byteps_like import ConfigError, Error, __version__
+from byteps_like._config.settings import Settings, read_settings
+from byteps_like._config.token import job_token
+from byteps_like._config.typos import warn_of_near_misses
+from byteps_like._host import network
+from byteps_like._roles import start
 
-from .children import Ending
-from .processes import announce, supervise
-from .ranks import rank_tasks, visible_gpus
+from .local.process import ExitResult
+from .local.ranks import rank_tasks, visible_gpus
+from .local.supervisor import announce, supervise
 
 
-def _run_worker(settings: Settings, command: Sequence[str]) -> int:
+def _run_worker(settings: Settings, command: Sequence[str], environ: Mapping[str, str]) -> int:
+    """Run this host's ranks, and return the launcher's exit status."""
     if not command:
         raise ConfigError("A worker needs a command, as in: bpslaunch python train.py")
-    given = os.environ.get("BYTEPS_LOCAL_SIZE", "").strip()
-    count = settings.local_size if given else max(visible_gpus(os.environ), 1)
+    if settings.distributed:
+        job_token(settings)  # A missing token gives one error here, and not one from each rank.
+    given = environ.get("BYTEPS_LOCAL_SIZE", "").strip()
+    count = settings.local_size if given else max(visible_gpus(environ), 1)
 
-    def tell_job(ending: Ending) -> None:
+    def tell_job(result: ExitResult) -> None:
         if settings.distributed:
-            message = f"A worker on {socket.gethostname()} failed at its start: {ending.message}"
-            _roles.report_early_failure(settings, message)
+            message = f"A worker on {socket.gethostname()} failed at its start: {result.message}"
+            start.report_early_failure(settings, message)
 
     try:
-        tasks = rank_tasks(command, count, os.environ)
-        ending = supervise(tasks, min(settings.min_ranks, 1), tell_job)
-    except ConfigError as error:
-        ending = Ending(1, str(error))
-    status = announce("bpslaunch", ending)
-    if status and not ending.known_to_job:
-        tell_job(ending)
+        with network.explaining_descriptor_limit("The launcher"):
+            tasks = rank_tasks(command, count, environ)
+            result = supervise(tasks, min(settings.min_ranks, 1), tell_job)
+    except Error as error:
+        result = ExitResult(1, str(error))
+    status = announce("bpslaunch", result)
+    if status and not result.known_to_job:
+        tell_job(result)
     return status
 
 
 def main() -> int:
+    """The entry point of `bpslaunch`. Returns the exit status."""
     command = sys.argv[1:]
     if command[:1] in (["-h"], ["--help"]):
         print(__doc__)
@@ -60,8 +68,8 @@ def main() -> int:
     if command == ["--version"]:
         print(__version__)
         return 0
-    warn_of_near_misses(os.environ)
     try:
+        environ = os.environ | warn_of_near_misses(os.environ)
         if not os.environ.get("DMLC_ROLE", "").strip():
             raise ConfigError(
                 "DMLC_ROLE is not set. Set it to worker, server or scheduler, or use `bps run`, "
@@ -69,10 +77,12 @@ def main() -> int:
             )
         settings = read_settings(os.environ)
         if settings.role == "worker":
-            return _run_worker(settings, command)
-        _roles.serve(settings)
+            return _run_worker(settings, command, environ)
+        from byteps_like._roles.serving import serve  # Workers start faster without this.
+
+        serve(settings)
     except Error as error:
-        return announce("bpslaunch", Ending(1, str(error)))
+        return announce("bpslaunch", ExitResult(1, str(error)))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

@@ -1,4 +1,4 @@
-// What can go wrong, in the kinds that Python turns into its exception classes.
+// Failure, the core's one exception for what users, peers and networks can cause.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,9 @@
 
 namespace bps {
 
-constexpr size_t kMaxTextBytes = 2000;  // Of what one role adds to a message.
+constexpr size_t kMaxTextBytes = 2000;  // The most text that one role may add to a message.
 
+// The binding raises one Python exception class for each cause.
 enum class Cause : uint8_t { kConfig, kPeerLost, kMismatch, kStall, kUsage, kSystem };
 
 class Failure : public std::runtime_error {
@@ -22,7 +23,8 @@ class Failure : public std::runtime_error {
   Cause cause_;
 };
 
-// For an exception that is no Failure: what `who` ran out of, if anything, and how to get more.
+// Turns any other exception into a Failure. If the process has run out of descriptors, memory or
+// threads, the message says so and how to get more. `who` is the message's subject.
 Failure system_failure(const std::string& who, const std::exception& error);
 
 }  // namespace bps

@@ -1,5 +1,8 @@
 #include "ps_core/member.h"
 
+#include <algorithm>
+#include <map>
+
 namespace bps {
 
 std::string Member::name() const {
@@ -12,7 +15,15 @@ std::string Member::name() const {
     role = "local rank " + std::to_string(local_rank) + " of " +
            (worker_id < 0 ? "a worker" : "worker " + std::to_string(worker_id));
   }
-  return role + " (" + place + ")";
+  return role + " (" + location + ")";
+}
+
+bool each_has_a_cpu(const std::vector<Member>& members) {
+  std::map<uint32_t, uint32_t> sharers;
+  for (const Member& member : members) ++sharers[member.first_cpu];
+  return std::all_of(members.begin(), members.end(), [&](const Member& member) {
+    return sharers[member.first_cpu] <= member.cpus;
+  });
 }
 
 }  // namespace bps

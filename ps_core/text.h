@@ -1,4 +1,4 @@
-// Pieces of messages for users.
+// Formatting for the messages that users read.
 #pragma once
 
 #include <string>
@@ -7,7 +7,8 @@
 namespace bps {
 
 std::string quoted(const std::string& name);  // Control characters are escaped.
-std::string seconds_text(double seconds);
-std::string listed(const std::vector<std::string>& items);  // The first few, and a count.
+std::string seconds_text(double seconds);     // Such as "0.25 s" or "30 s".
+// Joins the first 8 items with commas, and counts the rest.
+std::string listed(const std::vector<std::string>& items);
 
 }  // namespace bps

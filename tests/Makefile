@@ -1,88 +1,115 @@
-# The native test programs. pytest builds and runs them: see conftest.py.
+# Builds the native test programs into build/native. The fixture `native` in conftest.py calls it.
+# By hand: make -C tests -j2 ../build/native/unit
 ROOT := ..
 PYTHON ?= python3
 OUT := $(ROOT)/build/native
 FLAGS := -std=c++17 -I$(ROOT) -pthread -ffp-contract=off \
 	-Wall -Wextra -Wconversion -Wshadow -Werror
+# Everything is built with CHECKED, except that the objects in $(OUT)/thread use RACE_CHECKED.
 CHECKED := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
-RACE_CHECKED := -O1 -g1 -fsanitize=thread
+# Under ThreadSanitizer, GCC takes a std::optional that is moved in a sort for uninitialized.
+RACE_CHECKED := -O1 -g1 -fsanitize=thread -Wno-maybe-uninitialized
 
+# $(call objects,PATTERNS) is one object for each source file that matches.
 objects = $(patsubst $(ROOT)/%.cc,$(OUT)/%.o,$(wildcard $(addprefix $(ROOT)/,$(1))))
-# Compiled as one, a folder's files take a third of the time. So their private names must differ.
+# $(call units,FOLDERS) is one object for each folder. Compiling a folder's files together takes
+# a third of the time, but the private names in those files must differ.
 units = $(patsubst %,$(OUT)/%/unit.o,$(1))
+
+# The libraries.
+
 VANS := $(call objects,transports/*.cc) $(call units,$(addprefix transports/,tcp shm rdma))
+# Each kernel file is compiled for its own instruction set, and the fuzzers replace
+# result_memory.cc. So these files are in no unit.
 CODING := $(call objects,ps_core/kernels/*.cc ps_core/coding/result_memory.cc) \
 	$(call units,ps_core/coding)
-CORE := $(call objects,ps_core/*.cc) $(call units,$(addprefix ps_core/,control data watch)) \
-	$(CODING) $(VANS)
-MODULE := $(CORE) $(call units,ps_core/binding)
-RACE_MODULE := $(patsubst $(OUT)/%,$(OUT)/thread/%,$(MODULE))
-KERNELS := $(wildcard $(ROOT)/ps_core/kernels/*.cc) ps_core/run_kernels.cc
-KERNEL_HEADERS := $(wildcard $(ROOT)/ps_core/kernels/*.h)
-CONFORMANCE := $(VANS) $(call objects,tests/transports/conformance.cc)
-VERBS := $(call objects,transports/verbs/*.cc)
-FABRIC := $(call objects,transports/fabric/*.cc)
-CHOICES := $(VANS) $(call objects,transports/verbs/ports.cc transports/fabric/domains.cc \
-	$(addprefix tests/transports/,choices.cc striping.cc hmac.cc))
-POLICIES := $(CORE) $(call objects,tests/ps_core/policies.cc tests/ps_core/custody.cc)
-DECODERS := $(CODING) $(call objects,transports/pool.cc transports/system.cc \
-	tests/ps_core/decoders.cc)
+CORE_FOLDERS := $(filter-out ps_core/binding ps_core/coding ps_core/kernels, \
+	$(sort $(shell cd $(ROOT) && find ps_core -name '*.cc' -printf '%h\n')))
+CORE := $(call units,$(CORE_FOLDERS)) $(CODING) $(VANS)
+RACE_CORE := $(patsubst $(OUT)/%,$(OUT)/thread/%,$(CORE))
+# The core on an in-process network, and with a clock that only the test moves.
+SIMULATED_CORE := $(filter-out $(call objects,transports/van.cc),$(CORE)) \
+	$(call units,tests/support/native)
 
-$(OUT)/conformance: $(CONFORMANCE) | $(OUT)/_van_verbs.so $(OUT)/_van_fabric.so
-$(OUT)/choices: $(CHOICES)
-$(OUT)/policies: $(POLICIES)
-$(OUT)/decoders: $(DECODERS)
-$(OUT)/conformance $(OUT)/choices $(OUT)/policies $(OUT)/decoders:
+# The programs.
+
+$(OUT)/unit: $(SIMULATED_CORE) \
+	$(call objects,tests/unit/native/*.cc transports/verbs/ports.cc transports/fabric/domains.cc)
+$(OUT)/conformance: $(VANS) $(call objects,tests/integration/transports/conformance.cc) \
+	| $(OUT)/_van_verbs.so $(OUT)/_van_fabric.so
+$(OUT)/unit $(OUT)/conformance:
 	$(CXX) $(FLAGS) $(CHECKED) $^ -lgtest -lgtest_main -ldl -o $@
 
-$(OUT)/_van_verbs.so: $(VERBS)
+$(OUT)/_van_verbs.so: $(call objects,transports/verbs/*.cc)
 	$(CXX) $(FLAGS) $(CHECKED) -shared -Wl,-z,defs $^ -libverbs -o $@
-$(OUT)/_van_fabric.so: $(FABRIC)
+$(OUT)/_van_fabric.so: $(call objects,transports/fabric/*.cc)
 	$(CXX) $(FLAGS) $(CHECKED) -shared -Wl,-z,defs $^ -lfabric -o $@
 
-# The Python module, for tests/sanitized.py.
-$(OUT)/_core_address.so: $(MODULE)
+# The Python module, for system/test_sanitizers.py.
+$(OUT)/_core_address.so: $(CORE) $(call units,ps_core/binding)
 	$(CXX) $(FLAGS) $(CHECKED) -shared $^ -ldl -o $@
-$(OUT)/_core_thread.so: $(RACE_MODULE)
+$(OUT)/_core_thread.so: $(RACE_CORE) $(call units,thread/ps_core/binding)
 	$(CXX) $(FLAGS) $(RACE_CHECKED) -shared $^ -ldl -o $@
 
-# Preloaded into Python too, so without the sanitizers.
-$(OUT)/strict_fabric.so: transports/strict_fabric.cc
+# This library is also preloaded into Python, so it is built without the sanitizers.
+$(OUT)/strict_fabric.so: integration/transports/strict_fabric.cc
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) -O1 -fPIC -shared $< -ldl -o $@
 
-$(OUT)/%.o: $(ROOT)/%.cc
+# The kernels are optimised as in the package, since that is the code whose bits matter.
+PLANE_KERNELS := $(wildcard $(ROOT)/ps_core/kernels/planes*.cc)
+SUM_KERNELS := $(filter-out $(PLANE_KERNELS),$(wildcard $(ROOT)/ps_core/kernels/*.cc))
+KERNEL_HEADERS := $(wildcard $(ROOT)/ps_core/kernels/*.h)
+define build_optimised
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(CHECKED) -fPIC -MMD -MP -c $< -o $@
+	$*-linux-gnu-g++ $(FLAGS) -O2 -static $(filter %.cc,$^) -o $@
+endef
+$(OUT)/kernels-%: $(SUM_KERNELS) $(KERNEL_HEADERS) system/run_kernels.cc
+	$(build_optimised)
+$(OUT)/planes-%: $(PLANE_KERNELS) $(KERNEL_HEADERS) system/check_planes.cc
+	$(build_optimised)
+# For the benchmarks.
+$(OUT)/coder-%: $(PLANE_KERNELS) $(KERNEL_HEADERS) benchmarks/coder.cc \
+	$(addprefix $(ROOT)/,ps_core/packing/plane_code.cc ps_core/packing/code_tables.cc) \
+	$(addprefix $(ROOT)/,transports/pool.cc transports/system.cc)
+	$(build_optimised)
 
-$(OUT)/thread/%.o: $(ROOT)/%.cc
-	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(RACE_CHECKED) -fPIC -MMD -MP -c $< -o $@
+# What `./dev test` builds while pip is still installing. None of it needs a Python package.
+.PHONY: early
+early: $(OUT)/unit $(OUT)/conformance $(RACE_CORE)
 
-# The fuzzers replace result_memory.cc.
-define unit
+# The objects.
+
+compile = $(CXX) $(FLAGS) $(1) -fPIC -MMD -MP -c $(2) -o $@
+define compile_unit
 	@mkdir -p $(@D)
 	printf '#include "%s"\n' $(filter-out %/result_memory.cc,$(wildcard $(ROOT)/$*/*.cc)) | \
-		$(CXX) $(FLAGS) $(1) -fPIC -MMD -MP -MF $(@:.o=.d) -x c++ -c - -o $@
+		sed 's|"$(ROOT)/|"|' >$(@:.o=.cc)
+	$(call compile,$(1),$(@:.o=.cc))
 endef
-.SECONDEXPANSION:
-$(OUT)/thread/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
-	$(call unit,$(RACE_CHECKED))
-$(OUT)/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
-	$(call unit,$(CHECKED))
 
-# The sanitizers would take minutes over the sum kernels, which have tests of their own.
+$(OUT)/%.o: $(ROOT)/%.cc
+	@mkdir -p $(@D)
+	$(call compile,$(CHECKED),$<)
+$(OUT)/thread/%.o: $(ROOT)/%.cc
+	@mkdir -p $(@D)
+	$(call compile,$(RACE_CHECKED),$<)
+.SECONDEXPANSION:
+$(OUT)/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
+	$(call compile_unit,$(CHECKED))
+$(OUT)/thread/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
+	$(call compile_unit,$(RACE_CHECKED))
+
+# The unit tests' own code is quick to run, and slow to optimise.
+$(OUT)/tests/unit/%.o: CHECKED += -O0
+# The sanitizers would take minutes to compile the sum kernels, which have tests of their own.
 $(OUT)/ps_core/kernels/sum_%.o: CHECKED := -O0
 $(OUT)/thread/ps_core/kernels/sum_%.o: RACE_CHECKED := -O0
+$(OUT)/thread/ps_core/kernels/planes_%.o: RACE_CHECKED := -O1
 # Most of the binding is pybind11's templates, which are slow to optimise.
 PYBIND = -fvisibility=hidden -O0 $(subst -I,-isystem,$(shell $(PYTHON) -m pybind11 --includes))
 $(OUT)/ps_core/binding/%.o: CHECKED += $(PYBIND)
 $(OUT)/thread/ps_core/binding/%.o: RACE_CHECKED += $(PYBIND)
-
-# Optimised as in the package, since that is the code whose bits matter.
-$(OUT)/kernels-x86_64 $(OUT)/kernels-aarch64: $(OUT)/kernels-%: $(KERNELS) $(KERNEL_HEADERS)
-	@mkdir -p $(@D)
-	$*-linux-gnu-g++ $(FLAGS) -O2 -static $(KERNELS) -o $@
 
 include fuzz/fuzz.mk
 -include $(shell find $(OUT) -name '*.d' 2>/dev/null)

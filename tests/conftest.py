@@ -1,50 +1,87 @@
+"""The fixtures that all tiers share, and the markers that follow from fixtures and folders."""
+
 import fcntl
+import functools
 import os
 import platform
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
 
 import pytest
 from jobs import ROOT
 from needs import need
 from netlab import Cluster
+from requirements import requirements_of
+
+# The longest that a test waits for `make`, which may have to compile the whole core.
+BUILD_TIMEOUT = 900
 
 # A shell starts background jobs with SIGINT ignored, and the ranks would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The tests share the cores, so the idle threads of OpenMP and OpenBLAS must sleep and not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
+def pytest_itemcollected(item):
+    """Sets the markers, which pyproject.toml describes."""
+    has_own_timeout = item.get_closest_marker("timeout") is not None
+    markers = {
+        "root": "as_root" in item.fixturenames,
+        "vm": "soft_roce" in item.fixturenames,
+        "tensorflow": "tensorflow" in requirements_of(item.path),
+        "slow": has_own_timeout or item.path.is_relative_to(ROOT / "tests/system"),
+    }
+    for name, applies in markers.items():
+        if applies:
+            item.add_marker(name)
+    if "native" in item.fixturenames and not has_own_timeout:
+        item.add_marker(pytest.mark.timeout(BUILD_TIMEOUT))
 
 
 def pytest_collection_modifyitems(items):
-    """Files with long tests go first, so that none is left running alone at the end."""
-    long = {item.path for item in items if item.get_closest_marker("timeout")}
-    items.sort(key=lambda item: item.path not in long)
+    """Puts the files with the longest timeouts first, so that none runs alone at the end."""
+    longest_timeout = defaultdict(int)
+    for item in items:
+        if marker := item.get_closest_marker("timeout"):
+            longest_timeout[item.path] = max(longest_timeout[item.path], marker.args[0])
+    items.sort(key=lambda item: -longest_timeout[item.path])
+
+
+@pytest.fixture(scope="session")
+def as_root():
+    """Skips the test unless it runs as root."""
+    need(os.geteuid() == 0, "this test needs root")
 
 
 @pytest.fixture
-def netlab():
-    """Makes one emulated cluster for the test."""
-    need(os.geteuid() == 0, "netlab needs root")
+def netlab(as_root):
+    """A function that makes a `netlab.Cluster`, which lasts until the end of the test."""
     with ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(Cluster(*arguments, **options))
 
 
 @pytest.fixture
 def soft_roce():
+    """Skips the test unless this machine can run the guest of support/guest.py."""
     if platform.machine() != "x86_64":
-        pytest.skip("the guest runs this machine's programs, and is an x86-64")
+        pytest.skip("the guest is an x86-64 machine, and runs the host's programs")
 
 
 @pytest.fixture(scope="session")
 def native():
-    """Builds one of the Makefile's programs, and returns its path."""
+    """A function that builds one of the programs of tests/Makefile, and returns its path."""
 
+    @functools.cache
     def build(name):
-        command = ["make", "-s", f"-j{len(os.sched_getaffinity(0))}", f"PYTHON={sys.executable}"]
-        with open(ROOT / "tests/Makefile") as lock:  # Tests run side by side.
+        command = ["make", "-s", f"-j{len(os.sched_getaffinity(0))}"]
+        command += [f"PYTHON={sys.executable}", f"../build/native/{name}"]
+        with open(ROOT / "tests/Makefile") as lock:  # Other tests may be building too.
             fcntl.flock(lock, fcntl.LOCK_EX)
-            command.append(f"../build/native/{name}")
-            subprocess.run(command, cwd=ROOT / "tests", check=True, timeout=900)
+            subprocess.run(command, cwd=ROOT / "tests", check=True, timeout=BUILD_TIMEOUT)
         return ROOT / "build/native" / name
 
     return build

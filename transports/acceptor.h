@@ -1,4 +1,4 @@
-// A listening socket, for any van that sets its links up over one.
+// A listening socket, for any van that sets its links up over one. The van's thread owns it.
 #pragma once
 
 #include <sys/socket.h>
@@ -13,7 +13,7 @@ Fd open_socket(int family, int type);  // Non-blocking.
 
 class Acceptor final : Poller::Watcher {
  public:
-  // `name` is the address as an error should show it.
+  // Binds `socket` and listens. `name` is the address as an error should show it.
   Acceptor(Poller& poller, Fd socket, const sockaddr* address, socklen_t length,
            const std::string& name, std::function<void(Fd)> accepted);
   ~Acceptor() override { poller_.remove(socket_); }

@@ -1,4 +1,5 @@
-// A counted view of bytes. It is how payloads travel without a copy.
+// Buffer, a reference-counted view of bytes, by which payloads travel without a copy. The count is
+// not atomic, so a buffer and all of its copies belong to one thread.
 #pragma once
 
 #include <cstddef>
@@ -7,13 +8,14 @@
 
 namespace bps {
 
-// Whole pages that stay mapped for as long as their pool lives, so a van may register them once.
+// Whole pages that stay mapped for as long as their pool lives, so that a van may register them
+// once.
 struct Slab {
   std::byte* base;
   size_t size;
 };
 
-// Keeps memory valid while buffers point into it. A lease and its buffers belong to one thread.
+// The owner of some memory, which keeps it valid while buffers point into it.
 class Lease {
  public:
   Lease() = default;
@@ -26,7 +28,7 @@ class Lease {
 
  private:
   friend class Buffer;
-  // The last buffer is gone. For a send, this is its completion.
+  // Called when the last buffer is gone. For a send, this is its completion.
   virtual void returned() noexcept = 0;
 
   uint32_t holders_ = 0;

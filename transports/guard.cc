@@ -17,7 +17,7 @@
 namespace bps {
 namespace {
 
-// A label's first byte. The others hold the number or the proof.
+// The first byte of a handshake's label. The other bytes hold the random number or the proof.
 enum class Step : uint8_t { kGreeting = 'G', kChallenge, kClaim, kWelcome, kRefusal };
 
 Label label_of(Step step, const std::string& bytes) {
@@ -36,7 +36,7 @@ Label random_label(Step step) {
   return label;
 }
 
-// It takes as long wherever they differ.
+// Compares in constant time.
 bool are_equal(const Label& a, const Label& b) {
   std::byte difference{};
   for (size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
@@ -44,13 +44,13 @@ bool are_equal(const Label& a, const Label& b) {
 }
 
 // Connections that have proved nothing must not use up the descriptors. All guards of a process
-// share one allowance, but for a few each.
+// share one limit on them, but each guard may always have kOwnAllowance.
 constexpr size_t kOwnAllowance = 8;
 std::atomic<size_t> all_unproven{0};
-// In the order of eviction, those that have greeted come after those that are idle.
+// This bit is added to a link's `arrival`, so that links that have sent nothing are evicted first.
 constexpr uint64_t kHasGreeted = uint64_t{1} << 63;
 
-size_t most_unproven() {
+size_t max_unproven() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   return std::max<size_t>(limit.rlim_cur / 4, 16);
@@ -73,9 +73,9 @@ class GuardedLink final : public Link {
   std::shared_ptr<Link> inner;
   Step expected;
   bool is_proven = false;
-  uint64_t arrival = 0;  // Counts the accepted ones, from 1.
-  std::string numbers;
-  std::vector<Unsent> held;
+  uint64_t arrival = 0;      // Numbers the accepted links from 1. It is 0 at the connecting end.
+  std::string numbers;       // Both ends' random numbers.
+  std::vector<Unsent> held;  // Messages that wait for the proof.
 };
 
 class Guard final : public Van, Receiver {
@@ -112,7 +112,7 @@ class Guard final : public Van, Receiver {
   }
 
   void on_accepted(Link& bare) override {
-    if (all_unproven++ >= most_unproven_ && unproven_.size() >= kOwnAllowance) {
+    if (all_unproven++ >= max_unproven_ && unproven_.size() >= kOwnAllowance) {
       unproven_.begin()->second->close();
     }
     GuardedLink& link = adopt(bare.shared_from_this(), Step::kGreeting);
@@ -180,12 +180,14 @@ class Guard final : public Van, Receiver {
       link.send(label, std::move(payload));
   }
 
-  // The other end hangs up when it has read this.
+  // The link stays open, since the other end hangs up when it has read the refusal.
   void refuse(GuardedLink& link) {
     link.expected = Step::kRefusal;
     link.inner->send(label_of(Step::kRefusal, ""), {});
     if (std::exchange(has_refused_, true)) return;
-    log(Level::kWarning, "A role was turned away, since its BYTEPS_JOB_TOKEN is not this job's.");
+    log(Level::kWarning,
+        std::string("A role was turned away, since its BYTEPS_JOB_TOKEN is not this job's. ") +
+            kShareTheKey);
   }
 
   void fail(GuardedLink& link, const std::string& reason) {
@@ -198,7 +200,7 @@ class Guard final : public Van, Receiver {
   std::unique_ptr<Van> van_;
   std::unordered_map<const Link*, std::shared_ptr<GuardedLink>> links_;  // By the inner link.
   std::map<uint64_t, GuardedLink*> unproven_;                            // By arrival.
-  const size_t most_unproven_ = most_unproven();
+  const size_t max_unproven_ = max_unproven();
   uint64_t arrivals_ = 0;
   bool has_refused_ = false;
 };

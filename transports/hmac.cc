@@ -12,7 +12,7 @@ using State = std::array<uint32_t, 8>;
 // The fractional parts of the first primes' square roots, and of their cube roots.
 constexpr State kFirstState{0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
                             0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
-constexpr std::array<uint32_t, 64> kRounds{
+constexpr std::array<uint32_t, 64> kRoundConstants{
     0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
     0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe, 0x9bdc06a7, 0xc19bf174,
     0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f, 0x4a7484aa, 0x5cb0a9dc, 0x76f988da,
@@ -25,7 +25,7 @@ constexpr std::array<uint32_t, 64> kRounds{
 uint32_t rotated(uint32_t word, int bits) { return word >> bits | word << (32 - bits); }
 
 void absorb(State& state, const char* block) {
-  std::array<uint32_t, kRounds.size()> words{};
+  std::array<uint32_t, kRoundConstants.size()> words{};
   for (size_t i = 0; i < kBlockBytes; ++i) {
     words[i / 4] = words[i / 4] << 8 | static_cast<uint8_t>(block[i]);
   }
@@ -39,7 +39,7 @@ void absorb(State& state, const char* block) {
   for (size_t i = 0; i < words.size(); ++i) {
     const auto [a, b, c, d, e, f, g, h] = working;
     const uint32_t chosen = h + (rotated(e, 6) ^ rotated(e, 11) ^ rotated(e, 25)) +
-                            ((e & f) ^ (~e & g)) + kRounds[i] + words[i];
+                            ((e & f) ^ (~e & g)) + kRoundConstants[i] + words[i];
     const uint32_t majority =
         (rotated(a, 2) ^ rotated(a, 13) ^ rotated(a, 22)) + ((a & b) ^ (a & c) ^ (b & c));
     working = {chosen + majority, a, b, c, d + chosen, e, f, g};

@@ -1,5 +1,5 @@
-// HMAC-SHA256 (RFC 2104, FIPS 180-4). It is here so that the core needs no crypto library at run
-// time, and cannot clash with the one that a framework brings.
+// HMAC-SHA256 (RFC 2104, FIPS 180-4). The core has its own so that it needs no crypto library at
+// run time, and cannot clash with the one that a framework brings.
 #pragma once
 
 #include <string>

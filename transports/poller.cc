@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 
@@ -48,6 +49,15 @@ void Poller::wait(std::chrono::milliseconds timeout) {
     const epoll_event& event = events[static_cast<size_t>(i)];
     if (event.data.ptr != nullptr) static_cast<Watcher*>(event.data.ptr)->on_ready(event.events);
   }
+}
+
+bool Poller::sleep(std::chrono::milliseconds timeout) const {
+  std::array<epoll_event, 64> events;
+  const int count =
+      epoll_wait(epoll_.get(), events.data(), events.size(), static_cast<int>(timeout.count()));
+  if (count < 0) return errno != EINTR;  // wait() reports the error.
+  return std::any_of(events.begin(), events.begin() + count,
+                     [](const epoll_event& event) { return event.data.ptr != nullptr; });
 }
 
 }  // namespace bps

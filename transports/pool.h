@@ -1,5 +1,5 @@
-// Payload buffers for one thread. The pool grows to the most that was ever in use at once, and
-// hands out the buffer that came back last, which is the likeliest to be in cache.
+// A pool of payload buffers, which one thread owns. It grows to the most that was ever in use at
+// once. It hands out the buffer that came back last, which is the likeliest to be in cache.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@
 
 namespace bps {
 
-// Must outlive its buffers.
+// A pool must outlive its buffers.
 class Pool {
  public:
   Buffer take(size_t size);  // At most kMaxPayload bytes.

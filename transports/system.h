@@ -1,5 +1,5 @@
-// Owners of kernel resources. A forked child inherits none of them: if it kept a socket open,
-// peers would not see its parent die.
+// Owners of descriptors and memory mappings, for any thread. A forked child inherits none of them:
+// if the child kept a socket open, peers would not see its parent die.
 #pragma once
 
 #include <cstddef>
@@ -37,7 +37,7 @@ class Fd {
 
 class Mapping {
  public:
-  // Private zeroed memory, or all of `shared` if that is given.
+  // Maps private zeroed memory, or the file `shared` if that is given.
   explicit Mapping(size_t size, const Fd* shared = nullptr);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;

@@ -1,4 +1,5 @@
-// The transport interface: reliable, ordered messages between threads of different processes.
+// The interface of a van, or transport: reliable, ordered messages between threads of different
+// processes.
 //
 // A van, its links and its buffers belong to one thread. No call blocks. Callbacks run only inside
 // Poller::wait and Van::progress, and may call anything here.
@@ -16,19 +17,20 @@ namespace bps {
 class Poller;
 class Pool;
 
-// Every van can size its receive slots by this.
+// The largest payload of a message. A van may size its receive slots by this.
 constexpr size_t kMaxPayload = size_t{512} << 10;
 constexpr const char* kOtherProtocol = "the other end does not speak this protocol";
 
-using Label = std::array<std::byte, 32>;  // Travels with each payload, and means nothing to a van.
+// A message is a label and a payload. The label means nothing to a van.
+using Label = std::array<std::byte, 32>;
 
-// A message that waits for its turn.
+// A message in a van's queue.
 struct Unsent {
   Label label;
   Buffer payload;
 };
 
-// Bytes from a peer that make no sense. They end that link, never the process.
+// Thrown for bytes from a peer that make no sense. They end that link, never the process.
 class Garbled : public std::runtime_error {
  public:
   Garbled() : runtime_error("it sent a message that makes no sense") {}
@@ -40,11 +42,12 @@ class VanError : public std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+// One end of a connection between two vans.
 class Link : public std::enable_shared_from_this<Link> {
  public:
   virtual ~Link() = default;
-  // Queues a message, also before the link is up. Those queued together leave together, at the
-  // next progress() at the latest. The van holds `payload` until its memory may be reused.
+  // Queues a message, even before the link is up. Messages that are queued together leave together,
+  // at the next progress() at the latest. The van holds `payload` until its memory may be reused.
   virtual void send(const Label& label, Buffer payload) = 0;
   // Drops what is queued. No callback follows on this side, and later sends are ignored.
   virtual void close() = 0;
@@ -52,34 +55,39 @@ class Link : public std::enable_shared_from_this<Link> {
   int tag = -1;  // For the receiver's own use.
 };
 
+// The van's user implements this, to get its messages.
 class Receiver {
  public:
   virtual ~Receiver() = default;
-  // For the guard. Others learn of a link with its first message.
+  // Only the guard uses this. Other receivers learn of a link with its first message.
   virtual void on_accepted(Link& /*link*/) {}
-  // Where a payload of `size` bytes is wanted, if anywhere. A van may deliver it elsewhere.
+  // Returns where the receiver wants a payload of `size` bytes, or an empty buffer. The van may
+  // still deliver the payload elsewhere.
   virtual Buffer destination(Link& /*link*/, const Label& /*label*/, size_t /*size*/) { return {}; }
-  // `payload` may be kept for any time: held payloads never stop a link.
+  // The receiver may keep `payload` for any time. That never stops the link.
   virtual void on_message(Link& link, const Label& label, Buffer payload) = 0;
-  // The link broke, could not be made, or was closed by the peer after all that had left it.
+  // The link broke, could not be made, or was closed by the peer. In the last case, all that had
+  // left the peer has been delivered.
   virtual void on_closed(Link& link, const std::string& reason) = 0;
 };
 
 class Van {
  public:
   virtual ~Van() = default;
-  // Returns the address for peers to connect to. An accepted link shows with its first message.
+  // Returns the address for peers to connect to.
   virtual std::string listen(const std::string& where) = 0;
-  // Frees the address, and drops the connections that have yet to prove the key. Not in a callback.
+  // Frees the address, and drops the connections that have yet to prove the key. Do not call it in
+  // a callback.
   virtual void stop_listening() = 0;
   virtual std::shared_ptr<Link> connect(const std::string& address) = 0;
-  // Sends what is queued and reaps completions. True if it called the receiver.
+  // Sends what is queued and reaps completions. Returns true if it called the receiver.
   virtual bool progress() = 0;
-  // Asks to be woken through the poller. False if there is work, so the thread must not sleep.
+  // Prepares for sleep, by asking to be woken through the poller. Returns false if there is work,
+  // in which case the thread must not sleep.
   virtual bool arm() = 0;
 };
 
-// For the vans that use RDMA devices.
+// Settings for the vans that use RDMA devices.
 struct DeviceOptions {
   std::string devices;  // BYTEPS_RDMA_DEVICES
   int gid_index = -1;   // -1 to choose one.
@@ -87,6 +95,7 @@ struct DeviceOptions {
   size_t memory_bytes = size_t{256} << 20;  // The most that this van may register.
 };
 
+// What a van needs from the thread that owns it.
 struct VanContext {
   Poller& poller;
   Pool& pool;
@@ -100,7 +109,8 @@ struct VanContext {
   }
 };
 
-// This, and a van's first listen() or connect(), may throw VanError.
+// `name` is "tcp", "shm", "verbs" or "fabric". This call, and a van's first listen() or connect(),
+// may throw VanError.
 std::unique_ptr<Van> make_van(const std::string& name, const VanContext& context);
 
 }  // namespace bps

@@ -1,5 +1,7 @@
-// Fields on the wire: little-endian numbers, and strings and lists with a 32-bit length.
-// A struct takes part by listing its members in `fields`.
+// Serialization of messages: numbers are little-endian, and strings and lists have a 32-bit length
+// in front. A struct can be written and read if its static function `fields` ties its members.
+// Fields have no tags, so any change to that list changes the protocol. A Writer or a Reader
+// belongs to the thread that has made it.
 #pragma once
 
 #include <cstring>
@@ -46,7 +48,7 @@ class Writer {
     if (item) put(*item);
   }
 
-  // As one string, which a reader can skip or pass on.
+  // Writes the values as one string, which a reader can skip or pass on.
   template <typename... T>
   void put_sized(const T&... values) {
     put(uint32_t{0});
@@ -69,7 +71,7 @@ class Writer {
   std::string bytes_;
 };
 
-// Throws Garbled rather than read past the end.
+// Reads what a Writer has written. It throws Garbled rather than read past the end.
 class Reader {
  public:
   explicit Reader(Buffer buffer) : buffer_(std::move(buffer)) {}

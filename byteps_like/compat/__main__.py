@@ -12,6 +12,7 @@ from pathlib import Path
 
 
 def main(arguments: list[str]) -> int:
+    """Replace this process by a Python that runs the script. Returns only for help or an error."""
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
         return 0
@@ -26,7 +27,7 @@ def main(arguments: list[str]) -> int:
     if options[-1:] == ["-m"]:
         options.pop()
     elif options and options[-1].endswith("m") and options[-1].startswith("-"):
-        options[-1] = options[-1][:-1]
+        options[-1] = options[-1][:-1]  # As in -um.
     if sys.flags.ignore_environment:
         print("byteps_like.compat needs PYTHONPATH, which -E and -I switch off.", file=sys.stderr)
         return 2

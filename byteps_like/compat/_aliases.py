@@ -10,7 +10,9 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_VERSIONS = {"byteps": "0.2.5", "horovod": "0.28.1"}  # Those whose interfaces these are.
+from .._job.state import job
+
+_VERSIONS = {"byteps": "0.2.5", "horovod": "0.28.1"}  # The releases that are imitated.
 _TORCH, _TENSORFLOW = "byteps_like.torch", "byteps_like.tensorflow"
 _KERAS, _MXNET = "byteps_like.keras", "byteps_like.mxnet"
 _HOROVOD = "byteps_like.compat._horovod_"
@@ -66,7 +68,7 @@ _MODULES = {
 
 
 class _Aliases(MetaPathFinder, Loader):
-    """Each alias is a module of its own with the same objects, so no module runs twice."""
+    """Imports an alias as a new module with the real module's objects, so no code runs twice."""
 
     def __init__(self, package: str) -> None:
         self._package = package
@@ -80,6 +82,10 @@ class _Aliases(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         real = importlib.import_module(_MODULES[module.__name__])
+        if module.__name__ in ("byteps.tensorflow", "horovod.tensorflow"):
+            # Their examples broadcast only after the first step.
+            drift_check = importlib.import_module(f"{_TENSORFLOW}._drift_check")
+            job.component(drift_check.StepCounts).skips_first_comparison = True
         names = getattr(real, "__all__", ())
         vars(module).update({name: getattr(real, name) for name in names}, __all__=list(names))
         vars(module)["__getattr__"] = functools.partial(_refuse, module.__name__)
@@ -93,11 +99,12 @@ def _refuse(module: str, name: str) -> None:
 
 
 def _submodules_of(package: str) -> dict[str, ModuleType]:
-    """Importing these packages makes their submodules attributes too."""
+    """Import the package's aliased submodules, which scripts expect as its attributes."""
     names = [name for name in _MODULES if name.rpartition(".")[0] == package]
     return {name.rpartition(".")[2]: importlib.import_module(name) for name in names}
 
 
 def stand_in(package: str) -> None:
+    """Turn the module `byteps` or `horovod` from `_path` into a package of aliases."""
     vars(sys.modules[package]).update(__path__=[], __version__=_VERSIONS[package])
     sys.meta_path.insert(0, _Aliases(package))

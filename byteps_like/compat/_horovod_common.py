@@ -1,12 +1,14 @@
-"""The names of Horovod that belong to no framework."""
+"""`horovod.common`: the names of Horovod that belong to no framework."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .. import Error, UsageError, _basics, _process_sets
+from .. import Error, UsageError
 from .._errors import HostsUpdatedInterrupt
-from .._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+from .._job import basics
+from .._job.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+from .._job.state import job
 
 __all__ = [
     "HorovodInternalError",
@@ -33,16 +35,27 @@ HorovodInternalError = Error
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
+    """Enter the job, as `byteps_like`'s own `init` does.
+
+    Args:
+        comm: Must be None or empty. To work with some of the ranks, use a process set.
+        process_sets: Sets to add, or "dynamic".
+
+    Raises:
+        UsageError: `comm` is given.
+    """
     if comm is not None and comm != []:
         raise UsageError("init() takes no communicator and no list of ranks. Use a process set.")
-    _process_sets.init(process_sets=process_sets)
+    basics.init(process_sets=process_sets)
 
 
 def is_homogeneous() -> bool:
-    return len(set(map(len, _basics.node().ranks_by_host))) == 1
+    """Return whether all hosts have equally many ranks."""
+    return len(set(map(len, job.node.ranks_by_host))) == 1
 
 
 def _not_used(*_: Any, **__: Any) -> bool:
+    """Return False, since byteps_like uses none of Horovod's communication libraries."""
     return False
 
 

@@ -1,15 +1,17 @@
-"""horovod.mxnet."""
+"""`horovod.mxnet`: the MXNet plugin, with Horovod's arguments."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from .. import mxnet as ours
-from .._process_sets import ProcessSet, global_process_set
+from .._job.process_sets import ProcessSet, global_process_set
 from . import _horovod_names
 
 
-class _Trainer(ours.DistributedTrainer):
+class DistributedTrainer(ours.DistributedTrainer):
+    """The MXNet plugin's trainer, with Horovod's arguments. Its root is the set's first rank."""
+
     def __init__(
         self,
         params: Any,
@@ -20,19 +22,22 @@ class _Trainer(ours.DistributedTrainer):
         prefix: str | None = None,
         num_groups: int = 0,
         process_set: ProcessSet = global_process_set,
+        *,
+        ranks_may_differ: bool = False,
     ) -> None:
         super().__init__(
             params,
             optimizer,
             optimizer_params,
-            process_set.ranks[0],
+            root_rank=process_set.ranks[0],
             compression=compression,
             gradient_predivide_factor=gradient_predivide_factor,
             prefix=prefix,
             process_set=process_set,
+            ranks_may_differ=ranks_may_differ,
         )
 
 
-_names = _horovod_names.of(ours, DistributedTrainer=_Trainer)
+_names = _horovod_names.names_for(ours, DistributedTrainer=DistributedTrainer)
 globals().update(_names)
 __all__ = list(_names)

@@ -1,4 +1,4 @@
-"""Makes a plugin's names into those of Horovod's module for that framework."""
+"""Builds the contents of Horovod's module for one framework out of this package's plugin."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .._process_sets import global_process_set
+from .._job.process_sets import global_process_set
 from . import _horovod_common
 
-Scale = Callable[[Any, float], Any]  # The tensor, with the gradient that goes back multiplied.
+# Returns the tensor unchanged, but multiplies its gradient by the factor.
+Scale = Callable[[Any, float], Any]
 
-# Horovod's gradient is the true one, times this power of the number of ranks.
+# For these collectives, Horovod's gradient = the true gradient x size ** power.
 _POWERS = {
     "allgather": -1,
     "grouped_allgather": -1,
@@ -38,8 +39,8 @@ def _scaling_gradients(function: Callable[..., Any], power: int, scale: Scale) -
     return wrapper
 
 
-def of(plugin: ModuleType, scale: Scale | None = None, **own: Any) -> dict[str, Any]:
-    """`own` has those whose arguments differ from the plugin's."""
+def names_for(plugin: ModuleType, scale: Scale | None = None, **own: Any) -> dict[str, Any]:
+    """Return Horovod's names with their objects. `own` replaces or adds to the plugin's."""
     modules = plugin, _horovod_common
     names = {name: getattr(module, name) for module in modules for name in module.__all__} | own
     if scale is not None:

@@ -1,10 +1,10 @@
-"""horovod.torch. Where Horovod scales a gradient in its own way, so does this."""
+"""`horovod.torch`: the PyTorch plugin, with gradients of collectives scaled as Horovod's are."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .. import torch as ours  # Before the framework, since it says how to get that.
+from .. import torch as ours  # First, since it explains a missing framework.
 
 # isort: split
 import torch
@@ -31,6 +31,6 @@ def _scale(tensor: torch.Tensor, factor: float) -> Any:
     return _apply(tensor, factor) if tensor.requires_grad else tensor
 
 
-_names = _horovod_names.of(ours, _scale)
+_names = _horovod_names.names_for(ours, _scale)
 globals().update(_names)
 __all__ = list(_names)

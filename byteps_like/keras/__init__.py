@@ -1,6 +1,19 @@
-"""byteps_like for Keras on TensorFlow."""
+"""byteps_like for Keras on TensorFlow. `byteps_like.tensorflow.keras` has the same names.
 
-from .._basics import (
+```python
+import byteps_like.keras as bps
+
+bps.init()
+model.compile(bps.DistributedOptimizer(optimizer), loss, jit_compile=False)
+callbacks = [
+    bps.callbacks.BroadcastGlobalVariablesCallback(0),
+    bps.callbacks.MetricAverageCallback(),
+]
+model.fit(own_shard, callbacks=callbacks)
+```
+"""
+
+from .._job.basics import (
     cross_rank,
     cross_size,
     is_initialized,
@@ -12,7 +25,7 @@ from .._basics import (
     start_timeline,
     stop_timeline,
 )
-from .._resizing import resume, suspend
+from .._training.resizing import resume, suspend
 from ..tensorflow import (
     Adasum,
     Average,
@@ -43,7 +56,7 @@ from ._ops import (
     push_pull,
     reducescatter,
 )
-from ._training import DistributedOptimizer, load_model
+from ._training import DistributedOptimizer, PartialDistributedOptimizer, load_model
 
 __all__ = [
     "Adasum",
@@ -52,6 +65,7 @@ __all__ = [
     "DistributedOptimizer",
     "Max",
     "Min",
+    "PartialDistributedOptimizer",
     "ProcessSet",
     "Product",
     "Sum",

@@ -3,93 +3,247 @@
 from __future__ import annotations
 
 import itertools
-import weakref
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from .. import _resizing
-from .._objects import allgather_object, broadcast_object
-from .._process_sets import ProcessSet, global_process_set
-from ..tensorflow import _sync_batch_norm, broadcast_variables
-from ..tensorflow._variables import state_of
+from .._errors import MismatchError
+from .._job.process_sets import ProcessSet, global_process_set
+from .._ops.calls import trains_alone
+from .._ops.objects import allgather_object, broadcast_object
+from .._training import asynchronous
+from ..tensorflow import _drift_check, _keras_internals, _sync_batch_norm, broadcast_variables
+from ..tensorflow._keras_internals import all_layers, tf_variable
+from ..tensorflow._local_variables import LocalVariables
+from ..tensorflow._variables import is_variable, notes_of
+from ._callback_list import OrderedCallback
+from ._fit_check import Progress
+from ._learning_rates import LearningRateScheduleCallback
+from ._models import can_trace, shared_state_of, trace_again, weights_of, wrapped_optimizers_of
 from ._ops import evaluated
 
+_MADE_TOO_LATE = "The first step made them, after the broadcast. Call the model once before fit()."
+_TRAINS_ALONE = (
+    "Nothing averages this model's gradients. Compile it with a DistributedOptimizer, and load it "
+    "with this package's load_model, since Keras's own gives a plain optimizer. For a plain one "
+    "that is meant, give BroadcastGlobalVariablesCallback ranks_may_differ=True."
+)
 
-class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
-    """Broadcasts the weights and the optimizers' state, in the first fit() that it is given to.
 
-    It does so again after the job's ranks have changed, as a newcomer's does.
+class _RankStart(NamedTuple):
+    """What the ranks tell each other before the broadcast."""
+
+    epoch: int
+    variables: int | None  # How many there are, or None if some have yet to be made.
+    is_optimizer_built: bool
+    vocabularies: list[int]  # Their checksums.
+
+
+def _vocabularies_of(model: Any) -> list[int]:
+    """Checksums of what adapt() has stored in the layers outside of their variables."""
+    found = []
+    for layer in all_layers(model):
+        if isinstance(layer, tf.keras.layers.StringLookup | tf.keras.layers.IntegerLookup):
+            found.append([str(word) for word in layer.get_vocabulary()])
+        elif isinstance(layer, tf.keras.layers.Discretization):
+            found.append([str(float(bound)) for bound in layer.bin_boundaries or ()])
+    return [zlib.crc32(repr(words).encode(errors="replace")) for words in found]
+
+
+class BroadcastGlobalVariablesCallback(OrderedCallback):
+    """Gives every rank the root's weights and optimizer state at the start of each `fit()`.
+
+    The broadcast comes after all other callbacks and just before the first gradient, wherever this
+    callback stands in the list. So the root alone may read a checkpoint, in a callback too.
+    Metrics, the seeds of dropout and local variables stay each rank's own.
+
+    `fit()` raises `MismatchError` if the ranks begin at different epochs, or differ in a vocabulary
+    or in the number of variables. It also does so if nothing averages the model's gradients and the
+    ranks' weights drift apart.
+
+    Args:
+        root_rank: The rank whose values count, by its number in the whole job.
+        device: Has no effect.
+        process_set: The ranks that take part.
+        local_variables: A variable or a list of them to leave out. Variables that are registered as
+            local with an optimizer are left out too.
+        ranks_may_differ: Lets ranks with a plain optimizer train alone from the same start.
+
+    Attributes:
+        broadcast_done: Whether this `fit()` has had its broadcast.
     """
 
     def __init__(
-        self, root_rank: int, device: str = "", process_set: ProcessSet = global_process_set
+        self,
+        root_rank: int,
+        device: str = "",
+        process_set: ProcessSet = global_process_set,
+        *,
+        local_variables: Any = None,
+        ranks_may_differ: bool = False,
     ) -> None:
         super().__init__()
         self.root_rank, self._process_set = root_rank, process_set
         self.broadcast_done = False
-        self._sent: set[int] = set()
-        _callbacks.add(self)
+        self._ranks_may_differ = ranks_may_differ
+        self._schedules: list[LearningRateScheduleCallback] = []
+        self._former_model = None  # The model of the last broadcast.
+        self._local = LocalVariables()
+        if local_variables is not None:
+            is_several = isinstance(local_variables, Iterable) and not is_variable(local_variables)
+            for variable in local_variables if is_several else [local_variables]:
+                self.register_local_var(variable)
 
-    def set_model(self, model: Any) -> None:
-        super().set_model(model)
-        if not self.broadcast_done:
-            model.train_function = None  # It may have been traced before the optimizer was wrapped.
-            _sync_batch_norm.synchronize(model, self._process_set)
+    def register_local_var(self, variable: Any) -> None:
+        """Leave this variable out of the broadcast.
+
+        Raises:
+            UsageError: It is not a variable.
+        """
+        self._local.add(variable)
+
+    def _reorder(self, callbacks: list[Any]) -> None:
+        callbacks.remove(self)
+        callbacks.append(self)
+        self._schedules = [
+            one for one in callbacks if isinstance(one, LearningRateScheduleCallback)
+        ]
 
     def on_train_begin(self, logs: Any = None) -> None:
+        """Take over the epoch at which the root begins. Keras calls this."""
+        self._epoch = self._batches = 0
+        self._progress, self._sent = Progress(self.model), set[int]()
+        # Asynchronous ranks share their weights through the servers, and do not wait for others.
+        self.broadcast_done = asynchronous.is_enabled() and self.model is self._former_model
         if self.broadcast_done:
             return
-        ranks, optimizer = self._process_set, self.model.optimizer
-        is_built = getattr(optimizer, "built", False)
-        # The root alone may have read a checkpoint.
-        needs_state = broadcast_object(is_built, self.root_rank, "built", ranks) and not is_built
-        is_whole = all(layer.built for layer in self.model._flatten_layers())
-        if needs_state and is_whole:
-            optimizer.build(self.model.trainable_variables)
-        counts = allgather_object(is_whole and len(self._new_variables()), "variables", ranks)
-        if (all(counts) and len(set(counts)) == 1) or not hasattr(tf.keras, "ops"):
-            self._broadcast_new()
+        is_changed = _sync_batch_norm.synchronize(self.model, self._process_set)
+        if is_changed or self.model is not self._former_model:
+            trace_again(self.model)
+        self._share_where_to_begin()
+
+    def _share_where_to_begin(self) -> None:
+        """Send the root's epoch and base rates, since only the root may have restored a backup."""
+        own = _keras_internals.resumed_epoch(self.model), [one._base for one in self._schedules]
+        epoch, bases = broadcast_object(own, self.root_rank, "the first epoch", self._process_set)
+        _keras_internals.set_resumed_epoch(self.model, epoch)
+        for schedule, base in zip(self._schedules, bases, strict=False):
+            schedule._base = base
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Note the epoch. Keras calls this."""
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Broadcast before the first batch, and check the ranks later on. Keras calls this."""
+        if self.broadcast_done:
+            self._check_after_batches()
+        elif self._have_same_variables() or not can_trace(self.model):
+            self._broadcast()
         else:
             self._train_function = self.model.train_function
             self.model.train_function = self._build_and_train
+        self._batches += 1
 
-    def _build_and_train(self, batches: Any) -> Any:
-        """Tracing a step makes its weights and its optimizers' state, and changes none."""
-        self.model.train_function = self._train_function
-        first = next(batches)
-        with suppress(Exception):  # It may work only eagerly. Else the step itself raises this.
-            tf.function(self.model.train_step).get_concrete_function(first)
-        self._broadcast_new()
-        return self._train_function(itertools.chain([first], batches))
+    def on_train_end(self, logs: Any = None) -> None:
+        """Broadcast if this `fit()` has had no batch. Keras calls this."""
+        if self.broadcast_done:
+            self._check_after_batches()
+            return
+        # A job that has resumed may have no epoch left, and so no batch to trace its step on.
+        if not self._have_same_variables():
+            self._build_optimizer()
+        if self._have_same_variables():
+            self._broadcast()
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if not self.broadcast_done:  # For what the first step has made.
-            self._broadcast_new()
-            self.broadcast_done = True
+    def _have_same_variables(self) -> bool:
+        """Whether every rank has made all its variables. Raises if no broadcast can help."""
+        model, ranks = self.model, self._process_set
+        has_all_weights = model is self._former_model or all(one.built for one in all_layers(model))
+        own = _RankStart(
+            self._epoch,
+            len(shared_state_of(model)) if has_all_weights else None,
+            _keras_internals.is_built(model.optimizer),
+            _vocabularies_of(model),
+        )
+        starts = [one for one in allgather_object(own, "the start of fit()", ranks) if one]
+        if len(epochs := {start.epoch for start in starts}) > 1:
+            raise MismatchError(
+                f"The ranks begin this fit() at different epochs, from {min(epochs)} to "
+                f"{max(epochs)}. Give every rank the same initial_epoch, as by broadcast_object()."
+            )
+        if any(start.vocabularies != own.vocabularies for start in starts):
+            raise MismatchError(
+                "The ranks differ in a layer's vocabulary or bin boundaries, so they do not train "
+                "one model. Call adapt() on the same data on every rank."
+            )
+        self._needs_optimizer = not own.is_optimizer_built and any(
+            start.is_optimizer_built for start in starts
+        )
+        return has_all_weights and all(start.variables == own.variables for start in starts)
 
-    def _new_variables(self) -> list[Any]:
-        """Not the seeds of dropout, which must differ between the ranks, and not the metrics."""
-        variables = list(self.model.weights)
-        for _, attribute in sorted(vars(self.model).items()):
-            if hasattr(attribute, "apply_gradients"):
-                variables += state_of(attribute)
-        return list({id(one): one for one in variables if id(one) not in self._sent}.values())
+    def _build_and_train(self, batches: Iterator[Any]) -> Any:
+        """Stand in for the first call of `train_function`, to make the missing variables.
 
-    def _broadcast_new(self) -> None:
-        new = self._new_variables()
-        evaluated(broadcast_variables(new, self.root_rank, process_set=self._process_set))
-        self._sent.update(map(id, new))
+        Tracing a step makes its weights and its optimizers' state, and changes no value.
+        """
+        model = self.model
+        model.train_function = self._train_function
+        if hasattr(model.train_function, "get_concrete_function"):  # Keras 2's is a tf.function.
+            model.train_function.get_concrete_function(batches)
+        else:
+            first = next(batches)
+            batches = itertools.chain([first], batches)
+            try:
+                tf.function(model.train_step).get_concrete_function(first)
+            except Exception:  # The step may work only eagerly. If not, it raises this again.
+                self._build_eagerly(first)
+        self._broadcast()
+        return model.train_function(batches)
 
+    def _build_eagerly(self, batch: Any) -> None:
+        with suppress(Exception):  # A model with a step of its own need not be callable.
+            self.model(tf.keras.utils.unpack_x_y_sample_weight(batch)[0])
+        self._build_optimizer()
 
-_callbacks: weakref.WeakSet[BroadcastGlobalVariablesCallback] = weakref.WeakSet()
+    def _build_optimizer(self) -> None:
+        if self._needs_optimizer:  # The root alone may have read a checkpoint.
+            self.model.optimizer.build(self.model.trainable_variables)
 
+    def _broadcast(self) -> None:
+        model, state = self.model, shared_state_of(self.model)
+        norms = [
+            (layer, layer.get_weights())
+            for layer in all_layers(model)
+            if isinstance(layer, tf.keras.layers.Normalization)
+        ]
+        evaluated(broadcast_variables(state, self.root_rank, process_set=self._process_set))
+        # A Normalization computes with copies of its weights, which traced graphs keep.
+        for layer, before in norms:
+            if not all(map(np.array_equal, before, layer.get_weights())):
+                layer.finalize_state()
+                model.test_function = model.predict_function = None
+                trace_again(model)
+        self._sent = {id(tf_variable(variable)) for variable in state}
+        self.broadcast_done, self._former_model = True, model
 
-def _rearm_all() -> None:
-    for callback in _callbacks:
-        callback.broadcast_done = False
-        callback._sent.clear()
+    def _check_after_batches(self) -> None:
+        """Compare weights that no optimizer compares, after 1, 2, 4 and so on batches.
 
-
-_resizing.after_resizing.append(_rearm_all)
+        Once would not be enough, since a schedule that starts at a rate of 0 hides a difference.
+        """
+        model, ranks = self.model, self._process_set
+        if self._batches.bit_count() != 1 or self._ranks_may_differ:
+            return
+        if asynchronous.is_enabled() or trains_alone(ranks):
+            return
+        if self._batches == 1:
+            new = [one for one in weights_of(model) if id(tf_variable(one)) not in self._sent]
+            _drift_check.compare_now(new, [], ranks, "the new weights", evaluated, _MADE_TOO_LATE)
+        if not wrapped_optimizers_of(model) and not self._progress.trained_together():
+            weights = [one for one in model.trainable_weights if not notes_of(one).may_differ]
+            _drift_check.compare_now(weights, [], ranks, "the weights", evaluated, _TRAINS_ALONE)

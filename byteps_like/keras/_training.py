@@ -8,10 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from .. import tensorflow as plugin
-from .._calls import Average
-from .._errors import FrameworkError
-from .._process_sets import ProcessSet, global_process_set
+from .._errors import FrameworkError, UsageError
+from .._job.process_sets import ProcessSet, global_process_set
+from .._ops.calls import Average
 from ..tensorflow import _sync_batch_norm
+from ..tensorflow._keras_optimizer import distributed_step_of
 from ..tensorflow.compression import Compression, Compressor
 
 if tf.keras.backend.backend() != "tensorflow":
@@ -36,8 +37,45 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
     merge_rows: bool | None = None,
+    *,
+    scale_local_gradients: bool = True,
+    ranks_may_differ: bool = False,
 ) -> Any:
-    """As that of byteps_like.tensorflow. `optimizer` may also be a name, such as "adam"."""
+    """Make a Keras optimizer train as one process would on all ranks' batches.
+
+        model.compile(bps.DistributedOptimizer("adam"), loss, jit_compile=False)
+
+    This is `byteps_like.tensorflow.DistributedOptimizer`, with the arguments in the order that
+    Keras scripts use. Every rank must take equally many steps. If the ranks' weights or learning
+    rates differ, every rank gets an error, at the latest when `fit()` ends.
+
+    Args:
+        optimizer: A Keras optimizer, or its name.
+        name: A prefix for the gradients' names. Optimizers that step in different threads need
+            different names.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How gradients are encoded for sending, such as `Compression.fp16`.
+        sparse_as_dense: Whether to send an `IndexedSlices` as a whole tensor.
+        gradient_predivide_factor: Gradients are divided by it before the sum, and multiplied after.
+        op: `Average`, or `Sum` for the gradient of the sum of the ranks' losses.
+        backward_passes_per_step: With n, only every n-th batch sends gradients and updates the
+            weights, with the sum of the n batches' gradients.
+        average_aggregated_gradients: Whether to update with the mean of the n batches' gradients.
+        num_groups: Has no effect.
+        groups: Has no effect.
+        process_set: The ranks that train together. Any other rank trains alone.
+        merge_rows: Whether rows of an `IndexedSlices` that have the same id are added up on the
+            way, which sends less. By default they are, where that changes no result.
+        scale_local_gradients: Whether to divide local gradients by the number of ranks.
+        ranks_may_differ: Turns the comparison of the ranks off.
+
+    Returns:
+        The optimizer. It keeps its class, so a saved model opens in plain Keras.
+
+    Raises:
+        UsageError: An argument is invalid, or the optimizer is wrapped already with other ones.
+    """
     return plugin.DistributedOptimizer(
         tf.keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer,
         name,
@@ -49,7 +87,31 @@ def DistributedOptimizer(
         average_aggregated_gradients=average_aggregated_gradients,
         process_set=process_set,
         merge_rows=merge_rows,
+        scale_local_gradients=scale_local_gradients,
+        ranks_may_differ=ranks_may_differ,
     )
+
+
+def PartialDistributedOptimizer(
+    optimizer: Any, *arguments: Any, local_layers: Any = None, **options: Any
+) -> Any:
+    """Return a `DistributedOptimizer` that keeps some layers' gradients on this rank.
+
+    Args:
+        optimizer: A Keras optimizer, or its name.
+        *arguments: As for `DistributedOptimizer`.
+        local_layers: A layer or a list of them, built or not. Their weights become local variables,
+            which have their own values on each rank.
+        **options: As for `DistributedOptimizer`.
+
+    Raises:
+        UsageError: An item of `local_layers` is no layer, or another argument is invalid.
+    """
+    optimizer = DistributedOptimizer(optimizer, *arguments, **options)
+    if (step := distributed_step_of(optimizer)) is None:
+        raise UsageError(f"optimizer must be a Keras optimizer, not {optimizer!r}.")
+    step.averager.local.add_layers(local_layers)
+    return optimizer
 
 
 def load_model(
@@ -59,9 +121,20 @@ def load_model(
     compression: Compressor = Compression.none,
     **options: Any,
 ) -> Any:
-    """Load a model, and make its optimizer a DistributedOptimizer with these `options`.
+    """Load a saved model, and make its optimizer a `DistributedOptimizer`.
 
-    Its batch normalisations that have `synchronized=True` normalise over all ranks.
+    Keras's own `load_model` gives a plain optimizer, which would not average. This one also makes
+    each batch normalisation that has `synchronized=True` use all ranks' batches again.
+
+    Args:
+        filepath: The saved model.
+        custom_optimizers: The classes of any optimizers that are not Keras's own.
+        custom_objects: Other classes and functions of your own, by name.
+        compression: How gradients are encoded for sending.
+        **options: Further arguments for `DistributedOptimizer`.
+
+    Returns:
+        The model.
     """
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
     model = tf.keras.models.load_model(filepath, custom_objects=known)

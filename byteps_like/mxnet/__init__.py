@@ -1,9 +1,20 @@
-"""byteps_like for MXNet."""
+"""byteps_like for MXNet 1.9.1.
+
+    import byteps_like.mxnet as bps
+
+    bps.init()
+    trainer = bps.DistributedTrainer(net.collect_params(), "sgd", {"learning_rate": 0.1})
+
+With any other version of MXNet, the import raises `FrameworkError`.
+"""
 
 from .. import _frameworks
 
 _frameworks.require("mxnet")
 
+from . import _internals  # noqa: F401 (First, since it checks MXNet's version.)
+
+# isort: split
 from . import ops
 from ._broadcast import broadcast_parameters
 from ._optimizer import DistributedOptimizer

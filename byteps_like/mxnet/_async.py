@@ -6,32 +6,37 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import mxnet as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from .._async import SharedWeights
-from .._process_sets import ProcessSet
+from .._job.process_sets import ProcessSet
+from .._training.asynchronous import SharedWeights
+from ._ndarrays import assign
 
 
 def _values(array: Any) -> NDArray[Any]:
-    """In float32 at least, so that the difference and the servers' sum are not rounded again."""
+    """Copy the values, in float32 at least, so that differences and sums lose no more bits."""
     return np.asarray(array.asnumpy(), np.promote_types(array.dtype, np.float32))
 
 
-class Sharing:
+class AsyncUpdates:
+    """Shares one optimizer's updates with the other ranks, through weights that servers hold."""
+
     def __init__(self, ranks: ProcessSet) -> None:
         self._weights: dict[str, Sequence[Any]] = {}
         self._shared = SharedWeights(ranks, self._assign)
 
     def _assign(self, name: str, values: NDArray[Any]) -> None:
-        with mx.autograd.pause():
-            for array in self._weights[name]:
-                array[() if isinstance(array, mx.np.ndarray) else slice(None)] = values
+        assign(self._weights[name], values)
 
     @contextmanager
     def step(self, weights: Mapping[str, Sequence[Any]], are_all: bool) -> Iterator[None]:
-        """What the block does to the weights is added to the servers'. Each has a copy or more."""
+        """Add the block's change of the weights to the servers' weights, and take over those.
+
+        Args:
+            weights: By name, each weight's copies, one for each device.
+            are_all: Whether these are all the weights of the step.
+        """
         self._shared.hold({name: copies[0] for name, copies in weights.items()})
         self._weights |= weights
         before = {name: _values(copies[0]) for name, copies in weights.items()}

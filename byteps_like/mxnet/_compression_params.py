@@ -1,4 +1,4 @@
-"""BytePS's ways of choosing a compressor, and the options that it takes from the optimizer."""
+"""Turns BytePS's compression options into a compressor."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from .._codecs import Codec
-from .._compression import Compression
+from .._compression.compressors import Compression
 from .._errors import UsageError
+from .._ops.codecs import Codec
 from ._ndarrays import classic
 
 _DECLARED = {
@@ -30,7 +30,7 @@ _BY_NUMBER = {"partition": {0: "linear", 1: "natural"}, "normalize": {0: "max", 
 
 
 def from_declaration(options: Mapping[str, Any]) -> Codec | None:
-    """Of `byteps_declare_tensor`. Values may be strings, and other keys mean nothing."""
+    """The compressor for the options of `byteps_declare_tensor`, whose values may be strings."""
     params: dict[str, Any] = {}
     for key, value in options.items():
         if not key.startswith("byteps_"):
@@ -44,32 +44,44 @@ def from_declaration(options: Mapping[str, Any]) -> Codec | None:
     return Compression.from_params(params, momentum) if params else None
 
 
-class Decay:
-    """Weight decay with a momentum of its own, which onebit would otherwise squash."""
+class WeightDecay:
+    """Weight decay with its own momentum, added after the exchange so that onebit keeps it."""
 
     def __init__(self, rate: float, momentum: float, least_bytes: int) -> None:
         self._rate, self._momentum, self._least_bytes = rate, momentum, least_bytes
         self._velocities: dict[str, Any] = {}
 
     def add(self, name: str, gradient: Any, weight: Any, multiplier: float) -> None:
+        """Add the decay d = rate x multiplier x weight to the gradient.
+
+        A gradient that is large enough to be compressed also gets v, where v = momentum x (v + d).
+        """
         gradient, weight = classic(gradient), classic(weight)
-        pull = weight * (self._rate * multiplier)
+        decay = weight * (self._rate * multiplier)
         if gradient.size * np.dtype(gradient.dtype).itemsize >= self._least_bytes:
-            before = self._velocities.get(name, pull * 0)
-            before = before.reshape(pull.shape).astype(pull.dtype).as_in_context(pull.ctx)
-            self._velocities[name] = self._momentum * (before + pull)
-            pull = pull + self._velocities[name]
-        gradient += pull
+            before = self._velocities.get(name, decay * 0)
+            before = before.reshape(decay.shape).astype(decay.dtype).as_in_context(decay.ctx)
+            self._velocities[name] = self._momentum * (before + decay)
+            decay = decay + self._velocities[name]
+        gradient += decay
 
     def save(self) -> dict[str, bytes]:
-        return {name: u.asnumpy().astype("<f4").tobytes() for name, u in self._velocities.items()}
+        return {
+            name: velocity.asnumpy().astype("<f4").tobytes()
+            for name, velocity in self._velocities.items()
+        }
 
     def load(self, saved: Mapping[str, bytes]) -> None:
-        self._velocities = {name: mx.nd.array(np.frombuffer(u, "<f4")) for name, u in saved.items()}
+        self._velocities = {
+            name: mx.nd.array(np.frombuffer(velocity, "<f4")) for name, velocity in saved.items()
+        }
 
 
-def from_optimizer(params: Mapping[str, Any], optimizer: Any) -> tuple[Codec, Decay | None]:
-    """What the compressor takes over is set to zero in the optimizer."""
+def from_optimizer(params: Mapping[str, Any], optimizer: Any) -> tuple[Codec, WeightDecay | None]:
+    """The compressor for `compression_params`, and any weight decay that it takes over.
+
+    The momentum and the decay that move to the compressor are set to zero in the optimizer.
+    """
     codec = Compression.from_params(params, getattr(optimizer, "momentum", 0.0))
     options = codec._options
     if options is None or not options.momentum:
@@ -77,6 +89,6 @@ def from_optimizer(params: Mapping[str, Any], optimizer: Any) -> tuple[Codec, De
     optimizer.momentum = 0.0
     if options.method != "onebit" or not optimizer.wd:
         return codec, None
-    codec._attachment = decay = Decay(optimizer.wd, options.momentum, options.least_bytes)
+    codec._attachment = decay = WeightDecay(optimizer.wd, options.momentum, options.least_bytes)
     optimizer.wd = 0.0
     return codec, decay

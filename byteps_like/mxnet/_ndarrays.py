@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import mxnet as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from .._arrays import arrays
-from .._calls import AnyCompressor, with_compression
-from .._compression import Compression
+from .._compression.compressors import Compression
 from .._errors import UsageError
-from .._operations import Call, Kind, Op
-from . import _engine
+from .._ops.arrays import arrays
+from .._ops.calls import AnyCompressor, with_compression
+from .._ops.collectives import TensorGroup
+from .._ops.operations import Call, Kind, Op
+from . import _engine, _internals
 
 IN_HOST_MEMORY = {"cpu", "cpu_pinned", "cpu_shared"}
 
 
 def check(array: Any, name: str | None, takes_rows: bool = False) -> None:
+    """Raise UsageError unless it is a dense NDArray, or with `takes_rows` a row_sparse one."""
     if not isinstance(array, mx.nd.NDArray):
         raise UsageError(f'"{name or "tensor"}" must be an NDArray, not {type(array).__name__}.')
     if array.stype != "default" and not (array.stype == "row_sparse" and takes_rows):
@@ -30,7 +34,7 @@ def check(array: Any, name: str | None, takes_rows: bool = False) -> None:
 def overwrite(
     call: Call, name: str | None, array: Any, compression: AnyCompressor = Compression.none
 ) -> Any:
-    """Returns the array at once, unless it is sparse."""
+    """Exchange an array in place, and return it. This waits only if the array is sparse."""
     check(array, name, call.kind == Kind.ALLREDUCE and call.op in (Op.SUM, Op.AVERAGE))
     with mx.autograd.pause():
         if array.stype == "row_sparse":
@@ -54,7 +58,7 @@ def copy(array: Any, name: str | None) -> Any:
 
 
 def classic(array: Any) -> Any:
-    """The same memory, with the methods that an array of mx.np lacks."""
+    """Return the array as one of mx.nd, over the same memory. Those of mx.np lack some methods."""
     return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
 
 
@@ -63,21 +67,46 @@ def clear(array: Any) -> None:
     array.zeros_like().copyto(array)
 
 
-def like(model: Any, values: Any) -> Any:
-    make = mx.np.array if isinstance(model, mx.np.ndarray) else mx.nd.array
+def assign(copies: Iterable[Any], values: NDArray[Any]) -> None:
+    with mx.autograd.pause():
+        for array in copies:
+            array[() if isinstance(array, mx.np.ndarray) else slice(None)] = values
+
+
+def like(template: Any, values: Any) -> Any:
+    """Return the values as an array of the template's kind, mx.nd or mx.np, on its device."""
+    make = mx.np.array if isinstance(template, mx.np.ndarray) else mx.nd.array
     with mx.util.np_shape():  # Or a length of 0 would mean that it is unknown.
-        return make(values, ctx=model.ctx, dtype=values.dtype)
+        return make(values, ctx=template.ctx, dtype=values.dtype)
 
 
-def reshape(call: Call, name: str | None, array: Any) -> tuple[Any, list[int]]:
-    """The result and the rows from each rank. This waits, since only the end tells the shape."""
+def run_reshaping(call: Call, name: str | None, array: Any) -> tuple[Any, list[int]]:
+    """Run a collective whose result has another shape, and wait, since only its end tells which.
+
+    Returns the result, and how many rows came from each rank.
+    """
     check(array, name)
     (result,), operation = arrays.run(call, name, [array.asnumpy()])
     return like(array, result), operation.pendings[0].received
 
 
+def run_reshaping_group(call: Call, name: str | None, group: Iterable[Any]) -> list[Any]:
+    """As `run_reshaping`, for arrays that are sent together. Returns only the results."""
+    group = TensorGroup(group)
+    for array in group:
+        check(array, name)
+    results, _ = arrays.run(call, name, TensorGroup(array.asnumpy() for array in group))
+    return [like(array, result) for array, result in zip(group, results, strict=True)]
+
+
+def share_memory(group: Iterable[Any]) -> bool:
+    """Whether two of the arrays are the same, or views of the same."""
+    owners = [_internals.storage_id_of(one) for one in group if isinstance(one, mx.nd.NDArray)]
+    return len(set(owners)) < len(owners)
+
+
 def _sum_of_rows(call: Call, name: str | None, array: Any, compression: AnyCompressor) -> Any:
-    """It has the rows that any rank has, so a lazy optimizer updates just what it would alone."""
+    """The sum has just the rows that some rank has, as a lazy optimizer needs."""
     ids = array.indices.asnumpy()
     own = array.data.asnumpy() if len(ids) else np.empty((0, *array.shape[1:]), array.dtype)
     call = call._replace(table_rows=array.shape[0])

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
-from .. import _async
-from .._arrays import arrays
-from .._basics import rank
-from .._calls import (
+from .._compression.compressors import Compression
+from .._errors import UsageError
+from .._job.basics import rank
+from .._job.components import Component
+from .._job.process_sets import ProcessSet, global_process_set
+from .._job.state import job
+from .._ops.arrays import arrays
+from .._ops.calls import (
     AnyCompressor,
     Average,
     Sum,
@@ -21,22 +27,64 @@ from .._calls import (
     is_lossy,
     trains_alone,
 )
-from .._codecs import Codec
-from .._compression import Compression
-from .._errors import UsageError
-from .._operations import Call, Kind, Op
-from .._process_sets import ProcessSet, global_process_set
-from ._async import Sharing
-from ._broadcast import BeforeFirstPass, broadcast_parameter, broadcast_states, stable
+from .._ops.codecs import Codec
+from .._ops.operations import Call, Kind, Op
+from .._training import asynchronous
+from . import _internals
+from ._async import AsyncUpdates
+from ._broadcast import broadcast_parameter, broadcast_states, stable_names
+from ._buckets import Buckets, Gradient
 from ._compression_params import from_optimizer
-from ._ndarrays import clear, overwrite
-from ._optimizer import Distributed, make_plain
+from ._drift import DriftCheck, rates_of
+from ._ndarrays import clear
+from ._optimizer import DistributedMixin, make_plain
+from ._replica import Replica
+
+_ROUNDING = 1e-14  # The relative error of a sum of squares in float64.
 
 
-class DistributedTrainer(mx.gluon.Trainer):
-    """Also gives every rank the root's parameters and optimizer state.
+class _ParameterSerials(Component):
+    """Numbers parameters. An id() would not do, since it is reused once a parameter is freed."""
 
-    `step(batch_size)` takes this rank's batch size, which may differ from the others'.
+    def __init__(self) -> None:
+        self._serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._next = itertools.count()
+
+    def of(self, parameters: list[Any]) -> frozenset[int]:
+        return frozenset(self._serials.setdefault(one, next(self._next)) for one in parameters)
+
+
+class DistributedTrainer(_internals.Trainer):
+    """A Gluon trainer that steps as one process would on all ranks' batches together.
+
+        trainer = bps.DistributedTrainer(net.collect_params(), "sgd", {"learning_rate": 0.1})
+        with autograd.record():
+            loss = loss_function(net(data), labels)
+        loss.backward()
+        trainer.step(len(data))
+
+    Every rank gets the root's parameters in the first recorded pass, and its optimizer's state in
+    the first step. So the root alone may read a checkpoint. From time to time a step compares the
+    ranks' weights and rates. `save_states` writes the plain trainer's file.
+
+    Args:
+        params: The parameters to train, as for `gluon.Trainer`.
+        optimizer: An optimizer or its name.
+        optimizer_params: The optimizer's arguments, if it is given by name.
+        root_rank: The rank whose values count, by its number in the whole job.
+        compression_params: BytePS's dict of compression options. It replaces `compression`.
+        compression: How gradients are encoded for sending, such as `Compression.fp16`.
+        gradient_predivide_factor: Gradients are divided by it before the sum, and multiplied after.
+        prefix: A prefix for the exchanges' names.
+        num_groups: Has no effect.
+        process_set: The ranks that train together. Any other rank trains alone.
+        ranks_may_differ: If true, the trainer neither broadcasts nor compares.
+
+    Attributes:
+        compression: The compressor in use. A lossy one has a `state_dict()` for checkpoints.
+
+    Raises:
+        UsageError: An argument is invalid, or a parameter is stored as `row_sparse`.
     """
 
     def __init__(
@@ -52,6 +100,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         prefix: str | None = None,
         num_groups: int = 0,
         process_set: ProcessSet = global_process_set,
+        ranks_may_differ: bool = False,
     ) -> None:
         self._call = gradient_call(Average, gradient_predivide_factor, process_set)
         self._broadcast = Call(Kind.BROADCAST, process_set, root_rank=root_rank)
@@ -59,52 +108,94 @@ class DistributedTrainer(mx.gluon.Trainer):
         if not trains_alone(process_set) and root_rank not in process_set.ranks:
             raise UsageError(f"root_rank is {root_rank!r}, but the ranks are {process_set.ranks}.")
         self._prefix = prefix or ""
-        if isinstance(optimizer, Distributed):
-            make_plain(optimizer)
+        if isinstance(optimizer, DistributedMixin):
+            ranks_may_differ |= optimizer._drift is None
+            self._unwrap(optimizer)
         super().__init__(params, optimizer, optimizer_params, update_on_kvstore=False)
-        if self._contains_sparse_weight:
+        parameters = _internals.parameters_of(self)
+        if _internals.has_sparse_weights(self):
             raise UsageError(
                 "A parameter is stored as row_sparse, which needs one of MXNet's own stores. Use a "
                 "dense one with sparse_grad=True."
             )
         self.compression, self._decay = compression, None
         if compression_params:
-            self.compression, self._decay = from_optimizer(compression_params, self._optimizer)
-            if compression_params.get("momentum") and self._contains_sparse_grad:
+            self.compression, self._decay = from_optimizer(compression_params, self.optimizer)
+            if compression_params.get("momentum") and _internals.has_sparse_gradients(self):
                 raise UsageError(
                     "Sparse gradients pass by the compressor, and would get no momentum."
                 )
         if isinstance(self.compression, Codec):
-            self._prefix += self.compression._prefix_for(frozenset(map(id, self._params)))
-        is_async = _async.applies(process_set, self.compression)
-        self._sharing = Sharing(process_set) if is_async else None
-        self._averages = not (is_async or trains_alone(process_set, self.compression))
-        self._names = stable([parameter.name for parameter in self._params])
-        self._has_stepped = self._has_broadcast = False
-        if not trains_alone(process_set):
-            for parameter in self._params:
-                BeforeFirstPass(parameter, self._broadcast_parameters)
+            owner = job.component(_ParameterSerials).of(parameters)
+            self._prefix += self.compression._prefix_for(owner)
+        asynchronous.applies(process_set, self.compression)  # Refuses what cannot be asynchronous.
+        self._async_updates = AsyncUpdates(process_set) if asynchronous.is_enabled() else None
+        self._names = stable_names([parameter.name for parameter in parameters])
+        self._steps = 0
+        self._averaged: list[Any] = []  # The parameters whose gradients await the update.
+        self._buckets = Buckets()
+        self._drift = DriftCheck(process_set)
+        by_name = dict(zip(self._names, parameters, strict=True))
+        self._replica = (
+            None if ranks_may_differ else Replica(by_name, self._broadcast, self._prefix)
+        )
 
-    def _broadcast_parameters(self) -> None:
-        """Late enough for a checkpoint that the root reads, and before the first gradients."""
-        if not self._has_broadcast:
-            self._has_broadcast = True
-            for name, parameter in zip(self._names, self._params, strict=True):
-                broadcast_parameter(self._broadcast, f"{self._prefix}Parameter.{name}", parameter)
+    @property
+    def _averages(self) -> bool:
+        """Whether steps average gradients. It is asked each time, since a job may grow."""
+        return self._async_updates is None and not trains_alone(
+            self._call.process_set, self.compression
+        )
+
+    def _unwrap(self, optimizer: Any) -> None:
+        """Make a DistributedOptimizer plain, so that each gradient is sent only once."""
+        if not isinstance(optimizer, DistributedMixin):
+            return
+        own, other = self._call.process_set, optimizer._call.process_set
+        if other is not global_process_set and other.ranks != own.ranks:
+            raise UsageError(
+                f"The optimizer averages over {other}, but the trainer over {own}. Give the "
+                "trainer a plain optimizer, and the process set that is meant."
+            )
+        make_plain(optimizer)
+
+    def _catch_up(self, broadcast: Call) -> None:
+        for name, parameter in zip(self._names, _internals.parameters_of(self), strict=True):
+            if _internals.has_values(parameter):
+                broadcast_parameter(broadcast, f"{self._prefix}Parameter.{name}", parameter)
+        broadcast_states(_internals.updaters_of(self), f"{self._prefix}optimizer", broadcast)
 
     def _totals(self, what: str, numbers: list[float]) -> list[float]:
+        """Sum each of the numbers over the ranks."""
         name, ranks = f"{self._prefix}{what}", self._call.process_set
         own = np.array(numbers, np.float64)
         return list(arrays.allreduce(own, name=name, op=Sum, process_set=ranks))
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Average the gradients, and update the parameters.
+
+        It waits until all ranks have called it, but not for the exchange or the update.
+
+        Args:
+            batch_size: This rank's batch size, which may differ from the others'.
+            ignore_stale_grad: Whether to skip parameters that no rank's backward pass has reached.
+
+        Raises:
+            MismatchError: The ranks differ in their weights or rates.
+            UsageError: A parameter has no shape yet on this rank.
+        """
         if self._averages:
             super().update(self._average_gradients(batch_size), ignore_stale_grad)
         else:
             super().step(batch_size, ignore_stale_grad)
 
     def allreduce_grads(self) -> None:
-        """Average the gradients, so that they can be clipped before `update()`."""
+        """Average the gradients, so that the script can clip them before `update()`.
+
+        Raises:
+            MismatchError: The ranks differ in their weights or rates.
+            UsageError: `compression_params` has onebit with momentum, and there is weight decay.
+        """
         if not self._averages:
             super().allreduce_grads()
         elif self._decay is not None:
@@ -115,58 +206,114 @@ class DistributedTrainer(mx.gluon.Trainer):
             self._average_gradients(0)
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Update the parameters, after `allreduce_grads()`. Every rank must call it.
+
+        Args:
+            batch_size: This rank's batch size, which may differ from the others'.
+            ignore_stale_grad: Whether to skip parameters that no rank's backward pass has reached.
+        """
         if self._averages:
             total = float(self._totals("the batch size", [batch_size])[0])
             batch_size = total / self._call.process_set.size()
         super().update(batch_size, ignore_stale_grad)
 
     def _trained(self) -> list[tuple[str, int, Any]]:
-        pairs = enumerate(zip(self._names, self._params, strict=True))
+        """The name, the index and the parameter of each that has a gradient, sorted by name."""
+        pairs = enumerate(zip(self._names, _internals.parameters_of(self), strict=True))
         trained = sorted((name, i, one) for i, (name, one) in pairs if one.grad_req != "null")
-        if unused := [name for name, _, one in trained if one._deferred_init]:
+        if unused := [name for name, _, one in trained if _internals.is_deferred(one)]:
             raise UsageError(
                 f'"{unused[0]}" has no shape, since rank {rank()} has not used it yet. Give its '
                 "layer the size of its input."
             )
         return trained
 
-    def _update(self, ignore_stale_grad: bool = False) -> None:
+    @contextmanager
+    def _around_update(self) -> Iterator[None]:
+        self._unwrap(self.optimizer)  # The script may have loaded or wrapped it since.
+        if self._replica is not None:
+            self._replica.drop_copies()
+        while self._averaged:
+            for data in self._averaged.pop().list_data():
+                _internals.set_fresh_gradient(data, True)
+        self._steps += 1
         with ExitStack() as stack:
-            if self._sharing is not None:
+            if self._async_updates is not None and not trains_alone(self._call.process_set):
                 weights = {name: one.list_data() for name, _, one in self._trained()}
-                stack.enter_context(self._sharing.step(weights, are_all=True))
-            super()._update(ignore_stale_grad)
+                stack.enter_context(self._async_updates.step(weights, are_all=True))
+            yield
 
     def _average_gradients(self, batch_size: float) -> float:
-        """Returns what to divide them by. It waits for the ranks' calls, but for no engine."""
-        if not self._has_stepped:
-            self._has_stepped = True
-            self._broadcast_parameters()
-            broadcast_states(self._updaters, f"{self._prefix}optimizer", self._broadcast)
+        """Start averaging, and return what to divide the results by.
+
+        This waits for all ranks, but for the engine only when it compares weights.
+        """
+        if self._replica is not None and not self._replica.is_confirmed():
+            self._unwrap(self.optimizer)
+            self._steps = self._replica.confirm(self._steps)
+            broadcast_states(
+                _internals.updaters_of(self), f"{self._prefix}optimizer", self._broadcast
+            )
         trained = self._trained()
-        fresh = [any(data._fresh_grad for data in one.list_data()) for _, _, one in trained]
-        samples, *users = self._totals("the gradients of step()", [batch_size, *fresh])
-        call = self._call._replace(factors=(self.learning_rate, 1 / (self._scale or 1)))
+        fresh = [any(map(_internals.has_fresh_gradient, one.list_data())) for _, _, one in trained]
+        rate = float(self.learning_rate)
+        accesses = (0, 0) if self._replica is None else self._replica.take_accesses()
+        gradients = [
+            Gradient(f"{self._prefix}Gradient.{name}", -index, parameter.list_grad()[0])
+            for name, index, parameter in trained
+        ]
+        self._buckets.prepare(gradients, self.compression)
+        own = [batch_size, 1, rate, rate**2, *accesses, self._buckets.checksum, *fresh]
+        samples, present, rates, squares, reads, writes, checksums, *use_counts = self._totals(
+            "the gradients of step()", own
+        )
+        if self._replica is not None:
+            # n x sum(r²) = sum(r)² holds only if all n rates are equal.
+            rates_vary = present * squares > rates**2 * (1 + _ROUNDING)
+            self._check_drift(trained, rates_vary, (reads, writes))
+        call = self._call._replace(
+            lr_and_loss_scale=(rate, 1 / (_internals.gradient_scale_of(self) or 1))
+        )
         divisor = float(samples) / call.process_set.size()
-        if samples and is_lossy(self.compression):  # As in BytePS: unscaled onebit has no scale.
+        # As in BytePS, divide by the samples before compressing, since unscaled onebit would lose
+        # that factor. After allreduce_grads() it is too late for that.
+        if samples and is_lossy(self.compression) and not self._averaged:
             call, divisor = call._replace(op=Op.SUM, prescale=1 / samples, postscale=1.0), 1.0
-        for (name, index, parameter), is_used in zip(trained, users, strict=True):
-            if is_used:
-                self._average(call._replace(priority=-index), name, parameter)
+        used = {name: one for name, _, one in itertools.compress(trained, use_counts)}
+        self._averaged += used.values()
+        with mx.autograd.pause():
+            for parameter in used.values():
+                _gather_on_first_device(parameter)
+            self._buckets.exchange(call, use_counts, checksums == present * self._buckets.checksum)
+            for name, parameter in used.items():
+                self._complete_average(name, parameter)
         return divisor
 
-    def _average(self, call: Call, name: str, parameter: Any) -> None:
-        """A parameter that only other ranks have used counts as zero here."""
-        first, *others = gradients = parameter.list_grad()
-        with mx.autograd.pause():
-            for data, gradient in zip(parameter.list_data(), gradients, strict=True):
-                if not data._fresh_grad and parameter.grad_req == "write":
-                    clear(gradient)
-                data._fresh_grad = True
-            for other in others:
-                (first + other.copyto(first.ctx)).copyto(first)
-            overwrite(call, f"{self._prefix}Gradient.{name}", first, self.compression)
-            if self._decay is not None:
-                self._decay.add(name, first, parameter.list_data()[0], parameter.wd_mult)
-            for other in others:
-                first.copyto(other)
+    def _check_drift(
+        self, trained: list[tuple[str, int, Any]], rates_vary: bool, accesses: tuple[float, ...]
+    ) -> None:
+        rates = rates_of(self.optimizer) | {"rescale_grad": _internals.gradient_scale_of(self)}
+        is_due = self._drift.begin_step(self, rates, accesses)
+        if is_due or rates_vary:
+            weights = {name: one.list_data()[0] for name, _, one in trained if is_due}
+            self._drift.compare(weights, rates)
+
+    def _complete_average(self, name: str, parameter: Any) -> None:
+        """Add any weight decay to the average, and give it to the parameter's other devices."""
+        first, *others = parameter.list_grad()
+        if self._decay is not None:
+            self._decay.add(name, first, parameter.list_data()[0], parameter.wd_mult)
+        for other in others:
+            first.copyto(other)
+
+
+def _gather_on_first_device(parameter: Any) -> None:
+    """Add up this rank's gradients. If only other ranks have used the parameter, they are zero."""
+    first, *others = gradients = parameter.list_grad()
+    for data, gradient in zip(parameter.list_data(), gradients, strict=True):
+        if not _internals.has_fresh_gradient(data) and parameter.grad_req == "write":
+            clear(gradient)
+        # So a step() after allreduce_grads() sends nothing.
+        _internals.set_fresh_gradient(data, False)
+    for other in others:
+        (first + other.copyto(first.ctx)).copyto(first)

@@ -1,5 +1,5 @@
-"""What an array becomes on the wire. It is the same as for NumPy's."""
+"""Compressors, which make an array smaller while it is sent. NumPy's plugin has the same."""
 
-from .._compression import Compression
+from .._compression.compressors import Compression
 
 __all__ = ["Compression"]

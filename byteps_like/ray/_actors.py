@@ -6,16 +6,20 @@ import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
-from .. import _basics, _network, _roles
-from .._engines.threads import share_threads
-from .._settings import RANK_OF_PARENT, read_settings
+from .._config.settings import RANK_OF_PARENT, read_settings
+from .._host import network
+from .._host.threads import share_threads
+from .._job import basics
+from .._job.state import job
+from .._roles import start
+from .._roles.serving import serve
 
-# These describe one job or one host, so the driver's and a node's own mean nothing here.
-OF_ANOTHER_JOB = frozenset(
+# These describe one job or one host. Values from the driver or from a node belong to another job.
+JOB_VARIABLES = frozenset(
     {
         *("DMLC_ROLE", "DMLC_NUM_WORKER", "DMLC_NUM_SERVER", "DMLC_WORKER_ID", "DMLC_PORT"),
         *("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "BYTEPS_JOB_TOKEN", "BYTEPS_MIN_RANKS"),
@@ -24,35 +28,53 @@ OF_ANOTHER_JOB = frozenset(
 )
 
 
-def _adopt(variables: Mapping[str, str]) -> None:
-    for name in OF_ANOTHER_JOB:
+def _set_environment(variables: Mapping[str, str]) -> None:
+    """Give this actor the environment that a launcher would give a process.
+
+    Ray starts the process before its role is known. The script's own init(), torch.distributed,
+    CUDA and any child process read these variables, so they cannot be passed as values.
+    """
+    for name in JOB_VARIABLES:
         os.environ.pop(name, None)
     os.environ.update(variables)
 
 
+class Placement(NamedTuple):
+    """A rank's node, and the GPUs that Ray has given it."""
+
+    node: str
+    gpus: list[str]
+
+
 class Server:
+    """The process of a spare server."""
+
     def is_up(self) -> None:
-        """Answering is enough."""
+        """Do nothing. The answer shows that Ray has started the actor."""
 
     def serve(self, variables: Mapping[str, str]) -> None:
-        _adopt({**variables, "DMLC_ROLE": "server"})
-        _roles.serve(read_settings(os.environ))
+        """Serve until the job ends."""
+        _set_environment({**variables, "DMLC_ROLE": "server"})
+        serve(read_settings(os.environ))
 
 
 class Rank:
+    """The process of a rank. That of rank 0 also runs the scheduler."""
+
     def __init__(self) -> None:
         self._executable: Any = None
 
-    def locate(self) -> tuple[str, list[str]]:
-        """Its node, and the GPUs that Ray has given it."""
-        return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
+    def locate(self) -> Placement:
+        """Return where Ray has put this actor."""
+        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+        return Placement(ray.get_runtime_context().get_node_id(), gpus)
 
     def start_scheduler(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """Returns the variables that lead to it, and to a port for torch.distributed's store."""
-        _adopt({**variables, "DMLC_PS_ROOT_URI": ray.util.get_node_ip_address()})
+        """Start the scheduler. Return the variables with its address, and with one for torch."""
+        _set_environment({**variables, "DMLC_PS_ROOT_URI": ray.util.get_node_ip_address()})
         settings = read_settings({**os.environ, "DMLC_PS_ROOT_PORT": "1"})
-        address = _network.own_address(settings, settings.scheduler_host)
-        self._scheduler = _roles.start_scheduler(
+        address = network.own_address(settings, settings.scheduler_host)
+        self._scheduler = start.start_scheduler(
             replace(settings, scheduler_host=address, scheduler_port=0)
         )
         # Bound but not listening, the port is kept from others and still free for the store.
@@ -66,18 +88,20 @@ class Rank:
             "MASTER_PORT": str(self._reservation.getsockname()[1]),
         }
 
-    def join(self, variables: Mapping[str, str]) -> None:
-        _adopt(variables)
+    def enter(self, variables: Mapping[str, str]) -> None:
+        """Enter the job, and wait until all roles have."""
+        _set_environment(variables)
         share_threads(int(variables["BYTEPS_LOCAL_SIZE"]))
-        _basics.enter()
+        job.enter()
 
     def call(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
+        """Call the function. If it raises, end the job for everybody."""
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            _basics.leave_at_exit(error)  # The other ranks may be waiting for this one.
+            job.leave_at_exit(error)  # The other ranks may be waiting for this one.
             raise
 
     def build(
@@ -89,4 +113,4 @@ class Rank:
         return self.call(function, [self._executable], {})
 
     def leave(self) -> None:
-        _basics.shutdown()
+        basics.shutdown()

@@ -1,4 +1,14 @@
-"""byteps_like for TensorFlow."""
+"""byteps_like for TensorFlow 2.15 and later: eagerly, in a `tf.function`, and in a v1 graph.
+
+    import byteps_like.tensorflow as bps
+
+    bps.init()
+    optimizer = bps.DistributedOptimizer(optimizer)
+    optimizer.build(model.trainable_variables)
+    bps.broadcast_variables(model.weights + optimizer.variables, root_rank=0)
+
+For `fit()`, use `byteps_like.keras`.
+"""
 
 from .. import _frameworks
 
@@ -11,7 +21,11 @@ from ._broadcast import (
     broadcast_variables,
 )
 from ._sync_batch_norm import SyncBatchNormalization
-from ._training import DistributedGradientTape, DistributedOptimizer
+from ._training import (
+    DistributedGradientTape,
+    DistributedOptimizer,
+    PartialDistributedGradientTape,
+)
 from .compression import Compression
 from .ops import *  # noqa: F403
 
@@ -20,6 +34,7 @@ __all__ = [
     "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
+    "PartialDistributedGradientTape",
     "SyncBatchNormalization",
     "broadcast_global_variables",
     "broadcast_variables",

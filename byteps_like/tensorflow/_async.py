@@ -10,11 +10,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from .. import _async
 from .._errors import UsageError
-from .._process_sets import ProcessSet
-from . import _graphs
-from ._variables import names_of, plain
+from .._job.process_sets import ProcessSet
+from .._training import asynchronous
+from ._graph import graphs
+from ._keras_internals import tf_variable
+from ._variables import names_of
 
 _session: ContextVar[Any] = ContextVar("session", default=None)
 
@@ -22,42 +23,51 @@ _session: ContextVar[Any] = ContextVar("session", default=None)
 def finish_async(session: Any = None) -> None:
     """Wait until every rank has ended its asynchronous steps, and give all the same weights.
 
-    The variables of a v1 graph need their session.
+    Every rank calls this at the end of training with `BYTEPS_ENABLE_ASYNC=1`. Training may go on
+    afterwards.
+
+    Args:
+        session: The session that holds the variables, if they are in a v1 graph.
+
+    Raises:
+        UsageError: It is called inside a `tf.function`.
     """
     if tf.inside_function():
         raise UsageError("Call finish_async() outside the tf.function.")
     token = _session.set(session)
     try:
-        _async.finish_async()
+        asynchronous.finish_async()
     finally:
         _session.reset(token)
 
 
 def _read(variable: tf.Variable) -> tf.Tensor:
-    """In float32 at least, so that the difference and the servers' sum are not rounded again."""
+    """Copy the values, in float32 at least, so that differences and sums lose no more bits."""
     values = tf.raw_ops.DeepCopy(x=variable.read_value())  # A v1 variable's read is no copy.
     return tf.cast(values, tf.float32) if values.dtype.size == 2 else values
 
 
-class Sharing:
+class AsyncUpdates:
+    """Shares one optimizer's updates with the other ranks, through weights that servers hold."""
+
     def __init__(self, ranks: ProcessSet) -> None:
-        self._variables: dict[str, tf.Variable] = {}
-        self._shared = _async.SharedWeights(ranks, self._assign)
+        self._by_name: dict[str, tf.Variable] = {}
+        self._shared = asynchronous.SharedWeights(ranks, self._assign)
 
     def _assign(self, name: str, values: NDArray[Any]) -> None:
-        variable = self._variables[name]
+        variable = self._by_name[name]
         if variable.initializer is None:
             variable.assign(tf.cast(values, variable.dtype))
         else:
             variable.load(values, _session.get())
 
-    def around(self, variables: Sequence[Any], step: Callable[[], Any]) -> Any:
-        """What the step does to the variables is added to the servers' weights."""
+    def share(self, variables: Sequence[Any], step: Callable[[], Any]) -> Any:
+        """Call `step`, add its change to the servers' weights, and take over those weights."""
         if not tf.executing_eagerly():
-            _graphs.check_place(tf.compat.v1.get_default_graph())
-        names, variables = names_of(variables), [plain(variable) for variable in variables]
+            graphs.check_can_exchange(tf.compat.v1.get_default_graph())
+        names, variables = names_of(variables), [tf_variable(variable) for variable in variables]
         for name, variable in zip(names, variables, strict=True):
-            if self._variables.setdefault(name, variable) is not variable:
+            if self._by_name.setdefault(name, variable) is not variable:
                 raise UsageError(f'Two variables count as "{name}". Give each its own optimizer.')
 
         def exchange(*values: NDArray[Any]) -> list[NDArray[Any]]:

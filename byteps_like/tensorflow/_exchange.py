@@ -1,44 +1,31 @@
-"""Exchanges tensors, eagerly or in a graph, and ties the results to their gradients."""
+"""Exchanges tensors, eagerly or in a graph, and defines the gradients of the results."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from .._adjoints import Adjoint
-from .._collectives import Several
 from .._errors import Error, MismatchError, UsageError
-from .._operations import Call, Exchange, Kind, Operation, check_numbers, declare, start_named
-from .._process_sets import circle_of
-from . import _graphs, _kernels
+from .._job.process_sets import group_state
+from .._ops.autodiff import Adjoint
+from .._ops.collectives import TensorGroup
+from .._ops.operations import Call, Exchange, Kind, Operation, check_numbers, declare, start_named
+from ._graph import graphs, kernels
+from ._graph.graphs import Reply, Request
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# AutoGraph would turn our exceptions into its own StagingError.
-Error.ag_pass_through = True  # type: ignore[attr-defined]
-
 
 def unconverted(function: F) -> F:
-    """AutoGraph leaves it alone, and whatever it calls."""
+    """Decorate a function so that AutoGraph converts neither it nor what it calls."""
     return tf.autograph.experimental.do_not_convert(function)  # type: ignore[no-any-return]
 
 
-class Request(NamedTuple):
-    call: Call
-    name: str | None
-    tensor: tf.Tensor
-    hint: str = ""  # Follows the message of a MismatchError.
-
-
-class Reply(NamedTuple):
-    tensor: tf.Tensor
-    received: Any  # How many rows came from each rank, or the ids of merged rows.
-
-
 def accept(value: Any, name: str | None) -> tf.Tensor:
+    """Convert `value` to a dense tensor of numbers, or raise UsageError."""
     try:
         tensor = tf.convert_to_tensor(value)
     except (TypeError, ValueError) as error:
@@ -55,18 +42,20 @@ def _start(request: Request) -> Operation:
         call = call._replace(splits=np.ravel(call.splits).tolist())
     if call.kind == Kind.ROWS:
         call = call._replace(row_ids=np.ravel(call.row_ids))
-    call = call._replace(table_rows=int(call.table_rows), factors=np.ravel(call.factors).tolist())
-    # A view, if it is on the CPU. TensorFlow cannot give one of every type of scalar.
+    call = call._replace(
+        table_rows=int(call.table_rows), lr_and_loss_scale=np.ravel(call.lr_and_loss_scale).tolist()
+    )
+    # np.asarray gives a view of a CPU tensor, but fails for scalars of some types.
     values = np.asarray(tensor if tensor.shape.rank else tensor.numpy())
 
     def prepare(name: str) -> dict[str, Exchange]:
-        return {name: _kernels.stage(call, values, name, None)}
+        return {name: kernels.stage(call, values, name, None)}
 
     return start_named(call, request.name, prepare)[0]
 
 
 def _eagerly(requests: Sequence[Request]) -> list[Reply]:
-    """All that has started has ended by the time that this raises."""
+    """Submit all, then wait for all. Even if this raises, no exchange is left running."""
     operations: list[Operation] = []
     replies, failures = [], []
     try:
@@ -75,10 +64,10 @@ def _eagerly(requests: Sequence[Request]) -> list[Reply]:
         failures.append(error)
     for request, operation in zip(requests, operations, strict=False):
         try:
-            result, received = _kernels.unpack(operation.wait()[0], operation.pendings[0].received)
+            result, received = kernels.unpack(operation.wait()[0], operation.pendings[0].received)
             replies.append(Reply(tf.convert_to_tensor(result), received))
         except MismatchError as error:
-            failures.append(_kernels.with_hint(error, request.hint))
+            failures.append(kernels.with_hint(error, request.hint))
         except Error as error:
             failures.append(error)
     if failures:
@@ -87,21 +76,24 @@ def _eagerly(requests: Sequence[Request]) -> list[Reply]:
 
 
 def exchange(requests: Sequence[Request], differentiable: bool = False) -> list[Reply]:
-    """They leave in this order, and none waits for another's result."""
-    for call, name, *_ in requests:
-        circle_of(call.process_set)
-        check_numbers(call._replace(table_rows=0))
-        if name is not None:
-            declare(name)
-    if tf.executing_eagerly():
-        replies = _eagerly(requests)
-    else:
-        replies = [Reply(*_graphs.add(*request)) for request in requests]
-    return list(map(_tie, requests, replies)) if differentiable else replies
+    """Exchange tensors. They are submitted in this order, and none waits for another's result.
+
+    Args:
+        requests: The tensors, and what to do with each.
+        differentiable: Whether the results get gradients.
+    """
+    for request in requests:
+        group_state(request.call.process_set)
+        check_numbers(request.call._replace(table_rows=0))
+        if request.name is not None:
+            declare(request.name)
+    replies = _eagerly(requests) if tf.executing_eagerly() else graphs.add_collectives(requests)
+    return list(map(_with_gradient, requests, replies)) if differentiable else replies
 
 
 def named(name: str | None, values: Sequence[Any]) -> list[tuple[str | None, Any]]:
-    is_grouped = isinstance(values, Several) and name is not None
+    """Pair each value with its name. Those of a grouped call are `name.0`, `name.1` and so on."""
+    is_grouped = isinstance(values, TensorGroup) and name is not None
     return [(f"{name}.{i}" if is_grouped else name, value) for i, value in enumerate(values)]
 
 
@@ -110,6 +102,8 @@ def requests_for(call: Call, name: str | None, values: Sequence[Any]) -> list[Re
 
 
 class _Adjoint(Adjoint[tf.Tensor]):
+    """The tensor operations with which the shared code computes a collective's gradient."""
+
     def exchange(self, call: Call, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [reply.tensor for reply in exchange(requests_for(call, self.name, parts), True)]
 
@@ -123,7 +117,7 @@ class _Adjoint(Adjoint[tf.Tensor]):
         return tf.reduce_sum(tensor, 0)
 
 
-def _tie(request: Request, reply: Reply) -> Reply:
+def _with_gradient(request: Request, reply: Reply) -> Reply:
     if not request.tensor.dtype.is_floating:
         return reply
     call = request.call
@@ -131,7 +125,7 @@ def _tie(request: Request, reply: Reply) -> Reply:
     dense = call._replace(kind=Kind.ALLREDUCE, row_ids=(), table_rows=0)
     adjoint = _Adjoint(dense if call.kind == Kind.ROWS else call, request.name, [reply.received])
 
-    def tied(result: tf.Tensor, source: tf.Tensor) -> Any:
+    def identity(result: tf.Tensor, source: tf.Tensor) -> Any:
         shape = tf.shape(source)
         inputs = [] if adjoint.is_linear else [tf.stop_gradient(source)]
 
@@ -143,4 +137,4 @@ def _tie(request: Request, reply: Reply) -> Reply:
 
         return result, backward
 
-    return reply._replace(tensor=tf.custom_gradient(tied)(reply.tensor, request.tensor))
+    return reply._replace(tensor=tf.custom_gradient(identity)(reply.tensor, request.tensor))

@@ -1,4 +1,4 @@
-"""Makes a Keras optimizer step on the whole batch's gradients.
+"""Makes a Keras optimizer step on the gradients of all ranks' batches.
 
 The object gets methods of its own and keeps its class, so Keras saves it as the plain optimizer.
 """
@@ -6,31 +6,46 @@ The object gets methods of its own and keeps its class, so Keras saves it as the
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from .._errors import UsageError
+from . import _keras_internals
 from ._exchange import unconverted
-from ._passes import Passes
+from ._step import DistributedStep
+from ._variables import innermost
 
-_PASSES = "_byteps_like_passes"
-_stepping = threading.local()  # Inside the outermost of the methods, the gradients are averaged.
+_STEP = "_byteps_like_step"
 
 
-def innermost(optimizer: Any) -> Any:
-    while hasattr(optimizer, "inner_optimizer"):
-        optimizer = optimizer.inner_optimizer
-    return optimizer
+class _CallsInProgress(threading.local):
+    """This thread's calls of `apply` and `apply_gradients`, which call each other.
+
+    Attributes:
+        averaging: The outermost optimizer, while its gradients are being averaged.
+        updating: The steps whose gradients are averaged already, so that inner calls pass them on.
+    """
+
+    def __init__(self) -> None:
+        self.averaging: Any = None
+        self.updating: set[DistributedStep] = set()
+
+
+_calls = _CallsInProgress()
+
+
+def distributed_step_of(optimizer: Any) -> DistributedStep | None:
+    """Return what `distribute` has given the optimizer, or None for a plain optimizer."""
+    step: DistributedStep | None = vars(innermost(optimizer)).get(_STEP)
+    return step
 
 
 def is_linear(optimizer: Any) -> bool:
-    """Whether merging the rows of an IndexedSlices leaves its step as it is.
+    """Whether merging the rows of an IndexedSlices leaves the optimizer's update as it is.
 
-    Most of Keras's optimizers square or clip each row as it comes, though several have one id.
+    Most of Keras's optimizers square or clip each row as it comes, even if several have one id.
     """
     inner = innermost(optimizer)
     clips = any(getattr(inner, name, 0) for name in ("clipnorm", "clipvalue", "global_clipnorm"))
@@ -38,28 +53,27 @@ def is_linear(optimizer: Any) -> bool:
 
 
 def loss_scale() -> Any:
-    """Of the gradients that are being averaged, or 0. Only the outermost optimizer knows it."""
-    scale = getattr(getattr(_stepping, "optimizer", None), "scale_loss", None)
+    """The loss scale of the gradients that this thread is averaging, or 0 if they have none."""
+    scale = getattr(_calls.averaging, "scale_loss", None)
     return scale(1.0) if scale else 0.0
 
 
 def _step(
     optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], plain: Callable[..., Any]
 ) -> Any:
-    passes: Passes | None = vars(innermost(optimizer)).get(_PASSES)
-    active = vars(_stepping).setdefault("passes", set())
-    if passes is None or passes in active or len(gradients) != len(variables):
+    step = distributed_step_of(optimizer)
+    if step is None or step in _calls.updating or len(gradients) != len(variables):
         return plain(gradients)
-    _stepping.optimizer = optimizer
+    _calls.averaging = optimizer
     try:
-        is_due, averages = passes.add(gradients, variables)
+        is_due, averages = step.add_gradients(gradients, variables)
     finally:
-        _stepping.optimizer = None
-    active.add(passes)
+        _calls.averaging = None
+    _calls.updating.add(step)
     try:
-        outcome = passes.step(is_due, variables, lambda: plain(averages))
+        outcome = step.update(is_due, gradients, variables, lambda: plain(averages))
     finally:
-        active.remove(passes)
+        _calls.updating.remove(step)
     return outcome if is_due is True else optimizer.iterations
 
 
@@ -68,7 +82,7 @@ def _apply(
     optimizer: Any, plain: Callable[..., Any], grads: Iterable[Any], trainable_variables: Any = None
 ) -> None:
     given = None if trainable_variables is None else list(trainable_variables)
-    variables = optimizer._trainable_variables if given is None else given
+    variables = _keras_internals.variables_built_for(optimizer) if given is None else given
     _step(optimizer, list(grads), variables, lambda whole: plain(optimizer, whole, given))
 
 
@@ -96,24 +110,30 @@ def _averaging(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
     return unconverted(method)
 
 
+@unconverted
+def _register_local_var(optimizer: Any, variable: Any) -> None:
+    """For the LossScaleOptimizer that compile() puts around a wrapped optimizer."""
+    innermost(optimizer).register_local_var(variable)
+
+
 @functools.cache
-def _average_before_the_check(scaler: type) -> None:
-    """A LossScaleOptimizer skips its inner optimizer on an overflow, so the average must come first
-    for all ranks to skip together. compile() may make one later, out of our sight, so this changes
-    the class. Around a plain optimizer it behaves as before."""
-    for name in _METHODS.keys() & vars(scaler):
-        setattr(scaler, name, _averaging(name, vars(scaler)[name]))
+def _average_before_the_overflow_check(kind: type) -> None:
+    """Patch a class of LossScaleOptimizer, once. Around a plain optimizer it behaves as before.
+
+    On an overflow it does not call its inner optimizer. All ranks must skip that step together, so
+    the gradients must be averaged before they are checked.
+    """
+    wrappers = {name: functools.partial(_averaging, name) for name in _METHODS}
+    additions = {"register_local_var": _register_local_var}
+    _keras_internals.patch_loss_scale_class(kind, wrappers, additions)
 
 
-def distribute(optimizer: Any, passes: Passes) -> None:
+def distribute(optimizer: Any, step: DistributedStep) -> None:
+    """Route the optimizer's `apply` and `apply_gradients` through `step`."""
+    for kind in _keras_internals.loss_scale_classes():
+        _average_before_the_overflow_check(kind)
     inner = innermost(optimizer)
-    if _PASSES in vars(inner):
-        raise UsageError("This optimizer is a DistributedOptimizer already.")
-    for package in sys.modules.keys() & {"keras", "tf_keras"}:
-        scaler = sys.modules[package].mixed_precision.LossScaleOptimizer
-        for kind in (scaler, *scaler.__subclasses__()):
-            _average_before_the_check(kind)
-    vars(inner)[_PASSES] = passes
+    vars(inner)[_STEP] = step
     for one in (inner, optimizer):
         for name, method in _METHODS.items():
             if hasattr(one, name):

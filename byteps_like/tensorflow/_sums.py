@@ -7,24 +7,26 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .._calls import with_compression
 from .._errors import UsageError
-from .._operations import Call, Kind, Op
-from ._exchange import Request, accept, exchange
+from .._ops.calls import with_compression
+from .._ops.operations import Call, Kind, Op
+from ._exchange import accept, exchange
+from ._graph.graphs import Gate, Request
 from .compression import Compressor
 
-_ANY_ROWS = 1 << 62
+_ANY_ROWS = 1 << 62  # Stands for the table's length if an IndexedSlices has no dense_shape.
 
 
 class Term(NamedTuple):
+    """This rank's part of one sum: a tensor or an IndexedSlices."""
+
     call: Call
     name: str | None
     value: Any
-    hint: str = ""
 
 
 def _scaled(values: tf.Tensor, call: Call, received: Any) -> tf.Tensor:
-    """The ranks are counted in each run, since a graph may outlive the job's size."""
+    """Apply the call's factors to gathered rows. Each run counts the ranks, which may change."""
     factor = call.prescale * call.postscale
     if call.op == Op.AVERAGE:
         return values * tf.cast(factor / tf.cast(tf.size(received), tf.float64), values.dtype)
@@ -40,36 +42,40 @@ def _rows_call(call: Call, rows: tf.IndexedSlices) -> Call:
 
 
 def combine(
-    terms: Sequence[Term], compression: Compressor, differentiable: bool, merges: bool = True
+    terms: Sequence[Term],
+    compression: Compressor,
+    differentiable: bool,
+    merges: bool = True,
+    gate: Gate | None = None,
 ) -> list[Any]:
-    """Unless it `merges`, every rank gets all ranks' rows as they are, in rank order.
+    """Return each term combined over the ranks.
 
-    Their indices then wait until the values have been matched. They would never be, if another rank
-    had a dense tensor in that place.
+    If `merges` is false, the rows of an IndexedSlices are not added up: every rank gets all ranks'
+    rows, in rank order. In a graph, the terms may wait behind a `gate`.
     """
     requests: list[Request] = []
-    indices, unpackers = [], []
-    for call, name, value, hint in terms:
+    indices: dict[int, Request] = {}
+    unpackers = []
+    for call, name, value in terms:
         if isinstance(value, tf.IndexedSlices) and call.kind == Kind.ALLREDUCE:
             call, value = _rows_call(call, value), value.values
         call, outer = with_compression(call, compression)
         if call.kind == Kind.ROWS and not merges:
             gather = Call(Kind.ALLGATHER, call.process_set, priority=call.priority)
-            indices.append((len(requests), Request(gather, f"{name}.indices", call.row_ids)))
+            indices[len(requests)] = Request(gather, f"{name}.indices", call.row_ids, gate=gate)
             call = gather
         packed, context = outer.compress(accept(value, name))
-        requests.append(Request(call, name, packed, hint))
+        requests.append(Request(call, name, packed, gate=gate))
         unpackers.append((outer, context))
-    replies = exchange(requests, differentiable)
-    with tf.control_dependencies([replies[place].tensor for place, _ in indices]):
-        gathered = dict(zip(dict(indices), exchange([one for _, one in indices]), strict=True))
+    replies = exchange([*requests, *indices.values()], differentiable)
+    gathered = dict(zip(indices, replies[len(requests) :], strict=True))
     results = []
-    for place, (outer, context) in enumerate(unpackers):
-        result, ids = outer.decompress(replies[place].tensor, context), replies[place].received
-        if place in gathered:
-            result, ids = _scaled(result, terms[place].call, ids), gathered[place].tensor
-        if place in gathered or requests[place].call.kind == Kind.ROWS:
-            own = terms[place].value
+    for index, (outer, context) in enumerate(unpackers):
+        result, ids = outer.decompress(replies[index].tensor, context), replies[index].received
+        if index in gathered:
+            result, ids = _scaled(result, terms[index].call, ids), gathered[index].tensor
+        if index in gathered or requests[index].call.kind == Kind.ROWS:
+            own = terms[index].value
             result = tf.IndexedSlices(result, tf.cast(ids, own.indices.dtype), own.dense_shape)
         results.append(result)
     return results

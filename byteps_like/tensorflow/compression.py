@@ -1,4 +1,4 @@
-"""What a tensor becomes on the wire."""
+"""Compressors, which make a tensor smaller while it is sent."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import _calls
-from .._compression import Codecs
+from .._compression.compressors import Codecs
+from .._ops import calls
 
 __all__ = ["Compression", "Compressor"]
 
-Compressor = _calls.AnyCompressor
+Compressor = calls.AnyCompressor
+"""The type of every `compression` argument: a member of `Compression`, or an object of your own.
+
+Your own needs `compress(tensor)`, which returns the tensor to send and a context, and
+`decompress(tensor, context)`, which returns the result.
+"""
 
 
 class _Cast:
@@ -28,8 +33,14 @@ class _Cast:
 
 
 class Compression(Codecs):
-    """`none` sends a tensor as it is. `fp16` and `bf16` round floats, on their device."""
+    """The choices for a `compression` argument. The inherited methods make lossy compressors.
 
-    none = _calls.UNCHANGED
+    Attributes:
+        none: Sends a tensor as it is.
+        fp16: Rounds floats to float16, on their device.
+        bf16: Rounds floats to bfloat16, on their device.
+    """
+
+    none = calls.UNCHANGED
     fp16 = _Cast(tf.float16)
     bf16 = _Cast(tf.bfloat16)

@@ -1,21 +1,26 @@
-"""Collective operations: eagerly, in a tf.function or in a v1 graph. All are differentiable.
+"""Collective operations on tensors: eagerly, in a `tf.function` or in a v1 graph.
 
-Ranks match calls by `name`, or else by their order. The arguments about devices and name scopes
-have no effect.
+All that take tensors are differentiable. Every rank of the process set must make the same call.
+Ranks match calls by `name`. Calls without one are matched in the program's order: as they run, or
+in a v1 graph as they were built.
+
+Eagerly, errors are those of `byteps_like`. A running graph raises TensorFlow's
+`InvalidArgumentError` for a `UsageError` or a `MismatchError`, and its `UnknownError` for any
+other, with the same message.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from .. import _barriers, _objects
-from .._basics import (
+from .._errors import UsageError
+from .._job.basics import (
     cross_rank,
     cross_size,
+    init,
     is_initialized,
     local_rank,
     local_size,
@@ -25,22 +30,31 @@ from .._basics import (
     start_timeline,
     stop_timeline,
 )
-from .._calls import Adasum, Average, Max, Min, Product, Sum, alltoall_call, scatter_call, sum_call
-from .._collectives import Several
-from .._errors import UsageError
-from .._operations import Call, Kind
-from .._process_sets import (
+from .._job.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
-    init,
     remove_process_set,
 )
-from .._resizing import resume, suspend
-from . import _graphs
+from .._ops import barriers, objects
+from .._ops.calls import (
+    Adasum,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+    alltoall_call,
+    scatter_call,
+    sum_call,
+)
+from .._ops.collectives import TensorGroup
+from .._ops.operations import Call, Kind
+from .._training.resizing import resume, suspend
 from ._async import finish_async
 from ._exchange import exchange, named, requests_for, unconverted
-from ._speed import get_pushpull_speed
+from ._graph import graphs
+from ._graph.speed import get_pushpull_speed
 from ._sums import Term, combine
 from .compression import Compression, Compressor
 
@@ -85,15 +99,14 @@ __all__ = [
     "suspend",
 ]
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 def _combine(call: Call, name: str | None, values: Sequence[Any], compression: Compressor) -> Any:
     terms = [Term(call, *pair) for pair in named(name, values)]
     return combine(terms, compression, differentiable=True)
 
 
-def _copy(call: Call, name: str | None, values: Sequence[Any]) -> list[tf.Tensor]:
+def _move(call: Call, name: str | None, values: Sequence[Any]) -> list[tf.Tensor]:
+    """Run a collective that only moves values, such as a broadcast."""
     return [reply.tensor for reply in exchange(requests_for(call, name, values), True)]
 
 
@@ -104,8 +117,8 @@ def _in_scope(scope: str, name: str | None) -> str | None:
         return name and scope + name
     if tf.executing_eagerly():
         return scope
-    # Many tensors share a scope, and those of one name would travel one after the other.
-    return _graphs.unique(scope, tf.compat.v1.get_default_graph())
+    # Many tensors may share a scope. Under one name, they would be sent one after the other.
+    return graphs.unique_name(scope, tf.compat.v1.get_default_graph())
 
 
 @unconverted
@@ -120,7 +133,28 @@ def push_pull(
     enable_async: bool = False,
     name: str | None = None,
 ) -> Any:
-    """Return the ranks' tensors or IndexedSlices combined by `op`, by default their average."""
+    """Return the average of all ranks' tensors. This is BytePS's name for `allreduce`.
+
+        mean_loss = bps.push_pull(loss, name="loss")
+
+    Args:
+        tensor: A tensor, anything that converts to one, or an `IndexedSlices`.
+        scope: A prefix for `name`.
+        average: True means `op=Average`, and False `op=Sum`. Give at most one of the two.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How values are encoded for sending, such as `Compression.fp16`.
+        op: `Average`, which is the default, `Sum`, `Min`, `Max` or `Product`.
+        enable_async: Must be false. Asynchronous training needs a `DistributedOptimizer`.
+        name: Ranks match calls by it. Calls without a name are matched by their order.
+
+    Returns:
+        A new tensor. For an `IndexedSlices` it is another one, with the rows of all ranks.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
+    """
     if enable_async:
         raise UsageError(
             "enable_async must be off. Set BYTEPS_ENABLE_ASYNC=1, and use a DistributedOptimizer."
@@ -143,7 +177,28 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    """As `push_pull`, with Horovod's arguments."""
+    """Return the ranks' tensors combined element by element, by default into their average.
+
+    Args:
+        tensor: A tensor, anything that converts to one, or for a sum or average an `IndexedSlices`.
+        average: True means `op=Average`, and False `op=Sum`. Give at most one of the two.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How values are encoded for sending, such as `Compression.fp16`.
+        op: `Average`, which is the default, `Sum`, `Min`, `Max` or `Product`.
+        prescale_factor: Each rank's values are multiplied by it before they are combined.
+        postscale_factor: The result is multiplied by it.
+        name: Ranks match calls by it. Calls without a name are matched by their order.
+        process_set: The ranks that take part.
+        ignore_name_scope: Has no effect.
+
+    Returns:
+        A new tensor. For an `IndexedSlices` it is another one, with the rows of all ranks.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
+    """
     call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
     return _combine(call, name, [tensor], compression)[0]
 
@@ -162,8 +217,30 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> Any:
+    """Do `allreduce` for several tensors, which are sent together.
+
+    Args:
+        tensors: The tensors, in the same order on every rank.
+        average: True means `op=Average`, and False `op=Sum`. Give at most one of the two.
+        device_dense: Has no effect.
+        device_sparse: Has no effect.
+        compression: How values are encoded for sending, such as `Compression.fp16`.
+        op: `Average`, which is the default, `Sum`, `Min`, `Max` or `Product`.
+        prescale_factor: Each rank's values are multiplied by it before they are combined.
+        postscale_factor: The result is multiplied by it.
+        process_set: The ranks that take part.
+        ignore_name_scope: Has no effect.
+        name: Tensor i is sent as `name.i`. Calls without a name are matched by their order.
+
+    Returns:
+        The list of the results.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
+    """
     call = sum_call(average, op, prescale_factor, postscale_factor, process_set)
-    return _combine(call, name, Several(tensors), compression)
+    return _combine(call, name, TensorGroup(tensors), compression)
 
 
 @unconverted
@@ -178,7 +255,23 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Any:
-    """Return this rank's rows of what `allreduce` would. Low ranks get the spare rows."""
+    """Combine the ranks' tensors as `allreduce` does, and return this rank's share of the rows.
+
+    Args:
+        tensor: It is split along dimension 0. If that is uneven, the low ranks get one more row.
+        device_dense: Has no effect.
+        compression: How values are encoded for sending, such as `Compression.fp16`.
+        op: `Average`, which is the default, `Sum`, `Min`, `Max` or `Product`.
+        name: Ranks match calls by it. Calls without a name are matched by their order.
+        process_set: The ranks that take part.
+        ignore_name_scope: Has no effect.
+        prescale_factor: Each rank's values are multiplied by it before they are combined.
+        postscale_factor: The result is multiplied by it.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
+    """
     call = scatter_call(op, process_set, prescale_factor, postscale_factor)
     return _combine(call, name, [tensor], compression)[0]
 
@@ -194,8 +287,24 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
     name: str | None = None,
 ) -> Any:
+    """Do `reducescatter` for several tensors, and return the list of the results.
+
+    Args:
+        tensors: The tensors, in the same order on every rank.
+        device_dense: Has no effect.
+        compression: How values are encoded for sending, such as `Compression.fp16`.
+        op: `Average`, which is the default, `Sum`, `Min`, `Max` or `Product`.
+        process_set: The ranks that take part.
+        prescale_factor: Each rank's values are multiplied by it before they are combined.
+        postscale_factor: The result is multiplied by it.
+        name: Tensor i is sent as `name.i`. Calls without a name are matched by their order.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
+    """
     call = scatter_call(op, process_set, prescale_factor, postscale_factor)
-    return _combine(call, name, Several(tensors), compression)
+    return _combine(call, name, TensorGroup(tensors), compression)
 
 
 @unconverted
@@ -205,8 +314,19 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Return the ranks' tensors, joined along dimension 0. Its length may differ."""
-    return _copy(Call(Kind.ALLGATHER, process_set), name, [tensor])[0]
+    """Return the ranks' tensors, concatenated along dimension 0 in the order of the ranks.
+
+    Args:
+        tensor: Only its dimension 0 may differ between the ranks. A scalar counts as one row.
+        name: Ranks match calls by it. Calls without a name are matched by their order.
+        ignore_name_scope: Has no effect.
+        process_set: The ranks that take part.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
+    """
+    return _move(Call(Kind.ALLGATHER, process_set), name, [tensor])[0]
 
 
 @unconverted
@@ -216,7 +336,19 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
-    return _copy(Call(Kind.ALLGATHER, process_set), name, Several(tensors))
+    """Do `allgather` for several tensors, and return the list of the results.
+
+    Args:
+        tensors: The tensors, in the same order on every rank.
+        name: Tensor i is sent as `name.i`. Calls without a name are matched by their order.
+        ignore_name_scope: Has no effect.
+        process_set: The ranks that take part.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
+    """
+    return _move(Call(Kind.ALLGATHER, process_set), name, TensorGroup(tensors))
 
 
 @unconverted
@@ -228,9 +360,22 @@ def broadcast(
     is_variable: bool = True,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Return the root's tensor. `root_rank` is its rank in the whole job."""
+    """Return the root's tensor on every rank. To overwrite variables, use `broadcast_variables`.
+
+    Args:
+        tensor: It must have the same shape and type on every rank.
+        root_rank: The rank whose values count, by its number in the whole job.
+        scope: A prefix for `name`.
+        name: Ranks match calls by it. Calls without a name are matched by their order.
+        is_variable: Has no effect.
+        process_set: The ranks that take part.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
+    """
     call = Call(Kind.BROADCAST, process_set, root_rank=root_rank)
-    return _copy(call, _in_scope(scope, name), [tensor])[0]
+    return _move(call, _in_scope(scope, name), [tensor])[0]
 
 
 @unconverted
@@ -241,9 +386,23 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send `splits[i]` rows to rank i, or equal shares. Return the rows that come.
+    """Send a part of the tensor's rows to each rank, and receive a part from each.
 
-    With `splits`, also return how many came from each rank.
+    Args:
+        tensor: It is split along dimension 0.
+        splits: A list or a tensor, which sends `splits[i]` rows to rank i. By default all ranks get
+            equal parts.
+        name: Ranks match calls by it. Calls without a name are matched by their order.
+        ignore_name_scope: Has no effect.
+        process_set: The ranks that take part.
+
+    Returns:
+        The received rows, in the order of their senders. With `splits`, a pair of those and an
+        int32 tensor of how many came from each rank.
+
+    Raises:
+        UsageError: An argument is invalid.
+        MismatchError: The ranks disagree on the shape, the type or the operation.
     """
     if any(map(tf.is_tensor, tf.nest.flatten(splits))):
         splits = tf.convert_to_tensor(splits)
@@ -256,20 +415,80 @@ def alltoall(
     return reply.tensor if splits is None else (reply.tensor, tf.cast(reply.received, tf.int32))
 
 
-def _no_op_of_a_graph(function: F) -> F:
-    @functools.wraps(function)
-    def guarded(*arguments: Any, **options: Any) -> Any:
-        if tf.inside_function():
-            raise UsageError(
-                f"{function.__name__}() would run only while the tf.function is traced. "
-                "Call it outside."
-            )
-        return function(*arguments, **options)
-
-    return unconverted(guarded)  # type: ignore[return-value]
+def _refuse_in_function(call: str) -> None:
+    if tf.inside_function():
+        raise UsageError(f"{call} would run only while the tf.function is traced. Call it outside.")
 
 
-allgather_object = _no_op_of_a_graph(_objects.allgather_object)
-barrier = _no_op_of_a_graph(_barriers.barrier)
-broadcast_object = _no_op_of_a_graph(_objects.broadcast_object)
-join = _no_op_of_a_graph(_barriers.join)
+@unconverted
+def allgather_object(
+    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """Return the list of all ranks' Python objects. This runs at once, and is no op of a graph.
+
+    Args:
+        obj: Anything that can be pickled. A rank that has called `join()` contributes None.
+        name: Ranks match calls by it.
+        process_set: The ranks that take part.
+
+    Raises:
+        UsageError: It is called inside a `tf.function`.
+    """
+    _refuse_in_function("allgather_object()")
+    return objects.allgather_object(obj, name, process_set)
+
+
+@unconverted
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Return the root's Python object on every rank. This runs at once, and is no op of a graph.
+
+    Args:
+        obj: On the root, anything that can be pickled. On the other ranks it is ignored.
+        root_rank: The rank whose object counts, by its number in the whole job.
+        name: Ranks match calls by it.
+        process_set: The ranks that take part.
+
+    Raises:
+        UsageError: It is called inside a `tf.function`.
+    """
+    _refuse_in_function("broadcast_object()")
+    return objects.broadcast_object(obj, root_rank, name, process_set)
+
+
+@unconverted
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Wait until every rank has called this. It runs at once, and is no op of a graph.
+
+    Args:
+        process_set: The ranks that take part.
+
+    Raises:
+        UsageError: It is called inside a `tf.function`.
+    """
+    _refuse_in_function("barrier()")
+    barriers.barrier(process_set)
+
+
+@unconverted
+def join(device: int = -1) -> int:
+    """Wait until every rank has called this, and let the others exchange without this one.
+
+    A rank calls it when it has run out of data. Meanwhile it counts as zero in the whole job's sums
+    and averages, and as absent in other operations.
+
+    Args:
+        device: Has no effect.
+
+    Returns:
+        The rank that has called it last.
+
+    Raises:
+        UsageError: It is called inside a `tf.function`.
+    """
+    _refuse_in_function("join()")
+    return barriers.join(device)

@@ -1,10 +1,24 @@
-"""byteps_like for PyTorch."""
+"""byteps_like for PyTorch.
 
-from .. import _frameworks, _torch_plugin
+```python
+import byteps_like.torch as bps
+
+bps.init()
+optimizer = bps.DistributedOptimizer(optimizer, model.named_parameters())
+bps.broadcast_parameters(model.state_dict(), root_rank=0)
+bps.broadcast_optimizer_state(optimizer, root_rank=0)
+```
+
+After these lines, a training loop for one process trains on the batches of all ranks. A script for
+stock DDP or FSDP2 needs no import: it calls `torch.distributed.init_process_group("byteps")`.
+"""
+
+from .. import _frameworks
 
 _frameworks.require("torch")
 
-from . import elastic, ops, parallel
+from . import _pickles, elastic, ops, parallel
+from ._backend import registration as _registration
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
 from ._cross_barrier import CrossBarrier
 from ._optimizer import DistributedOptimizer
@@ -24,4 +38,6 @@ __all__ = [
 ]
 __all__ += ops.__all__
 
-_torch_plugin.register()  # In case PyTorch does not load its plugins.
+SyncBatchNorm.__module__ = __name__  # The path that a saved model names.
+_pickles.provide_old_names()
+_registration.install()

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from .._async import SharedWeights
-from .._process_sets import ProcessSet
+from .._job.process_sets import ProcessSet
+from .._training.asynchronous import SharedWeights
 
 
 def _real(parameter: torch.Tensor) -> torch.Tensor:
@@ -18,30 +18,32 @@ def _real(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _values(parameter: torch.Tensor, copy: bool) -> NDArray[Any]:
-    """In float32 at least, so that the difference and the servers' sum are not rounded again."""
+    """The values in float32 at least, so that neither their change nor its sum is rounded."""
     real = _real(parameter)
     return real.to("cpu", torch.promote_types(real.dtype, torch.float32), copy=copy).numpy()
 
 
-class Sharing:
+class AsynchronousSteps:
+    """Keeps one optimizer's parameters in step with the weights that the servers hold."""
+
     def __init__(self, names: dict[torch.Tensor, str], ranks: ProcessSet) -> None:
         self._names = names
-        self._parameters: dict[str, torch.Tensor] = {}
+        self._by_name: dict[str, torch.Tensor] = {}
         self._shared = SharedWeights(ranks, self._assign)
 
     def _assign(self, name: str, values: NDArray[Any]) -> None:
-        _real(self._parameters[name]).copy_(torch.from_numpy(values))
+        _real(self._by_name[name]).copy_(torch.from_numpy(values))
 
     @contextmanager
     def step(self, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-        """What the block does to the parameters is added to the servers' weights."""
+        """Add what the block does to the parameters to the servers' weights, and fetch those."""
         trained = {
             self._names.get(parameter, f"parameter#{index}"): parameter
             for index, parameter in enumerate(parameters)
             if parameter.requires_grad
         }
         self._shared.hold(trained)
-        self._parameters |= trained
+        self._by_name |= trained
         before = {name: _values(parameter, True) for name, parameter in trained.items()}
         yield
         after = {name: _values(parameter, False) for name, parameter in trained.items()}

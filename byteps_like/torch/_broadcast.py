@@ -2,38 +2,171 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+import pickle
+import zlib
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .._basics import rank
 from .._errors import MismatchError
-from .._objects import broadcast_object
-from .._process_sets import ProcessSet, global_process_set
-from ._autograd import tensors as _tensors
-
-broadcast_parameters = _tensors.broadcast_parameters
+from .._job.basics import rank
+from .._job.process_sets import ProcessSet, global_process_set
+from .._ops.objects import allgather_object, broadcast_object
+from ._grad_sync import patches
+from ._internals import EXTRA_STATE_SUFFIX, tree_flatten
+from ._transfer.collectives import collectives
 
 
 @dataclass(frozen=True)
-class _Blank:
+class _Placeholder:
     """Stands for a tensor, which travels outside the pickle."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # Fused optimizers need state that is laid out as its parameter is.
     dtype: torch.dtype
+    is_cpu: bool
 
 
-def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+def _substitute(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts, lists and tuples, with each instance of `kind` replaced."""
     if isinstance(value, kind):
         return replacement(value)
     if isinstance(value, dict):
-        return {key: _replace(item, kind, replacement) for key, item in value.items()}
+        replaced = copy.copy(value)
+        replaced.update((key, _substitute(item, kind, replacement)) for key, item in value.items())
+        return replaced
     if type(value) in (list, tuple):
-        return type(value)(_replace(item, kind, replacement) for item in value)
+        return type(value)(_substitute(item, kind, replacement) for item in value)
     return value
+
+
+def _is_dense(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+
+
+def _with_known_type(tensor: torch.Tensor) -> torch.Tensor:
+    """An older PyTorch cannot hand over 8-bit floats. Their bytes serve as well."""
+    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
+    return tensor.detach().view(torch.uint8) if is_float8 else tensor
+
+
+def _broadcast_nested(
+    value: Any, root_rank: int, name: str, ranks: ProcessSet, device: torch.device | str
+) -> Any:
+    """Return the root's value. Tensors that the root has on an accelerator come to `device`."""
+    tensors: list[torch.Tensor] = []
+
+    def take_out(tensor: torch.Tensor) -> _Placeholder | torch.Tensor:
+        if not _is_dense(tensor):  # Such as the momentum of a sparse gradient.
+            return tensor.cpu()
+        tensors.append(tensor)
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return _Placeholder(tuple(tensor.shape), strides, tensor.dtype, tensor.is_cpu)
+
+    def allocate(placeholder: _Placeholder) -> torch.Tensor:
+        where = "cpu" if placeholder.is_cpu else device
+        tensor = torch.empty_strided(
+            placeholder.shape, placeholder.strides, dtype=placeholder.dtype, device=where
+        )
+        tensors.append(tensor)
+        return tensor
+
+    if rank() == root_rank:
+        broadcast_object(_substitute(value, torch.Tensor, take_out), root_rank, name, ranks)
+    else:
+        value = _substitute(broadcast_object(None, root_rank, name, ranks), _Placeholder, allocate)
+    collectives.broadcast_parameters(tensors, root_rank, f"{name}.", ranks)
+    return value
+
+
+def _are_equal(own: Any, roots: Any) -> bool:
+    """Whether two entries of a state dict have the same structure and values."""
+
+    def plain(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return pickle.dumps(leaf)
+        if leaf.is_sparse:
+            return leaf.shape, plain(leaf.coalesce().indices()), plain(leaf.coalesce().values())
+        return (leaf.dequantize() if leaf.is_quantized else leaf.to_dense()).tolist()
+
+    (own, own_layout), (roots, roots_layout) = tree_flatten(own), tree_flatten(roots)
+    return own_layout == roots_layout and list(map(plain, own)) == list(map(plain, roots))
+
+
+def _refuse_differences(
+    own: Mapping[Any, Any], roots: Mapping[Any, Any], name: str, ranks: ProcessSet
+) -> None:
+    """Raise MismatchError on every rank if an entry of `own` differs from the root's on any."""
+    differing = [key for key in own if not _are_equal(own[key], roots.get(key))]
+    for other, keys in zip(ranks.ranks, allgather_object(differing, name, ranks), strict=True):
+        if keys:
+            raise MismatchError(
+                f"{keys[0]!r} on rank {other} differs from the root's, and cannot be overwritten "
+                "in place. Pass the module's state_dict() unchanged, so that the module can load "
+                "it, or use broadcast_object()."
+            )
+
+
+def _holds_copies(state: Mapping[Any, Any], module: torch.nn.Module) -> bool:
+    """Whether a hook of `state_dict()` has put converted tensors in place of the module's own."""
+    own = {t.data_ptr() for t in (*module.parameters(), *module.buffers()) if _is_dense(t)}
+    return any(tensor.data_ptr() not in own for tensor in state.values())
+
+
+def broadcast_parameters(
+    params: Mapping[Any, Any] | Iterable[Any],
+    root_rank: int,
+    prefix: str = "Parameter.",
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Overwrite every rank's tensors with the root's. Call it before the first step.
+
+    ```python
+    bps.broadcast_parameters(model.state_dict(), root_rank=0)
+    ```
+
+    Given a module's `state_dict()` unchanged, the module gets all of the root's state. That
+    includes extra state, sparse and quantized tensors, and what a hook has put there. In any other
+    dict such entries cannot be overwritten, so they must be equal already.
+
+    Args:
+        params: A dict of tensors, or a list of tensors or of (name, tensor) pairs.
+        root_rank: The rank whose values count, by its number in the job.
+        prefix: Goes before each tensor's name, to keep it apart from other operations.
+        process_set: The ranks that take part.
+
+    Raises:
+        MismatchError: The ranks' tensors differ in shape or type, or an entry that cannot be
+            overwritten differs from the root's.
+        UsageError: `params` is of another kind or has a name twice, or a lazy parameter has no data
+            yet.
+    """
+    if not isinstance(params, Mapping):
+        return collectives.broadcast_parameters(params, root_rank, prefix, process_set)
+    module = patches.module_of(params)
+    dense = {
+        key: _with_known_type(value)
+        for key, value in params.items()
+        if _is_dense(value) and not str(key).endswith(EXTRA_STATE_SUFFIX)
+    }
+    others = {key: value for key, value in params.items() if key not in dense}
+    collectives.broadcast_parameters(dense, root_rank, prefix, process_set)
+    if others:
+        name = f"{prefix}{min(map(str, others))}"
+        device = next((tensor.device for tensor in dense.values()), "cpu")
+        roots = _broadcast_nested(others, root_rank, name, process_set, device)
+        # All ranks take part, though some may have a module and others only a dict.
+        _refuse_differences(others if module is None else {}, roots, name, process_set)
+        if module is not None and isinstance(params, MutableMapping):
+            params.update(roots)
+    if module is not None and (others or _holds_copies(dense, module)):
+        module.load_state_dict(params, strict=False)
+    return None
 
 
 def broadcast_optimizer_state(
@@ -43,38 +176,35 @@ def broadcast_optimizer_state(
     process_set: ProcessSet = global_process_set,
     model: torch.nn.Module | None = None,
 ) -> None:
-    """Give every rank the root's state and options, also if only the root has any state yet.
+    """Give every rank's optimizer the root's state and options, such as its learning rate.
 
-    `model` has no effect.
+    It also works if only the root has any state yet, as when it alone has loaded a checkpoint.
+
+    Args:
+        optimizer: This rank's optimizer, wrapped or plain.
+        root_rank: The rank whose state counts, by its number in the job.
+        prefix: Goes before each tensor's name, to keep it apart from other operations.
+        process_set: The ranks that take part.
+        model: Accepted for Horovod's scripts, and not needed.
+
+    Raises:
+        MismatchError: The ranks' optimizers differ in the number or the shapes of their
+            parameters. Every rank raises it.
     """
-    if isinstance(prefix, torch.nn.Module):  # Horovod has the model in this place.
+    if isinstance(prefix, torch.nn.Module):  # Horovod's third argument is the model.
         prefix = "Parameter."
-    tensors: list[torch.Tensor] = []
-
-    def take_out(tensor: torch.Tensor) -> _Blank | torch.Tensor:
-        if tensor.layout != torch.strided:  # Such as the momentum of a sparse gradient.
-            return tensor.cpu()
-        tensors.append(tensor)
-        strides = torch.empty_like(tensor, device="meta").stride()
-        return _Blank(tuple(tensor.shape), strides, tensor.dtype)
-
-    def make_room(blank: _Blank) -> torch.Tensor:
-        tensors.append(
-            torch.empty_strided(blank.shape, blank.strides, dtype=blank.dtype, device="cpu")
-        )
-        return tensors[-1]
-
+    name = f"{prefix}optimizer"
+    own = [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
+    digests = allgather_object(zlib.crc32(repr(own).encode()), name, process_set)
+    digests_by_rank = dict(zip(process_set.ranks, digests, strict=True))
+    for other, digest in digests_by_rank.items():
+        if digest is not None and digest != digests_by_rank.get(root_rank, digest):
+            raise MismatchError(
+                f"The optimizer of rank {other} has other parameters than that of rank "
+                f"{root_rank}. Build it alike on every rank."
+            )
     is_root = rank() == root_rank
-    shapes = [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
-    outline = _replace(optimizer.state_dict(), torch.Tensor, take_out) if is_root else None
-    outline, root_shapes = broadcast_object(
-        (outline, shapes), root_rank, f"{prefix}optimizer", process_set
-    )
-    state = _replace(outline, _Blank, make_room) if not is_root else None
-    broadcast_parameters(tensors, root_rank, f"{prefix}optimizer.", process_set)
-    if shapes != root_shapes:
-        raise MismatchError(
-            f"The optimizer of rank {rank()} has other parameters than that of rank {root_rank}."
-        )
-    if state is not None:
+    state = optimizer.state_dict() if is_root else None
+    state = _broadcast_nested(state, root_rank, name, process_set, "cpu")
+    if not is_root:
         optimizer.load_state_dict(state)

@@ -5,15 +5,30 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._errors import UsageError
-from .._process_sets import ProcessSet, global_process_set
-from ._autograd import tensors
+from .._job.process_sets import ProcessSet, global_process_set
+from ._internals import BatchNormBase
+from ._transfer.collectives import collectives
 
 
-class SyncBatchNorm(_BatchNorm):
-    """As BatchNorm1d, 2d or 3d on the whole batch. The shards may differ in size, or be empty."""
+class SyncBatchNorm(BatchNormBase):
+    """Batch normalisation by the mean and variance of all ranks' batches together.
+
+    It replaces `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d`, and works on CPUs too. The ranks'
+    batches may differ in size, or be empty. In training mode every rank must run it, forwards and
+    backwards. In evaluation mode it exchanges nothing.
+
+    Args:
+        num_features: The number of channels, which are dimension 1 of the input.
+        eps: Added to the variance, to keep it from zero.
+        momentum: The weight of each batch in the running statistics. None gives all batches the
+            same weight.
+        affine: Whether it learns a scale and a shift for each channel.
+        track_running_stats: Whether it keeps running statistics for evaluation.
+        process_set: The ranks whose batches count.
+        **placement: `device` and `dtype`, as for PyTorch's own layers.
+    """
 
     def __init__(
         self,
@@ -28,7 +43,7 @@ class SyncBatchNorm(_BatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, **placement)
         self.process_set = process_set
 
-    def _check_input_dim(self, input: torch.Tensor) -> None:
+    def _check_batch(self, input: torch.Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise UsageError(
                 f"SyncBatchNorm needs a batch with {self.num_features} channels in dimension 1, "
@@ -36,10 +51,21 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Normalise this rank's batch.
+
+        Args:
+            input: A tensor of the shape (samples, `num_features`, ...).
+
+        Returns:
+            A tensor of the same shape and type.
+
+        Raises:
+            UsageError: Dimension 1 is missing, or is not `num_features` long.
+        """
         ranks = self.process_set
         if not self.training or ranks.size() == 1:
             return super().forward(input)
-        self._check_input_dim(input)
+        self._check_batch(input)
         exact = input.to(torch.promote_types(input.dtype, torch.float32))
         count, mean, variance = _statistics(exact, ranks)
         if self.track_running_stats:
@@ -55,6 +81,7 @@ class SyncBatchNorm(_BatchNorm):
 
     @torch.no_grad()
     def _track(self, mean: torch.Tensor, variance: torch.Tensor, seen: torch.Tensor) -> None:
+        """Update the running statistics, unless no rank has `seen` a sample."""
         batches: Any = self.num_batches_tracked
         batches.add_(1)
         weight = 1 / int(batches) if self.momentum is None else self.momentum
@@ -64,7 +91,10 @@ class SyncBatchNorm(_BatchNorm):
 
 
 def _statistics(batch: torch.Tensor, ranks: ProcessSet) -> tuple[torch.Tensor, ...]:
-    """Means and variances are merged, since sums of squares lose their digits to a large mean."""
+    """The count, mean and variance of each channel, over all ranks.
+
+    The ranks merge means and variances, since sums of squares lose their digits to a large mean.
+    """
     dimensions = [0, *range(2, batch.dim())]
     if batch.numel():
         variance, mean = torch.var_mean(batch, dimensions, correction=0)
@@ -72,7 +102,7 @@ def _statistics(batch: torch.Tensor, ranks: ProcessSet) -> tuple[torch.Tensor, .
         variance = mean = batch.sum(dimensions)
     count = torch.full_like(mean, batch.numel() // batch.shape[1], dtype=torch.float64)
     own = torch.stack([count, mean.double(), variance.double()])
-    counts, means, variances = tensors.allgather(own[None], "SyncBatchNorm", ranks).unbind(1)
+    counts, means, variances = collectives.allgather(own[None], "SyncBatchNorm", ranks).unbind(1)
     counts = counts.detach()
     total = counts.sum(0)
     weights = counts / total.clamp(min=1)

@@ -1,20 +1,18 @@
-"""Elastic training for PyTorch."""
+"""Elastic training for PyTorch: it goes on when workers are lost or added."""
 
 from __future__ import annotations
 
 import copy
-import gc
 import math
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 
-from .. import _resizing
-from .._basics import rank, size
-from .._objects import broadcast_object
+from .._job.basics import rank, size
 from ..elastic import HostsUpdatedInterrupt, ObjectState, State, run
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
+from ._grad_sync import patches
 
 __all__ = ["ElasticSampler", "HostsUpdatedInterrupt", "ObjectState", "State", "TorchState", "run"]
 
@@ -23,30 +21,39 @@ def _has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def _forget_half_taken_steps() -> None:
-    """A GradScaler would take the redone step's gradients as unscaled already.
-
-    Scripts often leave theirs out of the state, so all are looked for.
-    """
-    scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-    for one in gc.get_objects():
-        if issubclass(type(one), scaler):
-            vars(one).get("_per_optimizer_states", {}).clear()
-        elif issubclass(type(one), torch.optim.Optimizer):
-            for name in ("grad_scale", "found_inf"):  # What a scaler lends to a fused step.
-                vars(one).pop(name, None)
-
-
-_resizing.after_resizing.append(_forget_half_taken_steps)
-
-
 class TorchState(ObjectState):
-    """Whatever has `state_dict` and `load_state_dict` is restored and synced in place."""
+    """What a PyTorch script needs to go on after the job's ranks have changed.
+
+    Each argument becomes an attribute. A value that has `state_dict` and `load_state_dict`, such as
+    a scheduler or an `ElasticSampler`, is restored and synchronised in place. Any other value is
+    copied, and must be one that can be pickled.
+
+    ```python
+    @bps.elastic.run
+    def train(state):
+        while state.step < 1000:
+            take_a_step(state.model, state.optimizer)
+            state.step += 1
+            state.commit()
+
+
+    train(bps.elastic.TorchState(model, optimizer, step=0))
+    ```
+
+    Args:
+        model: The module.
+        optimizer: Its optimizer.
+        **values: Anything else that training depends on.
+
+    Raises:
+        UsageError: A value is a lossy compressor, or its name is one of the state's own.
+    """
 
     model: Any
     optimizer: Any
 
     def __init__(self, model: Any = None, optimizer: Any = None, **values: Any) -> None:
+        patches.install_for_training()
         super().__init__(model=model, optimizer=optimizer, **values)
 
     def _copy_of(self, value: Any) -> Any:
@@ -65,12 +72,7 @@ class TorchState(ObjectState):
         if isinstance(value, torch.optim.Optimizer):
             broadcast_optimizer_state(value, 0, prefix)
         elif isinstance(value, torch.nn.Module):
-            state = value.state_dict()
-            tensors = {name: one for name, one in state.items() if torch.is_tensor(one)}
-            broadcast_parameters(tensors, 0, prefix)
-            extras = {name: one for name, one in state.items() if name not in tensors}
-            if extras := broadcast_object(extras, 0, f"{prefix}extra state"):
-                value.load_state_dict(extras, strict=False)
+            broadcast_parameters(value.state_dict(), 0, prefix)
         elif _has_state_dict(value):
             value.load_state_dict(super()._shared(value.state_dict(), prefix))
         else:
@@ -79,10 +81,19 @@ class TorchState(ObjectState):
 
 
 class ElasticSampler(torch.utils.data.Sampler[int]):
-    """Shares out the part of an epoch that is left among the ranks that there are.
+    """A sampler that divides the rest of an epoch among the ranks that the job has at present.
 
-    Put it into the TorchState, and call `record_batch` after each step and `set_epoch` after each
-    epoch. The first samples are repeated so that all ranks get as many.
+    Put it into the `TorchState`. Call `record_batch` after each step, and `set_epoch` after each
+    epoch. The first samples are repeated as needed, so that all ranks get equally many.
+
+    Args:
+        dataset: Anything with a length.
+        shuffle: Whether each epoch has a random order, which is the same on all ranks.
+        seed: With the epoch, it determines that order.
+
+    Attributes:
+        epoch: The number of the present epoch.
+        processed_num: How many of its samples all ranks together have trained on.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -91,25 +102,84 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         self._start = 0  # What had been processed when the present pass began.
 
     def set_epoch(self, epoch: int) -> None:
+        """Begin an epoch, with all samples.
+
+        Args:
+            epoch: Its number, which selects the order of the samples.
+        """
         self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Every rank has trained on one more batch of that size."""
+        """Note that every rank has trained on one more batch.
+
+        Args:
+            batch_idx: Accepted for Horovod's scripts. Batches count in the order of the calls.
+            batch_size: The number of samples in one rank's batch.
+        """
         self.processed_num += batch_size * size()
 
+    def reset(self) -> None:
+        """Divide the remaining samples among the ranks anew. Each new iteration does so itself."""
+        self._start = self.processed_num
+
     def state_dict(self) -> dict[str, int]:
+        """Return `epoch` and `processed_num`, in a dict."""
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        self.epoch = state_dict["epoch"]
-        self.processed_num = self._start = state_dict["processed_num"]
+        """Go on from an earlier point.
 
-    def __len__(self) -> int:
+        Args:
+            state_dict: What `state_dict()` has returned at that point.
+        """
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.reset()
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the job as it is now."""
+        return rank()
+
+    @property
+    def num_replicas(self) -> int:
+        """The number of ranks in the job as it is now."""
+        return size()
+
+    @property
+    def num_samples(self) -> int:
+        """How many samples each rank gets."""
         return math.ceil(max(len(self.dataset) - self._start, 0) / size())
 
-    def __iter__(self) -> Iterator[int]:
-        self._start, count = self.processed_num, len(self.dataset)
+    @property
+    def total_size(self) -> int:
+        """How many samples all ranks get together."""
+        return self.num_samples * size()
+
+    @property
+    def processed_indices(self) -> set[int]:
+        """The samples of this epoch that some rank has trained on."""
+        return set(self._order()[: self.processed_num])
+
+    @property
+    def remaining_indices(self) -> list[int]:
+        """The samples that are being divided among the ranks, in their order."""
+        return self._order()[self._start :]
+
+    @property
+    def indices(self) -> list[int]:
+        """This rank's share of `remaining_indices`."""
+        left = self.remaining_indices
+        return [left[index % len(left)] for index in range(rank(), self.total_size, size())]
+
+    def _order(self) -> list[int]:
+        if not self.shuffle:
+            return list(range(len(self.dataset)))
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
-        order = torch.randperm(count, generator=generator) if self.shuffle else torch.arange(count)
-        left = order[self._start :].tolist()
-        return iter([left[(rank() + i * size()) % len(left)] for i in range(len(self))])
+        return torch.randperm(len(self.dataset), generator=generator).tolist()
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __iter__(self) -> Iterator[int]:
+        self.reset()
+        return iter(self.indices)

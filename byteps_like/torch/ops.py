@@ -4,11 +4,10 @@ Ranks match tensors by `name`, in any order and from any thread. Leave a tensor 
 handle has been synchronized.
 """
 
-from .._async import finish_async
-from .._barriers import barrier, join
-from .._basics import (
+from .._job.basics import (
     cross_rank,
     cross_size,
+    init,
     is_initialized,
     local_rank,
     local_size,
@@ -18,19 +17,20 @@ from .._basics import (
     start_timeline,
     stop_timeline,
 )
-from .._calls import Adasum, Average, Max, Min, Product, Sum
-from .._objects import allgather_object, broadcast_object
-from .._operations import declare, poll, synchronize
-from .._process_sets import (
+from .._job.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
-    init,
     remove_process_set,
 )
-from .._resizing import resume, suspend
-from ._autograd import tensors as _tensors
-from ._sparse import sparse_allreduce_async
+from .._ops.barriers import barrier, join
+from .._ops.calls import Adasum, Average, Max, Min, Product, Sum
+from .._ops.objects import allgather_object, broadcast_object
+from .._ops.operations import declare, poll, synchronize
+from .._training.asynchronous import finish_async
+from .._training.resizing import resume, suspend
+from ._transfer.collectives import collectives
+from ._transfer.sparse import sparse_allreduce_async
 
 __all__ = [
     "Adasum",
@@ -94,30 +94,30 @@ __all__ = [
     "synchronize",
 ]
 
-allgather = _tensors.allgather
-allgather_async = _tensors.allgather_async
-allreduce = _tensors.allreduce
-allreduce_ = _tensors.allreduce_
-allreduce_async = _tensors.allreduce_async
-allreduce_async_ = _tensors.allreduce_async_
-alltoall = _tensors.alltoall
-alltoall_async = _tensors.alltoall_async
-broadcast = _tensors.broadcast
-broadcast_ = _tensors.broadcast_
-broadcast_async = _tensors.broadcast_async
-broadcast_async_ = _tensors.broadcast_async_
-grouped_allgather = _tensors.grouped_allgather
-grouped_allgather_async = _tensors.grouped_allgather_async
-grouped_allreduce = _tensors.grouped_allreduce
-grouped_allreduce_ = _tensors.grouped_allreduce_
-grouped_allreduce_async = _tensors.grouped_allreduce_async
-grouped_allreduce_async_ = _tensors.grouped_allreduce_async_
-grouped_reducescatter = _tensors.grouped_reducescatter
-grouped_reducescatter_async = _tensors.grouped_reducescatter_async
-push_pull = _tensors.push_pull
-push_pull_async = _tensors.push_pull_async
-push_pull_async_inplace = _tensors.push_pull_async_inplace
-push_pull_inplace = _tensors.push_pull_inplace
-reducescatter = _tensors.reducescatter
-reducescatter_async = _tensors.reducescatter_async
+allgather = collectives.allgather
+allgather_async = collectives.allgather_async
+allreduce = collectives.allreduce
+allreduce_ = collectives.allreduce_
+allreduce_async = collectives.allreduce_async
+allreduce_async_ = collectives.allreduce_async_
+alltoall = collectives.alltoall
+alltoall_async = collectives.alltoall_async
+broadcast = collectives.broadcast
+broadcast_ = collectives.broadcast_
+broadcast_async = collectives.broadcast_async
+broadcast_async_ = collectives.broadcast_async_
+grouped_allgather = collectives.grouped_allgather
+grouped_allgather_async = collectives.grouped_allgather_async
+grouped_allreduce = collectives.grouped_allreduce
+grouped_allreduce_ = collectives.grouped_allreduce_
+grouped_allreduce_async = collectives.grouped_allreduce_async
+grouped_allreduce_async_ = collectives.grouped_allreduce_async_
+grouped_reducescatter = collectives.grouped_reducescatter
+grouped_reducescatter_async = collectives.grouped_reducescatter_async
+push_pull = collectives.push_pull
+push_pull_async = collectives.push_pull_async
+push_pull_async_inplace = collectives.push_pull_async_inplace
+push_pull_inplace = collectives.push_pull_inplace
+reducescatter = collectives.reducescatter
+reducescatter_async = collectives.reducescatter_async
 byteps_push_pull = push_pull_async_inplace

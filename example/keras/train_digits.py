@@ -31,7 +31,7 @@ def main() -> None:
     images, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
     test, train = order[:TEST_IMAGES], order[TEST_IMAGES:]
-    shard = train[rank::size][: len(train) // size]  # byteps_like: as many steps on every rank.
+    shard = train[rank::size][: len(train) // size]  # byteps_like: shards of equal length.
 
     keras.utils.set_random_seed(rank)
     hidden = [keras.layers.Dense(units, "tanh") for units in (256, 128)]

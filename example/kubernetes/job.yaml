@@ -1,5 +1,5 @@
-# Two workers of two ranks each, one spare server and the scheduler.
-# This has never run on Kubernetes: see docs/engines.md for what has been checked.
+# A job with two workers of two ranks each, one spare server and the scheduler.
+# It has never run on Kubernetes. docs/reference/untested.md says what has been checked.
 #
 #   kubectl create secret generic byteps-token --from-literal=token="$(openssl rand -hex 32)"
 #   kubectl apply -f example/kubernetes/job.yaml
@@ -10,11 +10,12 @@ kind: ConfigMap
 metadata:
   name: byteps-job
 data:
-  DMLC_NUM_WORKER: "2" # The workers' completions and parallelism.
-  DMLC_NUM_SERVER: "1" # The servers'.
+  DMLC_NUM_WORKER: "2" # Must equal the completions and the parallelism of the workers' Job.
+  DMLC_NUM_SERVER: "1" # The same for the servers' Job.
   DMLC_PS_ROOT_URI: byteps-scheduler
   DMLC_PS_ROOT_PORT: "9000"
   DMLC_USE_KUBERNETES: "1"
+  BYTEPS_GRACE_PERIOD: "30" # Seconds to save a checkpoint. Raise terminationGracePeriodSeconds with it.
 ---
 apiVersion: v1
 kind: Service

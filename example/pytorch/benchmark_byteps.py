@@ -1,4 +1,4 @@
-"""Images each second on synthetic data, with the options and output of BytePS's benchmark.
+"""Measure images per second on synthetic data, with the flags and output of BytePS's benchmark.
 
 bps run -np 2 python example/pytorch/benchmark_byteps.py --model resnet50 --batch-size 8
 """

@@ -20,7 +20,7 @@ from train_digits import TEST_IMAGES, load_data, make_model
 import byteps_like.torch as bps
 
 
-@bps.elastic.run  # elastic: after each change of the ranks, this starts again from the state
+@bps.elastic.run  # elastic: whenever the ranks change, this function is called again.
 def train(state: Any, loader: DataLoader[Any], args: argparse.Namespace) -> None:
     while state.sampler.epoch < args.epochs:
         for number, (images, labels) in enumerate(loader):

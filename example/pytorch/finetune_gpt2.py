@@ -10,11 +10,11 @@ marked "byteps_like" are all that differs from a script for one process.
 from __future__ import annotations
 
 import argparse
-import codecs
 from pathlib import Path
 from typing import Any
 
 import torch
+import webencodings
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import byteps_like.torch as bps
@@ -30,15 +30,14 @@ def positive(text: str) -> int:
 
 def text_in(path: str) -> str:
     try:
-        data = Path(path).read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8", "strict")
+        return text.replace("\r\n", "\n")
     except (OSError, UnicodeError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {path}: {error}") from None
 
 
 def save(checkpoint: object, folder: Path) -> None:
-    """A job that stops in the middle of this keeps its last checkpoint."""
+    """Replace the checkpoint in one step, so that a job that is killed keeps the previous one."""
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(checkpoint, folder / "unfinished.pt")
     (folder / "unfinished.pt").replace(folder / CHECKPOINT)
@@ -78,7 +77,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     optimizer = bps.DistributedOptimizer(optimizer, model.named_parameters())  # byteps_like
     done = 0
-    if args.resume and rank == 0:  # Only that rank needs the file.
+    if args.resume and rank == 0:  # Only rank 0 needs the file.
         weights, state, done = torch.load(args.output / CHECKPOINT, map_location="cpu")
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
@@ -97,7 +96,8 @@ def main() -> None:
         if len(shard):
             logits = model(shard[:, :-1]).logits
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), shard[:, 1:].flatten())
-            loss = loss * len(shard) * size / len(batch)  # Averages to the batch's mean.
+            # The average of the ranks' losses is then the mean over the whole batch.
+            loss = loss * len(shard) * size / len(batch)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -1,9 +1,9 @@
-"""Train a table of a million rows on made-up ratings, of which a few rows get the most.
+"""Train a table of a million rows on made-up ratings, most of which fall on a few rows.
 
     bps run -np 2 python example/pytorch/large_embedding.py
 
-With sparse=True, only the rows of a batch travel. The servers merge them, and the gradient that
-comes back is sparse, so SparseAdam updates just those.
+With sparse=True, only the rows that a batch has used are sent. They are merged on the way, and the
+gradient that comes back is sparse, so SparseAdam updates only those rows.
 """
 
 from __future__ import annotations

@@ -59,7 +59,8 @@ def main() -> None:
             total = nn.functional.cross_entropy(
                 model(images[shard]), labels[shard], reduction="sum"
             )
-            loss = total * size / len(batch)  # Averages to the batch's mean, even if shards differ.
+            # The average of the ranks' losses is the batch's mean, even with unequal shards.
+            loss = total * size / len(batch)
             loss.backward()
             optimizer.step()
         progress.set_postfix(loss=f"{loss.item():.4f}", refresh=False)

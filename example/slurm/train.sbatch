@@ -1,5 +1,5 @@
 #!/bin/bash
-# Train with spare servers. The job's last SERVERS nodes serve, and the others have the ranks.
+# Train with spare servers. The job's last SERVERS nodes are servers, and the others run the ranks.
 #
 #   sbatch example/slurm/train.sbatch python example/pytorch/train_digits.py
 #   SERVERS=2 sbatch --nodes=6 --ntasks-per-node=8 example/slurm/train.sbatch python train.py
@@ -9,6 +9,9 @@
 #SBATCH --job-name=byteps
 #SBATCH --nodes=3
 #SBATCH --ntasks-per-node=2
+# At the time limit, srun kills its tasks at once. The next line sends them SIGTERM a minute earlier,
+# so that they can save a checkpoint.
+#SBATCH --signal=TERM@60
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -21,7 +24,8 @@ fi
 
 export DMLC_NUM_WORKER=$workers DMLC_NUM_SERVER=$servers
 export DMLC_PS_ROOT_URI DMLC_PS_ROOT_PORT=$((10000 + SLURM_JOB_ID % 10000))
-# The scheduler runs here, on the first node. Its own name may be loopback to it, so ask another.
+# The scheduler runs here, on the first node. This node may resolve its own name to a loopback
+# address, so the second node looks the name up.
 DMLC_PS_ROOT_URI=$(srun --nodes=1 --ntasks=1 --nodelist="${nodes[1]}" \
   getent ahosts "${nodes[0]}" | awk 'NR == 1 { print $1 }')
 BYTEPS_JOB_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')

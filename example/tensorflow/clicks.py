@@ -2,7 +2,8 @@
 
     python example/tensorflow/clicks.py clicks.csv
 
-writes a made-up one. Users' tastes and a few lucky pairs of city and item decide the clicks.
+That command writes made-up data. The clicks follow from the users' tastes, and from a few pairs of
+city and item that get more clicks.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def _features(*values: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
 
 
 def read(path: str, batch_size: int, rank: int, size: int) -> Any:
-    """This rank's rows of each batch. All ranks get as many batches, so none is left waiting."""
+    """Return this rank's rows of each batch. All ranks get the same number of batches."""
     lines = tf.data.TextLineDataset(path).skip(1).batch(batch_size * size, drop_remainder=True)
     defaults = [[value] for value in COLUMNS.values()]
     return lines.map(lambda batch: _features(*tf.io.decode_csv(batch[rank::size], defaults)))

@@ -22,7 +22,7 @@ def dense(inputs: tf.Tensor, units: int, name: str) -> tf.Tensor:
 
 
 def build(features: Any, clicked: tf.Tensor, wrap: Callable[[Any], Any]) -> tuple[Any, tf.Tensor]:
-    """The op that trains, and the logits."""
+    """Build the model, and return its training op and its logits."""
     with tf.variable_scope("wide"):
         table = tf.get_variable("table", initializer=tf.zeros([clicks.WIDE_BUCKETS, 1]))
         logits = tf.reduce_sum(tf.nn.embedding_lookup(table, features["wide"]), 1)
@@ -44,7 +44,7 @@ def build(features: Any, clicked: tf.Tensor, wrap: Callable[[Any], Any]) -> tupl
 
 
 def train(batches: Any, wrap: Callable[[Any], Any], hooks: list[Any]) -> tuple[float, list[Any]]:
-    """The AUC over all steps, and the weights."""
+    """Train, and return the AUC over all steps and the final weights."""
     features, clicked = tf.data.make_one_shot_iterator(batches).get_next()
     step, logits = build(features, clicked, wrap)
     auc, count = tf.metrics.auc(clicked, tf.sigmoid(logits))

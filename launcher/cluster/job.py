@@ -1,33 +1,44 @@
-"""Runs a job through agents. Its scheduler is a thread of the launcher."""
+"""ClusterJob: runs a job through an agent on each host. The launcher hosts the scheduler."""
 
 from __future__ import annotations
 
 import os
 import signal
-import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import byteps_like
-from byteps_like import ConfigError, Error, _roles
-from byteps_like._diagnosis.interfaces import LOOPBACK, Interface
-from byteps_like._settings import read_settings
+from byteps_like import ConfigError, Error
+from byteps_like._config.settings import read_settings
+from byteps_like._host.interfaces import LOOPBACK, Interface
+from byteps_like._roles import start
 
-from ..children import Ending
-from ..hosts import fill
-from ..processes import Progress
-from ..signals import PASSED_SIGNALS, STOP_SIGNALS, drain, signals_as_bytes, stopped_by
-from .causes import Role, first_cause
+from .. import log
+from ..agent.channel import HEARTBEAT_SECONDS, Message
+from ..agent.recordings import Receiver
+from ..agent.runner import RoleSpec
+from ..hostfile import fill
+from ..local.process import ExitResult
+from ..local.signals import (
+    KEYBOARD_SIGNALS,
+    PASSED_SIGNALS,
+    STOP_SIGNALS,
+    drain,
+    signals_as_bytes,
+    stopped_by,
+)
+from ..local.supervisor import Progress
+from ..log import logger
+from .agent_pool import Agent, AgentPool, cause_of
 from .discovery import Discovery
-from .fleet import Agent, Fleet, cause_of
-from .line import BEAT_SECONDS, Message
-from .order import Order
+from .failures import RoleState, first_cause
+from .job_spec import JobSpec
+from .network_choice import NetworkProber, named_interface, usual_interface
 from .output import Output
-from .recordings import Receiver
-from .survey import Survey, named_interface, usual_interface
 
-_SERVERS_FAREWELL_SECONDS = 5.0
-_LAST_OUTPUT_SECONDS = 3.0  # After a signal.
+_SERVER_EXIT_SECONDS = 5.0  # For the servers to end after the last worker.
+_LAST_OUTPUT_SECONDS = 3.0  # After a signal, queued output gets only this long to be written.
 
 
 def _check_version(agent: Agent) -> None:
@@ -38,295 +49,343 @@ def _check_version(agent: Agent) -> None:
         )
 
 
-class Job:
-    def __init__(
-        self, order: Order, fleet: Fleet, output: Output, discovery: Discovery | None
-    ) -> None:
-        self._order, self._fleet, self._output, self._discovery = order, fleet, output, discovery
-        self._roles: dict[Agent, Role] = {}
-        self._failed: list[Role] = []
-        self._ranks_started = 0
-        self._variables = dict(order.environment)
-        self._interface = LOOPBACK  # The first worker's.
-        self._is_stopping = self._was_signalled = False
-        self._own_cause: Ending | None = None  # The launcher's own reason to end the job.
-        self._remark = ""
-        self._recordings = Receiver(order.recordings) if order.recordings else None
-        self._last_copy = 0.0
-        self._unread: list[Agent] = []  # One entry for each piece of output.
+class ClusterJob:
+    """Starts the roles, shows their output, passes on signals, and follows the discovery script.
 
-    def run(self) -> Ending:
+    It all happens on the launcher's main thread, in a loop around `_handle_events()`.
+    """
+
+    def __init__(
+        self, spec: JobSpec, pool: AgentPool, output: Output, discovery: Discovery | None
+    ) -> None:
+        self._spec, self._pool, self._output, self._discovery = spec, pool, output, discovery
+        self._roles: dict[Agent, RoleState] = {}
+        self._failed: list[RoleState] = []
+        self._ranks_started = 0
+        self._variables = dict(spec.environment)
+        self._interface = LOOPBACK  # The first worker's interface. Later hosts use a similar one.
+        self._is_stopping = self._was_signalled = False
+        self._own_cause: ExitResult | None = None  # The launcher's own reason to end the job.
+        self._remark = ""  # It is appended to the cause of the failure.
+        self._recordings = Receiver(spec.recordings) if spec.recordings else None
+        self._last_copy = 0.0  # When the last block of a recording arrived.
+        self._unread: list[Agent] = []  # One entry for each block of output not yet acknowledged.
+
+    def run(self) -> ExitResult:
+        """Run the job to its end. Raises Error if it cannot be started."""
         self._start_agents()
-        survey = Survey(self._fleet, list(self._roles))
-        network = survey.choose(self._order.interfaces, may_grow=self._discovery is not None)
+        prober = NetworkProber(self._pool, list(self._roles))
+        network = prober.choose(self._spec.interfaces, may_grow=self._discovery is not None)
         first = next(iter(self._roles))
         self._interface = network[first]
-        self._describe_the_job(first)
-        with signals_as_bytes() as signals:
-            for number, role in enumerate(self._roles.values()):
-                self._start(role, network[role.agent], None if role.is_server else number)
-            while any(role.ending is None for role in self._workers()):
-                self._turn(signals)
-                self._check_ranks()
-                self._follow_discovery()
-            ended = time.monotonic()
-            while self._has_begun() and not all(role.ending for role in self._roles.values()):
-                if time.monotonic() > max(ended, self._last_copy) + _SERVERS_FAREWELL_SECONDS:
-                    break
-                self._turn(signals)
-        return self._ending()
+        self._variables["DMLC_NUM_WORKER"] = str(len(self._workers()))
+        self._variables.setdefault("MASTER_ADDR", self._interface.address)
+        self._variables.setdefault("MASTER_PORT", str(first.hello["free_port"]))
+        if self._spec.needs_scheduler:
+            self._start_scheduler()
+        # The loop must never block on output, so our own lines go through the terminal's queue.
+        with log.redirected(partial(self._output.terminal.write, "stderr")):
+            with signals_as_bytes() as signals:
+                for number, role in enumerate(self._roles.values()):
+                    self._start(role, network[role.agent], None if role.is_server else number)
+                while any(role.result is None for role in self._workers()):
+                    self._handle_events(signals)
+                    self._check_ranks()
+                    self._follow_discovery()
+                self._wait_for_servers(signals)
+            return self._conclude()
+
+    def _wait_for_servers(self, signals: int) -> None:
+        """Give the servers a moment to end, and longer while they send their recordings."""
+        began = time.monotonic()
+        while self._has_begun() and not all(role.result for role in self._roles.values()):
+            if time.monotonic() > max(began, self._last_copy) + _SERVER_EXIT_SECONDS:
+                break
+            self._handle_events(signals)
 
     def _start_agents(self) -> None:
-        order = self._order
-        workers = [self._fleet.add(host) for host in order.workers]
-        servers = [self._fleet.add(host) for host in order.servers for _ in range(host.slots)]
-        for agent, loss in self._fleet.greet([*workers, *servers]):
+        """Start an agent for each role, and wait for them. An elastic job may do without some."""
+        spec = self._spec
+        workers = [self._pool.add(host) for host in spec.workers]
+        servers = [self._pool.add(host) for host in spec.servers for _ in range(host.slots)]
+        for agent, loss in self._pool.await_hellos([*workers, *servers]):
             slots = sum(worker.host.slots for worker in workers if not worker.is_gone)
-            if self._discovery is None or agent in servers or slots < order.min_ranks:
+            if self._discovery is None or agent in servers or slots < spec.min_ranks:
                 raise Error(cause_of(loss))
-            self._discovery.bar(agent.host)
-            print(f"bps: {cause_of(loss)} The job begins without it.", file=sys.stderr)
+            self._discovery.ban(agent.host)
+            logger.warning("%s The job begins without it.", cause_of(loss))
         for agent in workers:
             if not agent.is_gone:
                 self._add_worker(agent)
         for number, agent in enumerate(servers):
-            self._roles[agent] = Role(agent, [f"server{number}"], is_server=True)
+            self._roles[agent] = RoleState(agent, [f"server{number}"], is_server=True)
         for agent in self._roles:
             _check_version(agent)
 
-    def _workers(self) -> list[Role]:
+    def _workers(self) -> list[RoleState]:
         return [role for role in self._roles.values() if not role.is_server]
 
     def _has_begun(self) -> bool:
+        """Whether the first generation has begun."""
         return any(role.progress.generation >= 0 for role in self._roles.values())
 
-    def _add_worker(self, agent: Agent, is_latecomer: bool = False) -> None:
+    def _add_worker(self, agent: Agent, is_newcomer: bool = False) -> None:
         host = agent.host
         labels = [str(self._ranks_started + rank) for rank in range(host.slots)]
-        if not self._order.starts_ranks:
+        if not self._spec.starts_ranks:
             labels = [f"worker{len(self._roles)}"]
         self._ranks_started += host.slots
         progress = Progress(alive=len(labels))
-        self._roles[agent] = Role(agent, labels, is_latecomer=is_latecomer, progress=progress)
+        self._roles[agent] = RoleState(agent, labels, is_newcomer=is_newcomer, progress=progress)
 
-    def _describe_the_job(self, first: Agent) -> None:
-        order, variables = self._order, self._variables
-        variables["DMLC_NUM_WORKER"] = str(len(self._workers()))
-        variables.setdefault("MASTER_ADDR", self._interface.address)
-        variables.setdefault("MASTER_PORT", str(first.hello["free_port"]))
-        if not order.needs_scheduler:
-            return
+    def _start_scheduler(self) -> None:
+        """Start the scheduler in this process, and add its address to the roles' variables."""
+        spec, variables = self._spec, self._variables
         is_remote = any(agent.hello["launcher"] != LOOPBACK.address for agent in self._roles)
         variables |= {
-            "DMLC_NUM_SERVER": str(sum(host.slots for host in order.servers)),
+            "DMLC_NUM_SERVER": str(sum(host.slots for host in spec.servers)),
             "DMLC_PS_ROOT_URI": LOOPBACK.address,
-            "DMLC_PS_ROOT_PORT": "1",
+            "DMLC_PS_ROOT_PORT": "1",  # A placeholder, until the scheduler has its port.
             "BYTEPS_FORCE_DISTRIBUTED": "1",
         }
-        if self._interface == LOOPBACK:  # It belongs to no RDMA port, and memory is shared anyway.
+        # The loopback belongs to no RDMA port, and roles on one machine share memory anyway.
+        if self._interface == LOOPBACK:
             variables["DMLC_ENABLE_RDMA"] = "0"
-        self._scheduler, self._settings = _roles.host_scheduler(
-            read_settings(variables), order.scheduler_port, is_remote or self._discovery is not None
+        self._scheduler, self._settings = start.host_scheduler(
+            read_settings(variables), spec.scheduler_port, is_remote or self._discovery is not None
         )
         variables["DMLC_PS_ROOT_PORT"] = str(self._settings.scheduler_port)
 
-    def _start(self, role: Role, interface: Interface, worker_id: int | None) -> None:
-        order = self._order
+    def _start(self, role: RoleState, interface: Interface, worker_id: int | None) -> None:
+        """Tell an agent to run its role on that interface."""
+        spec = self._spec
         own = {"DMLC_ROLE": "server" if role.is_server else "worker"}
-        if order.needs_scheduler:
+        if spec.needs_scheduler:
             own["DMLC_PS_ROOT_URI"] = role.agent.hello["launcher"]
             own["DMLC_NODE_HOST"] = interface.address
-            if "GLOO_SOCKET_IFNAME" not in self._variables:  # It would go by the host's name.
+            if "GLOO_SOCKET_IFNAME" not in self._variables:  # Gloo would go by the host name.
                 own["GLOO_SOCKET_IFNAME"] = interface.name
         if worker_id is not None:
             own["DMLC_WORKER_ID"] = str(worker_id)
-        has_ranks = order.starts_ranks and not role.is_server
+        has_ranks = spec.starts_ranks and not role.is_server
         for label in role.labels:
             self._output.begin(label)
-        self._fleet.send(
-            role.agent,
-            "run",
-            command=[] if role.is_server else list(order.command),
+        role_spec = RoleSpec(
+            command=[] if role.is_server else list(spec.command),
             environment=self._variables | own,
-            directory=order.directory,
-            recordings=order.recordings and str(order.recordings),
+            directory=spec.directory,
+            recordings=str(spec.recordings) if spec.recordings else None,
             labels=role.labels,
-            place=[int(role.labels[0]), self._ranks_started] if has_ranks else None,
-            min_ranks=min(order.min_ranks, 1),
+            first_rank=int(role.labels[0]) if has_ranks else None,
+            job_size=self._ranks_started,
+            min_ranks=min(spec.min_ranks, 1),
         )
+        self._pool.send(role.agent, "run", spec=role_spec._asdict())
 
-    def _turn(self, signals: int) -> None:
+    def _handle_events(self, signals: int) -> None:
+        """Wait a moment, and handle the messages and signals that have come."""
         terminal = self._output.terminal
-        for agent, message in self._fleet.events(0.02 if self._unread else BEAT_SECONDS, [signals]):
+        for agent, message in self._pool.events(
+            0.02 if self._unread else HEARTBEAT_SECONDS, [signals]
+        ):
             self._on_message(self._roles[agent], message)
         for number in drain(signals):
             self._on_signal(number)
         if terminal.problem and not self._is_stopping:
             self._on_signal(signal.SIGTERM)
-            self._own_cause = Ending(1, f"Cannot write the job's output: {terminal.problem}.")
+            self._own_cause = ExitResult(1, f"Cannot write the job's output: {terminal.problem}.")
         while self._unread and (self._is_stopping or not terminal.is_behind):
-            self._fleet.send(self._unread.pop(), "read")
+            self._pool.send(self._unread.pop(), "read")
 
-    def _on_message(self, role: Role, message: Message) -> None:
+    def _on_message(self, role: RoleState, message: Message) -> None:
         kind = message["kind"]
         if kind == "output":
             self._output.write(message["label"], message["stream"], message["data"])
             self._unread.append(role.agent)
         elif kind == "recordings" and self._recordings is not None:
-            self._fleet.send(role.agent, "wanted", names=self._recordings.wanted(message["sizes"]))
+            self._pool.send(role.agent, "wanted", names=self._recordings.wanted(message["sizes"]))
         elif kind == "recording" and self._recordings is not None:
             self._recordings.store(message)
             self._last_copy = time.monotonic()
-            self._fleet.send(role.agent, "stored")
+            self._pool.send(role.agent, "stored")
         elif kind == "hello":
             self._admit(role)
         elif kind == "progress":
-            role.progress = Progress(**message["progress"])
-            if role.progress.has_failed and not role.is_server:
-                self._on_failure(role)
+            self._on_progress(role, Progress(**message["progress"]))
         elif kind == "failing":
-            role.early_failure = Ending(*message["ending"])
+            role.early_failure = ExitResult(**message["result"])
             self._on_failure(role)
         elif kind == "ended":
-            self._on_end(role, Ending(*message["ending"]))
+            self._on_end(role, ExitResult(**message["result"]))
         elif kind == "lost":
-            self._on_end(role, Ending(1, cause_of(message)))
+            self._on_end(role, ExitResult(1, cause_of(message)))
 
-    def _admit(self, role: Role) -> None:
+    def _on_progress(self, role: RoleState, progress: Progress) -> None:
+        role.progress = progress
+        if role.is_server:
+            return
+        # One host was told to stop. The job cannot go on without it, so all ranks get the signal,
+        # and the time to save their work.
+        if (number := progress.own_signal) and not self._spec.min_ranks and not self._is_stopping:
+            self._ask_to_stop(number, stopped_by(number, f"The agent on {role.agent.host}"))
+        if progress.has_failed:
+            self._on_failure(role)
+
+    def _admit(self, role: RoleState) -> None:
+        """Start the worker of a host that the discovery script has added."""
         try:
             _check_version(role.agent)
-            if self._order.interfaces:
-                interface = named_interface(role.agent, self._order.interfaces)
+            if self._spec.interfaces:
+                interface = named_interface(
+                    role.agent, self._spec.interfaces, self._interface.version
+                )
             else:
                 interface = usual_interface(role.agent, self._interface)
         except ConfigError as error:
-            self._on_end(role, Ending(1, str(error)))
+            self._on_end(role, ExitResult(1, str(error)))
         else:
             self._start(role, interface, None)
 
-    def _on_end(self, role: Role, ending: Ending) -> None:
-        if role.is_retired and ending.status:
+    def _on_end(self, role: RoleState, result: ExitResult) -> None:
+        if role.is_retired and result.status:
             text = "has left the discovery script's list, before the others could go on without it."
-            ending = Ending(ending.status, f"{role.agent.host} {text}")
+            result = ExitResult(result.status, f"{role.agent.host} {text}")
             self._failed.append(role)
-        role.ending = ending
+        role.result = result
         role.progress = role.progress._replace(alive=0)
-        self._fleet.dismiss(role.agent)
+        self._pool.dismiss(role.agent)
         for label in role.labels:
             self._output.finish(label)
-        if ending.status and not role.is_retired:
+        if result.status and not role.is_retired:
             self._on_failure(role)
-            if not self._is_stopping and not ending.is_hearsay:
-                self._output.terminal.tell(f"{ending.message} The job tries to go on without it.")
+            if not self._is_stopping and not result.is_secondary:
+                logger.warning("%s The job tries to go on without it.", result.message)
         if self._discovery is not None and not role.is_server and not role.is_retired:
-            self._discovery.bar(role.agent.host)
+            self._discovery.ban(role.agent.host)
 
-    def _on_failure(self, role: Role) -> None:
+    def _on_failure(self, role: RoleState) -> None:
+        """Note a role's failure, and abort the job unless it can go on without that role.
+
+        A job that has begun survives the loss of a server. An elastic job also survives the loss of
+        a worker that was running, or that came late.
+        """
         is_running = role.progress.generation >= 0
         if role.is_retired or (role.is_server and (is_running or self._has_begun())):
             return
         if role not in self._failed:
             self._failed.append(role)
-        if self._is_stopping or (self._order.min_ranks and (is_running or role.is_latecomer)):
+        if self._is_stopping or (self._spec.min_ranks and (is_running or role.is_newcomer)):
             return
         if not is_running and role.failure is None:  # Its agent is about to say what happened.
             return
-        if not is_running and role.failure is not None and self._order.needs_scheduler:
+        if not is_running and role.failure is not None and self._spec.needs_scheduler:
             # The ranks that wait in init() then raise with the cause.
-            _roles.report_early_failure(self._settings, role.failure.message)
+            start.report_early_failure(self._settings, role.failure.message)
         self._abort()
 
-    def _abort(self, cause: Ending | None = None) -> None:
+    def _abort(self, cause: ExitResult | None = None) -> None:
         self._own_cause = self._own_cause or cause
         self._is_stopping = True
         self._tell_all(list(self._roles.values()), "abort")
 
-    def _tell_all(self, roles: Sequence[Role], kind: str, **fields: object) -> None:
+    def _tell_all(self, roles: Sequence[RoleState], kind: str, **fields: object) -> None:
+        """Send a message to the roles. If the job is stopping, drop those that never connected."""
         for role in roles:
             if role.agent.route:
-                self._fleet.send(role.agent, kind, **fields)
-            elif role.ending is None and self._is_stopping:
+                self._pool.send(role.agent, kind, **fields)
+            elif role.result is None and self._is_stopping:
                 self._retire(role)
 
+    def _ask_to_stop(self, number: int, cause: ExitResult) -> None:
+        """Pass a signal to the workers. The servers stay, since saving may exchange tensors."""
+        if not self._is_stopping:
+            self._own_cause = cause
+        self._is_stopping = True
+        self._tell_all(self._workers(), "stop", number=number)
+
     def _on_signal(self, number: int) -> None:
-        if number in STOP_SIGNALS:
+        if number in KEYBOARD_SIGNALS and self._was_signalled:
+            self._tell_all(self._workers(), "kill")
+        elif number in STOP_SIGNALS:
             self._was_signalled = True
-            self._own_cause = self._own_cause or (None if self._is_stopping else stopped_by(number))
-            self._is_stopping = True
-        if number in STOP_SIGNALS or number in PASSED_SIGNALS:
-            # The servers stay, for ranks that exchange something as they save their work.
+            self._ask_to_stop(number, stopped_by(number))
+        elif number in PASSED_SIGNALS:
             self._tell_all(self._workers(), "signal", number=number)
         elif number == signal.SIGTSTP:
             self._tell_all(list(self._roles.values()), "pause", on=True)
-            time.sleep(BEAT_SECONDS)  # For ZeroMQ's thread to send that.
+            time.sleep(HEARTBEAT_SECONDS)  # ZeroMQ's thread must send that before we stop.
             os.kill(os.getpid(), signal.SIGSTOP)
             self._tell_all(list(self._roles.values()), "pause", on=False)
 
     def _check_ranks(self) -> None:
-        """For what no agent can see by itself."""
+        """Look for the reasons to end the job that no agent can see by itself."""
         if self._is_stopping:
             return
-        workers, order = self._workers(), self._order
-        finished = [r for r in workers if r.ending and not r.failure and not r.is_retired]
-        absent = next((r for r in finished if not r.progress.joined and not r.is_latecomer), None)
+        workers, spec = self._workers(), self._spec
+        if spec.needs_scheduler and not self._has_begun():
+            start.check_resources(self._scheduler)
+        finished = [r for r in workers if r.result and not r.failure and not r.is_retired]
+        absent = next(
+            (r for r in finished if not r.progress.has_entered and not r.is_newcomer), None
+        )
         resets = max(role.progress.generation for role in workers)
         alive = sum(role.progress.alive for role in workers)
-        if absent and order.starts_ranks and any(role.progress.joined for role in workers):
+        if absent and spec.starts_ranks and any(role.progress.has_entered for role in workers):
             text = f"Rank {absent.labels[0]} on {absent.agent.host} ended without calling init()."
-            _roles.report_early_failure(self._settings, text)
-            self._abort(Ending(1, text, label=absent.labels[0]))
-        elif order.most_resets is not None and resets > order.most_resets:
-            self._abort(Ending(1, f"The job has regrouped {resets} times (--reset-limit)."))
-        elif alive < order.min_ranks and self._discovery is None and not finished:
-            self._remark = f" That leaves fewer than {order.min_ranks} ranks (--min-np)."
+            start.report_early_failure(self._settings, text)
+            self._abort(ExitResult(1, text, label=absent.labels[0]))
+        elif spec.max_resets is not None and resets > spec.max_resets:
+            self._abort(ExitResult(1, f"The job has regrouped {resets} times (--reset-limit)."))
+        elif alive < spec.min_ranks and self._discovery is None and not finished:
+            self._remark = f" That leaves fewer than {spec.min_ranks} ranks (--min-np)."
             self._abort()
 
     def _follow_discovery(self) -> None:
+        """Retire the hosts that have left the script's list, and add those that are new."""
         if self._discovery is None or self._is_stopping or not self._has_begun():
             return
         listed = {host.identity for host in self._discovery.listed}
-        running = [role for role in self._workers() if role.ending is None]
-        has_finished = any(r.ending and not r.failure and not r.is_retired for r in self._workers())
+        running = [role for role in self._workers() if role.result is None]
+        has_finished = any(r.result and not r.failure and not r.is_retired for r in self._workers())
         if has_finished or all(role.progress.generation < 0 for role in running):
             for role in running:
-                if role.is_latecomer and role.progress.generation < 0 and not role.is_retired:
-                    self._retire(role)  # Nobody is left to take it in.
+                if role.is_newcomer and role.progress.generation < 0 and not role.is_retired:
+                    self._retire(role)  # No running rank is left to give it the state.
             return
         leaving = [r for r in running if r.agent.host.identity not in listed and not r.is_retired]
-        # Only the running ranks have the state, so the last of them stay until others have it too.
+        # Only running ranks have the training state. So hosts may leave only if a host that stays
+        # has begun a generation, and thus has the state too.
         staying = [role for role in running if role not in leaving and not role.is_retired]
         for role in leaving if any(role.progress.generation >= 0 for role in staying) else ():
-            self._output.terminal.tell(
-                f"{role.agent.host} has left the discovery script's list, and so the job."
-            )
+            logger.info("%s has left the discovery script's list, and so the job.", role.agent.host)
             self._retire(role)
         taken = {role.agent.host.identity for role in running}
         free = [host for host in self._discovery.usable() if host.identity not in taken]
-        for host in fill(free, self._order.max_ranks - sum(r.progress.alive for r in staying)):
-            self._add_worker(self._fleet.add(host), is_latecomer=True)
+        for host in fill(free, self._spec.max_ranks - sum(r.progress.alive for r in staying)):
+            self._add_worker(self._pool.add(host), is_newcomer=True)
 
-    def _retire(self, role: Role) -> None:
+    def _retire(self, role: RoleState) -> None:
+        """Take a role out of the job."""
         role.is_retired = True
         if role.agent.route:
-            self._fleet.send(role.agent, "signal", number=signal.SIGTERM)
+            self._pool.send(role.agent, "stop", number=signal.SIGTERM)
         else:
-            self._on_end(role, Ending(0))
+            self._on_end(role, ExitResult(0))
 
-    def _ending(self) -> Ending:
+    def _conclude(self) -> ExitResult:
+        """Choose the job's result, and write the last of its output."""
         for role in self._roles.values():
             for label in role.labels:
                 self._output.finish(label)
-        ending = first_cause(self._failed, self._workers(), self._order.min_ranks > 0)
+        result = first_cause(self._failed, self._workers(), self._spec.min_ranks > 0)
         if self._remark:
-            ending = ending._replace(
-                status=ending.status or 1, message=ending.message + self._remark
+            result = result._replace(
+                status=result.status or 1, message=result.message + self._remark
             )
-        ending = self._own_cause or ending
+        result = self._own_cause or result
         if (copies := self._recordings) is not None and copies.sizes:
             outcome = f"failed: {copies.problem}" if copies.problem else "is done"
-            self._output.terminal.tell(
-                f"Copying the hosts' recordings to {copies.folder} {outcome}."
-            )
-        self._output.repeat_last_words(ending.label)
+            logger.info("Copying the hosts' recordings to %s %s.", copies.folder, outcome)
+        self._output.repeat_last_lines(result.label)
         self._output.terminal.flush(_LAST_OUTPUT_SECONDS if self._was_signalled else None)
-        return ending
+        return result

@@ -1,4 +1,4 @@
-"""The command that starts an agent on a host."""
+"""Builds the command that starts an agent on a host."""
 
 from __future__ import annotations
 
@@ -8,18 +8,13 @@ import socket
 import sys
 from dataclasses import dataclass
 
-from byteps_like._diagnosis.interfaces import read_interfaces
+from byteps_like._host.interfaces import read_interfaces
 
-from ..hosts import Host
+from ..hostfile import Host
+from ..local.ranks import module_arguments
 
-# The interpreter may need these to find the package.
+# The remote Python may need these variables to start, and to find the package.
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
-
-
-def module_arguments(name: str) -> tuple[str, str]:
-    """As Python's -m, but a clone in the current folder does not hide the installed package."""
-    search = "import sys; sys.path[:] = filter(None, sys.path)"
-    return "-c", f"{search}; import runpy; runpy.run_module({name!r}, run_name='__main__')"
 
 
 def is_loopback(host: Host) -> bool:
@@ -27,6 +22,7 @@ def is_loopback(host: Host) -> bool:
 
 
 def is_local(host: Host) -> bool:
+    """Whether the host is this machine, so that its agent starts without ssh."""
     if host.port is not None or host.user is not None:
         return False
     own = socket.gethostname().lower()
@@ -36,20 +32,22 @@ def is_local(host: Host) -> bool:
 
 @dataclass(frozen=True)
 class Ssh:
+    """The user's options for ssh. A host's own port and user take precedence."""
+
     port: int | None = None
     user: str | None = None
     identity_file: str | None = None
     config_file: str | None = None
     python: str = sys.executable
-    patience: float = 60  # For the agent's first word.
+    start_timeout: float = 60  # The seconds until the agent must have said hello.
 
     def command(self, host: Host) -> list[str]:
-        agent = module_arguments(f"{__package__}.agent")
+        agent = module_arguments("byteps_like._launcher.agent.main")
         if is_local(host):
             return [sys.executable, *agent]
-        # Nobody could answer a question: ssh has no terminal here.
+        # BatchMode, because ssh has no terminal here on which to ask for a password.
         command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=30"]
-        command += ["-o", f"ConnectTimeout={max(round(self.patience * 0.9), 1)}"]
+        command += ["-o", f"ConnectTimeout={max(round(self.start_timeout * 0.9), 1)}"]
         for flag, value in (
             ("-p", host.port or self.port),
             ("-l", host.user or self.user),
@@ -60,8 +58,8 @@ class Ssh:
         paths = [f"{name}={os.environ[name]}" for name in _SEARCH_PATHS if name in os.environ]
         return [*command, "--", host.name, shlex.join(["exec", "env", *paths, self.python, *agent])]
 
-    def advice(self, host: Host, complaint: str) -> str:
-        """For an agent that has not started, from what ssh has written."""
+    def advice(self, host: Host, stderr: str) -> str:
+        """Suggest a fix for an agent that has not started, from what ssh or the shell wrote."""
         for sign, advice in (
             ("Host key verification failed", f"Run `ssh {host.name}` once, to accept its key."),
             ("Permission denied (", f"`ssh {host.name}` must work without a password."),
@@ -70,6 +68,6 @@ class Ssh:
             ("No module named", f"Install byteps_like for {self.python} there, or give --python."),
             ("env: ", f"{host.name} needs {self.python} too, or give --python."),
         ):
-            if sign in complaint:
+            if sign in stderr:
                 return advice
         return ""

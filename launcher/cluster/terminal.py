@@ -1,7 +1,4 @@
-"""The launcher's stdout and stderr, written by a thread.
-
-A reader may take its time or go away, and the launcher must still hear signals and its agents.
-"""
+"""Terminal: writes the launcher's stdout and stderr without blocking the launcher."""
 
 from __future__ import annotations
 
@@ -12,10 +9,16 @@ from collections import deque
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _BEHIND_BYTES = 1 << 20
-_MOST_BYTES = 64 << 20  # Only a job that is being stopped gets so far ahead.
+_MAX_QUEUED_BYTES = 64 << 20  # More is dropped. Only a job that is being stopped gets so far ahead.
 
 
 class Terminal:
+    """A queue of output, which a thread of its own writes.
+
+    The reader of that output may be slow or go away. The launcher must still handle signals and its
+    agents meanwhile.
+    """
+
     def __init__(self) -> None:
         self.problem = ""  # Why some output could not be written.
         self._queue: deque[tuple[int, bytes]] = deque()
@@ -25,20 +28,19 @@ class Terminal:
 
     @property
     def is_behind(self) -> bool:
+        """Whether so much is queued that the agents should send no more for now."""
         return self._bytes > _BEHIND_BYTES
 
     def write(self, stream: str, data: bytes) -> None:
+        """Queue bytes for "stdout" or "stderr"."""
         with self._changed:
-            if self._bytes < _MOST_BYTES:
+            if self._bytes < _MAX_QUEUED_BYTES:
                 self._queue.append((_DESCRIPTORS[stream], data))
                 self._bytes += len(data)
                 self._changed.notify_all()
 
-    def tell(self, text: str) -> None:
-        self.write("stderr", f"bps: {text}\n".encode(errors="replace"))
-
     def flush(self, seconds: float | None) -> None:
-        """Without a limit it waits for the reader, as any program in a pipeline does."""
+        """Wait until all is written. With None it waits for ever, as any program in a pipe does."""
         with self._changed:
             self._changed.wait_for(lambda: not self._bytes, seconds)
 
@@ -56,7 +58,7 @@ class Terminal:
         while data:
             try:
                 data = data[os.write(descriptor, data) :]
-            except BlockingIOError:  # Another program has left the terminal that way.
+            except BlockingIOError:  # Another program has made the terminal non-blocking.
                 select.select([], [descriptor], [], 1)
             except OSError as error:
                 self.problem = error.strerror or str(error)

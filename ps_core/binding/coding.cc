@@ -1,18 +1,16 @@
 #include "ps_core/binding/coding.h"
 
-#include "ps_core/coding/recipe.h"
+#include "ps_core/coding/chunk_spec.h"
 
 namespace py = pybind11;
 
 namespace bps {
 
 void bind_coding(py::module_& module) {
-  py::enum_<Method>(module, "Method")
-      .value("NONE", Method::kNone)
-      .value("ONEBIT", Method::kOneBit)
-      .value("TOPK", Method::kTopK)
-      .value("RANDOMK", Method::kRandomK)
-      .value("DITHERING", Method::kDithering);
+  py::enum_<Method> methods(module, "Method");
+  for (size_t i = 0; i < kMethodNames.size(); ++i) {
+    methods.value(kMethodNames[i], static_cast<Method>(i));
+  }
   py::enum_<Service>(module, "Access")
       .value("READ", Service::kRead)
       .value("WRITE", Service::kWrite)
@@ -25,8 +23,19 @@ void bind_coding(py::module_& module) {
       .value("MOMENTUM", Slot::kMomentum)
       .value("PROGRESS", Slot::kProgress);
   py::class_<Coding>(module, "Coding")
-      .def(py::init<Method, double, bool, bool, bool, uint64_t, bool, double, double, uint64_t,
-                    uint64_t, uint32_t>())
+      .def(py::init<>())
+      .def_readwrite("method", &Coding::method)
+      .def_readwrite("k", &Coding::k)
+      .def_readwrite("scaling", &Coding::scaling)
+      .def_readwrite("natural", &Coding::natural)
+      .def_readwrite("l2", &Coding::l2)
+      .def_readwrite("seed", &Coding::seed)
+      .def_readwrite("ef", &Coding::feedback)
+      .def_readwrite("momentum", &Coding::momentum)
+      .def_readwrite("threshold", &Coding::threshold)
+      .def_readwrite("partition_bytes", &Coding::partition_bytes)
+      .def_readwrite("least_bytes", &Coding::least_bytes)
+      .def_readwrite("serial", &Coding::serial)
       .def_property_readonly("problem", &Coding::problem);
 }
 

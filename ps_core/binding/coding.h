@@ -1,4 +1,4 @@
-// The part of byteps_like._core that describes compressors and slots.
+// Binds a compressor's settings, and the enums that describe an access to a slot.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -1,18 +1,20 @@
-// byteps_like._core. Its interface is described in byteps_like/_core.pyi.
+// The Python module byteps_like._core, with its errors, settings, Node and Scheduler.
+// byteps_like/_core.pyi describes the interface.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <unistd.h>
 
 #include <array>
-#include <cstdlib>
+#include <cstring>
 #include <system_error>
 
+#include "ps_core/binding/exit.h"
+#include "ps_core/binding/logging.h"
 #include "ps_core/binding/operations.h"
+#include "ps_core/binding/telemetry.h"
 #include "ps_core/binding/waiting.h"
-#include "ps_core/binding/watching.h"
-#include "ps_core/control/scheduler.h"
-#include "ps_core/node.h"
-#include "transports/log.h"
+#include "ps_core/control/scheduler/scheduler.h"
+#include "ps_core/node/node.h"
 
 namespace py = pybind11;
 
@@ -31,12 +33,27 @@ std::shared_ptr<T> make_fork_safe(Arguments&&... arguments) {
 
 using Stage = Outcome::Stage;
 
-template <Stage stage, typename Role>
-void wait_for(Role& role) {
-  wait_interruptibly([&](milliseconds slice) { return role.outcome().wait(stage, slice); });
+template <Stage stage, typename NodeOrScheduler>
+void wait_for(NodeOrScheduler& owner) {
+  wait_interruptibly([&](milliseconds slice) { return owner.outcome().wait(stage, slice); });
 }
 
-void raise(const Failure& failure) {
+void raise_if_failed(Scheduler& scheduler) {
+  scheduler.outcome().wait(Stage::kEnded, milliseconds(0));
+}
+
+// `own` is the scheduler in this process, if there is one. If that scheduler runs out of
+// descriptors, it cannot send its failure even to this rank, so the rank checks it directly.
+void wait_started(Node& node, Scheduler* own) {
+  wait_interruptibly([&](milliseconds slice) {
+    if (node.outcome().wait(Stage::kRunning, slice)) return true;
+    if (own != nullptr) raise_if_failed(*own);
+    return false;
+  });
+}
+
+void set_python_error(const Failure& failure) {
+  // In the order of Cause.
   constexpr std::array kClasses{"ConfigError", "PeerLostError", "MismatchError",
                                 "StallError",  "UsageError",    "Error"};
   const auto text = py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(
@@ -49,85 +66,61 @@ void translate(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const Failure& failure) {
-    raise(failure);
+    set_python_error(failure);
   } catch (const std::bad_alloc& error) {
-    raise(system_failure("This process", error));
+    set_python_error(system_failure("This process", error));
   } catch (const std::system_error& error) {
     const int code = error.code().value();
     if (code != EADDRINUSE && code != EADDRNOTAVAIL && code != EACCES) {
-      return raise(system_failure("This process", error));
+      return set_python_error(system_failure("This process", error));
     }
-    // The caller knows which variable gave the address.
+    // An address cannot be used. The caller knows which variable gave it, and words the error.
     PyErr_SetObject(PyExc_OSError, py::make_tuple(code, error.what()).ptr());
   }
 }
 
-// Python's exit handlers cannot change the status, short of skipping the rest of the clean-up.
-void turn_success_into_failure() {
-#ifdef __GLIBC__
-  on_exit(
-      [](int status, void* /*unused*/) {
-        if (status == 0) _exit(1);
-      },
-      nullptr);
-#endif
-}
-
-// Python's exit handlers do not learn the status either. False where C's do not.
-bool leave_as_the_status_says([[maybe_unused]] const std::shared_ptr<Node>& node) {
-#ifdef __GLIBC__
-  const auto leave = [](int status, void* held) {
-    const std::unique_ptr<std::shared_ptr<Node>> owner(static_cast<std::shared_ptr<Node>*>(held));
-    Node& leaving = **owner;
-    if (status == 0) {
-      leaving.finish();
-    } else {
-      leaving.abandon("exited with status " + std::to_string(status) + ".");
-    }
-    try {
-      while (!leaving.outcome().wait(Stage::kEnded, milliseconds(1000))) {
-      }
-    } catch (const Failure&) {
-      if (status == 0) _exit(1);  // The launcher has been told why.
-    }
-  };
-  return on_exit(leave, new std::shared_ptr<Node>(node)) == 0;
-#else
-  return false;
-#endif
-}
-
 void bind_settings(py::module_& module) {
-  py::enum_<Level>(module, "Level")
-      .value("INFO", Level::kInfo)
-      .value("WARNING", Level::kWarning)
-      .value("SILENT", Level::kSilent);
-  py::class_<Terms>(module, "Terms")
-      .def(py::init<uint32_t, uint32_t, std::string, bool, uint32_t>());
-  py::class_<Timeouts>(module, "Timeouts").def(py::init<double, double, double, double, bool>());
+  py::class_<JobConfig>(module, "JobConfig")
+      .def(py::init<uint32_t, uint32_t, std::string, bool, uint32_t>(), py::kw_only(),
+           py::arg("workers"), py::arg("servers"), py::arg("van"), py::arg("shared_memory"),
+           py::arg("min_ranks"));
+  py::class_<Timeouts>(module, "Timeouts")
+      .def(py::init<double, double, double, double, bool>(), py::kw_only(), py::arg("peer"),
+           py::arg("start"), py::arg("stall_warning"), py::arg("stall"),
+           py::arg("starts_with_a_rank"));
   py::class_<DeviceOptions>(module, "DeviceOptions")
-      .def(py::init<std::string, int, uint8_t, size_t>());
+      .def(py::init<std::string, int, uint8_t, size_t>(), py::kw_only(), py::arg("devices"),
+           py::arg("gid_index"), py::arg("traffic_class"), py::arg("memory_bytes"));
+  py::enum_<Lossless>(module, "Lossless")
+      .value("auto", Lossless::kAuto)
+      .value("on", Lossless::kOn)
+      .value("off", Lossless::kOff);
   py::class_<ControlAddress>(module, "ControlAddress")
-      .def(py::init<std::string, std::string, std::string>());
+      .def(py::init<std::string, std::string, std::string>(), py::arg("van"), py::arg("address"),
+           py::arg("key"));
   py::class_<Member>(module, "Member")
       .def(py::init([](bool is_server, int32_t worker_id, int32_t rank, uint32_t local_rank,
                        uint32_t local_size, const std::string& launch, const std::string& machine,
-                       const std::string& place, const std::string& process,
-                       const std::string& interface) {
-             Member member{is_server, worker_id, rank,  local_rank, local_size,
-                           launch,    machine,   place, process};
+                       const std::string& location, const std::string& process,
+                       const std::string& interface, uint32_t first_cpu, uint32_t cpus) {
+             Member member{is_server, worker_id, rank,     local_rank, local_size,
+                           launch,    machine,   location, process};
              member.interface = interface;
+             member.first_cpu = first_cpu;
+             member.cpus = cpus;
              return member;
            }),
-           py::arg("is_server"), py::arg("worker_id"), py::arg("rank"), py::arg("local_rank"),
-           py::arg("local_size"), py::arg("launch"), py::arg("machine"), py::arg("place"),
-           py::arg("process"), py::arg("interface"))
+           py::kw_only(), py::arg("is_server"), py::arg("worker_id"), py::arg("rank"),
+           py::arg("local_rank"), py::arg("local_size"), py::arg("launch"), py::arg("machine"),
+           py::arg("location"), py::arg("process"), py::arg("interface"), py::arg("first_cpu") = 0,
+           py::arg("cpus") = 0)
       .def_readonly("rank", &Member::rank)
       .def_readonly("local_rank", &Member::local_rank)
       .def_readonly("local_size", &Member::local_size)
       .def_readonly("is_latecomer", &Member::is_latecomer);
-  py::class_<Application>(module, "Application")
-      .def(py::init<Terms, Member, double, std::string, bool>());
+  py::class_<Registration>(module, "Registration")
+      .def(py::init<JobConfig, Member, double, std::string, bool>(), py::kw_only(), py::arg("job"),
+           py::arg("member"), py::arg("timeout"), py::arg("problem"), py::arg("resumes"));
 }
 
 std::vector<std::vector<uint32_t>> ranks_by_host(const Node& node) {
@@ -142,24 +135,28 @@ void bind_node(py::module_& module) {
   using NodePointer = std::shared_ptr<Node>;
   py::class_<Node, NodePointer> type(module, "Node");
   bind_operations(module, type);
-  bind_watching(module, type);
-  type.def(py::init([](const Application& application, const Timeouts& timeouts,
+  bind_telemetry(module, type);
+  type.def(py::init([](const Registration& registration, const Timeouts& timeouts,
                        const ControlAddress& scheduler, const std::string& scheduler_name,
-                       const std::vector<std::string>& lanes, const std::string& launcher_pipe,
-                       const DeviceOptions& devices, const std::string& facts,
-                       const std::vector<std::string>& counter_files) {
-        return make_fork_safe<Node>(NodeConfig{application, timeouts, scheduler, scheduler_name,
-                                               lanes, launcher_pipe, devices, facts,
-                                               counter_files});
-      }))
-      .def("wait_started", &wait_for<Stage::kRunning, Node>)
-      .def("wait_for_recess", &wait_for<Stage::kRecess, Node>)
+                       const std::vector<std::string>& listen_addresses,
+                       const std::string& launcher_pipe, const DeviceOptions& devices,
+                       const std::string& facts, const std::vector<std::string>& counter_files,
+                       Lossless lossless) {
+             return make_fork_safe<Node>(NodeConfig{registration, timeouts, scheduler,
+                                                    scheduler_name, listen_addresses, launcher_pipe,
+                                                    devices, facts, counter_files, lossless});
+           }),
+           py::kw_only(), py::arg("registration"), py::arg("timeouts"), py::arg("scheduler"),
+           py::arg("scheduler_name"), py::arg("listen_addresses"), py::arg("launcher_pipe"),
+           py::arg("devices"), py::arg("facts"), py::arg("counter_files"), py::arg("lossless"))
+      .def("wait_started", wait_started, py::arg("own") = py::none())
+      .def("wait_for_regrouping", &wait_for<Stage::kRegrouping, Node>)
       .def("wait_ended", &wait_for<Stage::kEnded, Node>)
       .def("suspend", &Node::suspend)
-      .def_property_readonly("in_recess",
-                             [](Node& node) { return node.outcome().stage() == Stage::kRecess; })
-      .def_property_readonly("cause_of_recess",
-                             [](Node& node) { return py::bytes(node.cause_of_recess()); })
+      .def_property_readonly(
+          "is_regrouping", [](Node& node) { return node.outcome().stage() == Stage::kRegrouping; })
+      .def_property_readonly("regrouping_cause",
+                             [](Node& node) { return py::bytes(node.regrouping_cause()); })
       .def_property_readonly("has_newcomers", &Node::has_newcomers)
       .def("finish", &Node::finish)
       .def("abandon", &Node::abandon)
@@ -172,6 +169,22 @@ void bind_node(py::module_& module) {
       });
 }
 
+void bind_scheduler(py::module_& module) {
+  py::class_<Scheduler, std::shared_ptr<Scheduler>>(module, "Scheduler")
+      .def(py::init([](const JobConfig& job, const ControlAddress& address,
+                       const Timeouts& timeouts, const std::string& problem) {
+             return make_fork_safe<Scheduler>(job, address, timeouts, problem);
+           }),
+           py::kw_only(), py::arg("job"), py::arg("address"), py::arg("timeouts"),
+           py::arg("problem"))
+      .def("check", raise_if_failed)
+      .def_property_readonly("address", &Scheduler::address)
+      .def("stop", &Scheduler::stop)
+      .def("wait_ended", &wait_for<Stage::kEnded, Scheduler>);
+  module.def("report_early_failure", report_early_failure,
+             py::call_guard<py::gil_scoped_release>());
+}
+
 }  // namespace
 }  // namespace bps
 
@@ -180,16 +193,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(translate);
   bind_settings(module);
   bind_node(module);
-  py::class_<Scheduler, std::shared_ptr<Scheduler>>(module, "Scheduler")
-      .def(py::init([](const Terms& terms, const ControlAddress& address, const Timeouts& timeouts,
-                       const std::string& problem) {
-        return make_fork_safe<Scheduler>(terms, address, timeouts, problem);
-      }))
-      .def_property_readonly("address", &Scheduler::address)
-      .def("wait_ended", &wait_for<Stage::kEnded, Scheduler>);
-  module.def("report_early_failure", report_early_failure,
-             py::call_guard<py::gil_scoped_release>());
-  module.def("leave_as_the_status_says", leave_as_the_status_says);
-  module.def("set_log_level", set_log_level);
-  module.def("turn_success_into_failure", turn_success_into_failure);
+  bind_scheduler(module);
+  bind_exit(module);
+  bind_logging(module);
 }

@@ -3,13 +3,15 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <list>
 
+#include "ps_core/binding/attribute.h"
 #include "ps_core/binding/coding.h"
+#include "ps_core/binding/memory_claim.h"
 #include "ps_core/binding/tensor_view.h"
 #include "ps_core/binding/waiting.h"
 #include "ps_core/coding/result_memory.h"
 #include "ps_core/kernels/sum.h"
-#include "ps_core/thread.h"
 
 namespace py = pybind11;
 
@@ -18,58 +20,79 @@ namespace {
 
 using std::chrono::milliseconds;
 using NodePointer = std::shared_ptr<Node>;
-using Owners = std::array<py::object, 2>;
-// A name, the input, the output, the type's code and the size of a piece. With rows, the output's
-// place holds their ids.
-using Operand = std::tuple<std::string, py::object, py::object, uint8_t, size_t>;
-// The settings, the code of the 16-bit type on the wire or 0, the learning rate and the loss scale.
-using Losses = std::tuple<std::optional<Coding>, uint8_t, double, double>;
+using Owners = std::array<py::object, 2>;  // They keep the input's and the output's memory alive.
+using Claims = std::list<MemoryClaim>;
 
+// Where a tensor lies on a device, from which Python copies it to the host in pieces.
+struct DeviceLayout {
+  size_t piece_bytes;
+  uintptr_t input_address;
+  uintptr_t output_address;
+};
+
+// One tensor of a call: its name, and the fields of its `Exchange` in Python.
+struct Operand {
+  std::string name;
+  py::object input;
+  py::object output = py::none();
+  py::object row_ids = py::none();
+  uint8_t type_code = ElementType::kUInt;
+  std::optional<DeviceLayout> device;
+};
+
+// pybind11 cannot hold a shared pointer to a const object, so this wraps one.
 struct GroupHandle {
   std::shared_ptr<const Group> group;
 };
 
+// A result that the core has allocated. Python reads it through the buffer protocol.
 struct ResultMemory {
   std::shared_ptr<std::byte> data;
   size_t size;
 };
 
-// An operation, and the Python objects whose memory it uses.
+// Python's handle on one operation. It keeps alive the objects whose memory the operation uses.
+// Any Python thread may call it, with the GIL.
 class Pending {
  public:
-  Pending(NodePointer node, std::shared_ptr<Operation> operation, Owners owners)
-      : node_(std::move(node)), operation_(std::move(operation)), owners_(std::move(owners)) {}
+  Pending(NodePointer node, std::shared_ptr<Operation> operation, Owners owners, Claims claims)
+      : node_(std::move(node)),
+        operation_(std::move(operation)),
+        owners_(std::move(owners)),
+        claims_(std::move(claims)) {}
   Pending(const Pending&) = delete;
   Pending& operator=(const Pending&) = delete;
   ~Pending() {
     if (operation_->done) return;
-    for (py::object& owner : owners_) owner.release();  // A lane may still write there.
+    // An I/O thread may still write to the tensors, so they must be leaked.
+    for (py::object& owner : owners_) owner.release();
   }
 
   bool poll() { return node_->wait_done(*operation_, milliseconds(0)); }
   void supply(size_t bytes) { node_->supply(operation_, bytes); }
-  void be_patient() { operation_->patient = true; }
-  void await_elsewhere() { node_->ledger().await_elsewhere(*operation_); }
-  void follow(uint64_t ticket) { node_->ledger().follow(*operation_, ticket); }
+  void stall_only_if_awaited() { operation_->stalls_only_if_awaited = true; }
+  void extend_stall_limit(double seconds) { operation_->stall_limit = seconds; }
+  void mark_needed() { node_->operation_table().mark_needed(*operation_); }
+  void follow(uint64_t callback_id) { node_->operation_table().follow(*operation_, callback_id); }
 
   void wait() {
-    wait_for(std::nullopt);
+    wait_unless([] { return false; }, false);
+    release_memory();
     if (operation_->failure) throw Failure(*operation_->failure);
   }
-  bool wait_for(std::optional<double> seconds) {
-    const double began = now();
-    return wait_unless([&] { return seconds && now() - began >= *seconds; }, false);
-  }
-  bool wait_unless_crossed() {
-    return wait_unless([this] { return operation_->crossed.exchange(false); }, true);
+  void release_memory() { claims_.clear(); }
+  bool wait_unless_deadlocked() {
+    return wait_unless([this] { return operation_->deadlocked.exchange(false); }, true);
   }
 
   bool withdraw() {
     node_->withdraw(operation_);
     wait_unless([] { return false; }, true);
+    if (operation_->withdrawn) release_memory();
     return operation_->withdrawn;
   }
 
+  bool has_failed() const { return operation_->done && operation_->failure; }
   size_t result_bytes() const { return operation_->done ? operation_->output_bytes : 0; }
   std::vector<int64_t> received() const {
     return operation_->done ? operation_->received : std::vector<int64_t>();
@@ -82,11 +105,11 @@ class Pending {
     const Operation& operation = *operation_;
     if (!operation.done || operation.table == nullptr)
       throw Failure(Cause::kUsage, "It has no rows.");
-    const auto room = [count = operation.table->count()](size_t each) {
+    const auto allocate = [count = operation.table->count()](size_t each) {
       return ResultMemory{take_result_memory(count * each), count * each};
     };
-    const ResultMemory ids = room(sizeof(int64_t));
-    const ResultMemory values = room(operation.signature.row_bytes());
+    const ResultMemory ids = allocate(sizeof(int64_t));
+    const ResultMemory values = allocate(operation.signature.row_bytes());
     operation.table->write_by_id(reinterpret_cast<int64_t*>(ids.data.get()), values.data.get());
     if (operation.postscale != 1) {
       scale(operation.stored, values.data.get(), values.data.get(), values.size,
@@ -94,14 +117,17 @@ class Pending {
     }
     return {ids, values};
   }
-  // Of the tensor and of each partition, if it is compressed.
-  std::optional<std::pair<size_t, size_t>> elements() const {
-    if (operation_->recipe.service != Service::kCompress) return std::nullopt;
-    const size_t width = size_of(operation_->recipe.dtype);
-    return std::pair(operation_->bytes / width, operation_->partition_bytes / width);
-  }
+  size_t compressed_elements() const { return elements_if_compressed(operation_->bytes); }
+  size_t partition_elements() const { return elements_if_compressed(operation_->partition_bytes); }
 
  private:
+  size_t elements_if_compressed(size_t bytes) const {
+    const ChunkSpec& spec = operation_->spec;
+    return spec.service == Service::kCompress ? bytes / size_of(spec.dtype) : 0;
+  }
+
+  // Returns whether the operation has ended. `would_yield` tells the node that this caller can
+  // withdraw the operation to end a deadlock.
   template <typename GiveUp>
   bool wait_unless(GiveUp give_up, bool would_yield) {
     if (operation_->done) return true;
@@ -114,15 +140,115 @@ class Pending {
   NodePointer node_;
   std::shared_ptr<Operation> operation_;
   Owners owners_;
+  Claims claims_;
 };
 
-// With no output, a result of the input's shape lands in the input.
-Owners attach(Request& request, const py::object& input, const py::object& output,
-              uint8_t type_code) {
+// Reads a `Call`. Its tensors and its compression come apart from it.
+Request read_call(py::handle call) {
+  static const Attribute<Kind> kind("kind");
+  static const Attribute<Op> op("op");
+  static const Attribute<int32_t> root_rank("root_rank");
+  static const Attribute<int64_t> priority("priority");
+  static const Attribute<double> prescale("prescale");
+  static const Attribute<double> postscale("postscale");
+  static const Attribute<std::vector<int64_t>> splits("splits");
+  static const Attribute<int64_t> table_rows("table_rows");
+  static const Attribute<bool> has_numbered_name("has_numbered_name");
+  Request request;
+  request.signature.kind = kind.of(call);
+  request.signature.op = op.of(call);
+  request.signature.root = root_rank.of(call);
+  request.priority = priority.of(call);
+  request.prescale = prescale.of(call);
+  request.postscale = postscale.of(call);
+  request.splits = splits.of(call);
+  request.table_rows = table_rows.of(call);
+  request.has_numbered_name = has_numbered_name.of(call);
+  return request;
+}
+
+// Reads a `CodecArguments` into the request.
+void read_compression(py::handle compression, Request& request) {
+  static const Attribute<std::optional<Coding>> coding("coding");
+  static const Attribute<uint8_t> wire_type_code("wire_type_code");
+  static const Attribute<double> learning_rate("learning_rate");
+  static const Attribute<double> loss_scale("loss_scale");
+  request.signature.coding = coding.of(compression);
+  if (const uint8_t code = wire_type_code.of(compression); code != 0) {
+    request.wire = ElementType{code, 16};
+  }
+  request.spec.learning_rate = learning_rate.of(compression);
+  request.spec.loss_scale = loss_scale.of(compression);
+}
+
+// Reads a `SlotAddress`, as the request for an access to those slots.
+Request read_slot_address(py::handle address) {
+  static const Attribute<Slot::Field> field("field");
+  static const Attribute<bool> on_host("on_host");
+  static const Attribute<uint32_t> serial("serial");
+  static const Attribute<size_t> partition_bytes("partition_bytes");
+  Request request;
+  request.signature.kind = Kind::kAccess;
+  request.spec.slot.field = field.of(address);
+  request.spec.slot.on_host = on_host.of(address);
+  request.spec.coding.serial = serial.of(address);
+  request.partition_bytes = partition_bytes.of(address);
+  return request;
+}
+
+// Reads the layout of a `Staging`, or of None.
+std::optional<DeviceLayout> read_device_layout(py::handle staging) {
+  if (staging.is_none()) return std::nullopt;
+  static const Attribute<py::object> layout("layout");
+  static const Attribute<size_t> piece_bytes("piece_bytes");
+  static const Attribute<uintptr_t> input_address("input_address");
+  static const Attribute<uintptr_t> output_address("output_address");
+  const py::object device = layout.of(staging);
+  return DeviceLayout{piece_bytes.of(device), input_address.of(device), output_address.of(device)};
+}
+
+std::string read_name(py::handle name) {
+  try {
+    return name.cast<std::string>();
+  } catch (const py::cast_error&) {
+    throw py::type_error("A tensor's name must be a string of valid Unicode.");
+  }
+}
+
+// Reads a dict from each tensor's name to its `Exchange`.
+std::vector<Operand> read_operands(const py::dict& exchanges) {
+  static const Attribute<py::object> input("input");
+  static const Attribute<py::object> output("output");
+  static const Attribute<py::object> row_ids("row_ids");
+  static const Attribute<uint8_t> type_code("type_code");
+  static const Attribute<py::object> staging("staging");
+  std::vector<Operand> operands;
+  operands.reserve(exchanges.size());
+  for (const auto& [name, exchange] : exchanges) {
+    operands.push_back({read_name(name), input.of(exchange), output.of(exchange),
+                        row_ids.of(exchange), type_code.of(exchange),
+                        read_device_layout(staging.of(exchange))});
+  }
+  return operands;
+}
+
+std::vector<int64_t> read_row_ids(const py::object& tensor) {
+  const TensorView view(tensor, ElementType::kInt, false);
+  if (view.type.dtype() != DType::kInt64 || view.shape.size() != 1) {
+    throw Failure(Cause::kUsage, "Row ids must be a vector of int64.");
+  }
+  std::vector<int64_t> ids(static_cast<size_t>(view.shape[0]));
+  std::copy_n(view.data, ids.size() * sizeof(int64_t), reinterpret_cast<std::byte*>(ids.data()));
+  return ids;
+}
+
+// Points the request at the operand's memory. If there is no output, a result that has the input's
+// shape overwrites the input, and any other result gets memory from the core.
+Owners attach(Request& request, const Operand& operand) {
   const Kind kind = request.signature.kind;
   const bool reshapes = is_ragged(kind) || kind == Kind::kReduceScatter || kind == Kind::kRows;
-  const bool in_place = output.is_none() && !reshapes;
-  TensorView source(input, type_code, in_place && kind != Kind::kPut);
+  const bool in_place = operand.output.is_none() && !reshapes;
+  TensorView source(operand.input, operand.type_code, in_place && kind != Kind::kPut);
   request.signature.type = source.type;
   request.signature.shape = std::move(source.shape);
   request.input = source.data;
@@ -130,18 +256,10 @@ Owners attach(Request& request, const py::object& input, const py::object& outpu
     request.output = source.data;
     request.output_bytes = request.signature.bytes();
   }
-  if (output.is_none()) return {source.owner};
-  if (kind == Kind::kRows) {
-    const TensorView ids(output, ElementType::kInt, false);
-    if (ids.type.dtype() != DType::kInt64 || ids.shape.size() != 1) {
-      throw Failure(Cause::kUsage, "Row ids must be a vector of int64.");
-    }
-    request.ids.resize(static_cast<size_t>(ids.shape[0]));
-    std::copy_n(ids.data, request.ids.size() * sizeof(int64_t),
-                reinterpret_cast<std::byte*>(request.ids.data()));
-    return {source.owner};
-  }
-  const TensorView target(output, type_code, true);
+  if (kind == Kind::kRows && !operand.row_ids.is_none())
+    request.ids = read_row_ids(operand.row_ids);
+  if (operand.output.is_none() || kind == Kind::kRows) return {source.owner};
+  const TensorView target(operand.output, operand.type_code, true);
   if (target.type.bits != source.type.bits ||
       (!reshapes && target.shape != request.signature.shape)) {
     throw Failure(Cause::kUsage, "The output must have the input's shape and type.");
@@ -152,34 +270,70 @@ Owners attach(Request& request, const py::object& input, const py::object& outpu
   return {source.owner, target.owner};
 }
 
+// For a tensor on a device, the claims cover the memory there and not its copy on the host.
+Claims claim_memory(const Node& node, const Request& request,
+                    const std::optional<DeviceLayout>& device) {
+  const Signature& signature = request.signature;
+  if (!is_collective(signature.kind)) return {};
+  const auto input = device ? device->input_address : reinterpret_cast<uintptr_t>(request.input);
+  const auto output = device ? device->output_address : reinterpret_cast<uintptr_t>(request.output);
+  const size_t input_bytes = signature.bytes();
+  const bool is_in_place = input == output && input_bytes == request.output_bytes;
+  // The input may be a part of the output, or the other way round.
+  const bool overlaps = input < output + request.output_bytes && output < input + input_bytes;
+  const bool is_broadcast = signature.kind == Kind::kBroadcast;
+  const auto root = is_broadcast ? std::optional(signature.root) : std::nullopt;
+
+  Claims claims;
+  const auto claim = [&](uintptr_t begin, uintptr_t end, bool writes) {
+    if (begin == end) return;
+    claims.emplace_back(MemoryClaim::Use{&node, request.name, begin, end - begin, writes, root});
+  };
+  if (is_in_place && root == node.self().rank) {
+    claim(input, input + input_bytes, false);
+  } else if (overlaps) {
+    claim(std::min(input, output), std::max(input + input_bytes, output + request.output_bytes),
+          true);
+  } else {
+    claim(input, input + input_bytes, false);
+    claim(output, output + request.output_bytes, true);
+  }
+  return claims;
+}
+
+// Submits a copy of `common` for each operand, or none if one of them is refused.
 std::vector<std::unique_ptr<Pending>> submit(const NodePointer& node, const Request& common,
-                                             const std::vector<Operand>& operands) {
+                                             const std::vector<Operand>& operands,
+                                             bool blocks = false) {
   std::vector<Request> requests(operands.size(), common);
   std::vector<Owners> owners;
   owners.reserve(operands.size());
+  std::vector<Claims> claims(operands.size());
   for (size_t i = 0; i < operands.size(); ++i) {
-    const auto& [name, input, output, type_code, piece_bytes] = operands[i];
-    requests[i].name = name;
-    requests[i].piece_bytes = piece_bytes;
-    owners.push_back(attach(requests[i], input, output, type_code));
+    const Operand& operand = operands[i];
+    requests[i].name = operand.name;
+    requests[i].piece_bytes = operand.device ? operand.device->piece_bytes : 0;
+    owners.push_back(attach(requests[i], operand));
+    claims[i] = claim_memory(*node, requests[i], operand.device);
   }
   std::vector<std::unique_ptr<Pending>> pending;
   pending.reserve(operands.size());
-  for (auto& operation : node->submit(std::move(requests))) {
-    pending.push_back(
-        std::make_unique<Pending>(node, std::move(operation), std::move(owners[pending.size()])));
+  for (auto& operation : node->submit(std::move(requests), blocks)) {
+    const size_t i = pending.size();
+    pending.push_back(std::make_unique<Pending>(node, std::move(operation), std::move(owners[i]),
+                                                std::move(claims[i])));
   }
   return pending;
 }
 
-std::optional<std::vector<Ledger::Notice>> next_notices(Node& node) {
-  std::vector<Ledger::Notice> notices;
+std::optional<std::vector<OperationTable::Completion>> next_completions(Node& node) {
+  std::vector<OperationTable::Completion> completions;
   bool open = true;
   wait_interruptibly([&](milliseconds slice) {
-    open = node.ledger().wait_for_notices(notices, 100 * slice);
-    return !open || !notices.empty();
+    open = node.operation_table().wait_for_completions(completions, 100 * slice);
+    return !open || !completions.empty();
   });
-  return open ? std::optional(notices) : std::nullopt;
+  return open ? std::optional(completions) : std::nullopt;
 }
 
 void bind_types(py::module_& module) {
@@ -198,7 +352,10 @@ void bind_types(py::module_& module) {
       .value("AVERAGE", Op::kAverage)
       .value("MIN", Op::kMin)
       .value("MAX", Op::kMax)
-      .value("PRODUCT", Op::kProduct);
+      .value("PRODUCT", Op::kProduct)
+      .value("BAND", Op::kAnd)
+      .value("BOR", Op::kOr)
+      .value("BXOR", Op::kXor);
   const py::class_<GroupHandle> group(module, "Group");
   py::class_<ResultMemory>(module, "ResultMemory", py::buffer_protocol())
       .def_buffer([](const ResultMemory& memory) {
@@ -208,16 +365,19 @@ void bind_types(py::module_& module) {
   py::class_<Pending>(module, "Pending")
       .def("poll", &Pending::poll)
       .def("wait", &Pending::wait)
-      .def("wait_for", &Pending::wait_for)
-      .def("wait_unless_crossed", &Pending::wait_unless_crossed)
+      .def("release_memory", &Pending::release_memory)
+      .def("wait_unless_deadlocked", &Pending::wait_unless_deadlocked)
       .def("withdraw", &Pending::withdraw)
       .def("supply", &Pending::supply)
-      .def("be_patient", &Pending::be_patient)
-      .def("await_elsewhere", &Pending::await_elsewhere)
+      .def("stall_only_if_awaited", &Pending::stall_only_if_awaited)
+      .def("extend_stall_limit", &Pending::extend_stall_limit)
+      .def("mark_needed", &Pending::mark_needed)
       .def("follow", &Pending::follow)
       .def("take_memory", &Pending::take_memory)
       .def("take_rows", &Pending::take_rows)
-      .def_property_readonly("elements", &Pending::elements)
+      .def_property_readonly("has_failed", &Pending::has_failed)
+      .def_property_readonly("compressed_elements", &Pending::compressed_elements)
+      .def_property_readonly("partition_elements", &Pending::partition_elements)
       .def_property_readonly("result_bytes", &Pending::result_bytes)
       .def_property_readonly("received", &Pending::received);
 }
@@ -227,48 +387,26 @@ void bind_types(py::module_& module) {
 void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_type) {
   bind_types(module);
   bind_coding(module);
-  node_type.def("next_notices", next_notices)
+  node_type.def("next_completions", next_completions)
       .def("group",
            [](const Node& node, std::vector<int32_t> ranks) {
              return GroupHandle{std::make_shared<Group>(node.topology(), std::move(ranks))};
            })
       .def("submit",
-           [](const NodePointer& node, const GroupHandle& group, Kind kind, Op op, int32_t root,
-              int64_t priority, double prescale, double postscale, std::vector<int64_t> splits,
-              int64_t table_rows, const std::optional<Losses>& losses,
-              const std::vector<Operand>& operands) {
-             Request common;
-             common.table_rows = table_rows;
-             if (losses) {
-               const auto& [coding, wire_code, learning_rate, loss_scale] = *losses;
-               common.signature.coding = coding;
-               if (wire_code != 0) common.wire = ElementType{wire_code, 16};
-               common.recipe.learning_rate = learning_rate;
-               common.recipe.loss_scale = loss_scale;
-             }
-             common.signature.kind = kind;
-             common.signature.op = op;
-             common.signature.root = root;
+           [](const NodePointer& node, const GroupHandle& group, py::handle call,
+              const py::object& exchanges, py::handle compression, bool blocks) {
+             Request common = read_call(call);
              common.group = group.group;
-             common.splits = std::move(splits);
-             common.priority = priority;
-             common.prescale = prescale;
-             common.postscale = postscale;
-             return submit(node, common, operands);
+             if (!compression.is_none()) read_compression(compression, common);
+             return submit(node, common, read_operands(exchanges), blocks);
            })
       .def("access",
-           [](const NodePointer& node, const GroupHandle& group, Service service, Slot::Field field,
-              bool on_host, uint32_t serial, size_t partition_bytes,
-              const std::vector<Operand>& operands) {
-             Request common;
-             common.signature.kind = Kind::kAccess;
+           [](const NodePointer& node, const GroupHandle& group, Service service,
+              py::handle address, const py::object& exchanges) {
+             Request common = read_slot_address(address);
              common.group = group.group;
-             common.recipe.service = service;
-             common.recipe.slot.field = field;
-             common.recipe.slot.on_host = on_host;
-             common.recipe.coding.serial = serial;
-             common.partition_bytes = partition_bytes;
-             return submit(node, common, operands);
+             common.spec.service = service;
+             return submit(node, common, read_operands(exchanges));
            })
       .def("request", [](const NodePointer& node, Kind kind, uint32_t server, uint64_t key,
                          const py::object& value) {
@@ -277,8 +415,9 @@ void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_ty
         request.group = node->whole_job();
         request.server = server;
         request.key = key;
-        const Operand operand{"key " + std::to_string(key), value, py::none(), ElementType::kUInt,
-                              0};
+        Operand operand;
+        operand.name = "key " + std::to_string(key);
+        operand.input = value;
         return std::move(submit(node, request, {operand})[0]);
       });
 }

@@ -1,9 +1,10 @@
-// The part of byteps_like._core that submits operations and follows them.
+// Binds the calls that submit operations, and `Pending`, by which Python waits for one.
+// byteps_like/_core.pyi documents each of them.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
-#include "ps_core/node.h"
+#include "ps_core/node/node.h"
 
 namespace bps {
 

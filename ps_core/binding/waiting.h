@@ -7,11 +7,13 @@
 
 namespace bps {
 
-// Sleeps without the GIL, in slices, so that Ctrl-C and other signal handlers get their turn.
+// Calls `wait(timeout)` without the GIL until it returns true. Each timeout is short, so that
+// Ctrl-C and other signal handlers can run in between.
 template <typename Wait>
 void wait_interruptibly(Wait wait) {
   for (;;) {
-    // Not in a destructor: taking the GIL back ends a daemon thread when Python is exiting.
+    // No RAII guard is used here. When Python is exiting, taking the GIL back ends a daemon thread
+    // by unwinding its stack, which inside a destructor would abort the process.
     PyThreadState* state = PyEval_SaveThread();
     bool done = false;
     std::exception_ptr error;

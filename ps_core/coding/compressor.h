@@ -1,8 +1,14 @@
-// One partition of a compressed sum. Each host sends Q(its ranks' sum), and the server returns
-// Q(the sum of those). Error feedback is on both sides, and momentum on the hosts.
+// Compressor: the steps of a compressed sum that all methods share, for one partition at a time.
+// It belongs to a ChunkHandlers, and so to one I/O thread.
 //
-// An empty payload stands for values that are not all finite. They leave the error and the momentum
-// as they were.
+// Let Q be the quantizer. Each host sends Q(the sum of its ranks), and the server returns Q(the sum
+// of the hosts' decoded values). Before Q, a partition's values g change as follows:
+//
+//   momentum, on hosts only:        m = mu x m + g,  g = g + mu x m
+//   error feedback, on both sides:  g = g + e x (last learning rate / learning rate),  e = g - Q(g)
+//
+// An empty payload means that the values are not all finite, and decodes to NaN. Such an input
+// leaves m and e as they were. If m or e overflows itself, it starts again from zero.
 #pragma once
 
 #include <random>
@@ -16,24 +22,28 @@ class Compressor {
  public:
   Compressor(Slots& slots, Pool& pool) : slots_(slots), pool_(pool) {}
 
-  Recipe for_server(Recipe recipe);  // Before on_host.
-  Buffer on_host(const Recipe& recipe, const std::vector<Buffer>& ranks);
-  Buffer across_hosts(const Recipe& recipe, const std::vector<Buffer>& hosts);
-  // Writes the result's values times `factor`, in the recipe's type.
-  void decode(const Recipe& recipe, const Buffer& result, float factor, std::byte* output);
+  // Returns the spec to send on, with the host's random stream. Call it before on_host.
+  ChunkSpec for_server(ChunkSpec spec);
+  // Sums the ranks' plain values, and returns the host's payload.
+  Buffer on_host(const ChunkSpec& spec, const std::vector<Buffer>& ranks);
+  // Sums the hosts' payloads, and returns the result's payload.
+  Buffer across_hosts(const ChunkSpec& spec, const std::vector<Buffer>& hosts);
+  // Writes the result's values times `factor`, in the spec's type.
+  void decode(const ChunkSpec& spec, const Buffer& result, float factor, std::byte* output);
 
  private:
-  float* state(const Recipe& recipe, Slot::Field field, bool on_host);
-  const float* sum_of_ranks(const Recipe& recipe, const std::vector<Buffer>& ranks);
-  std::byte* progress_of(const Recipe& recipe, bool on_host);
-  void follow_scale(const Recipe& recipe, bool on_host);
-  Buffer spoilt(Recipe recipe, bool on_host);
-  Random unseeded(const Recipe& recipe);
-  Buffer compress(const Recipe& recipe, const float* values, bool on_host);
+  float* state(const ChunkSpec& spec, Slot::Field field, bool on_host);
+  const float* sum_of_ranks(const ChunkSpec& spec, const std::vector<Buffer>& ranks);
+  std::byte* progress_of(const ChunkSpec& spec, bool on_host);
+  void follow_loss_scale(const ChunkSpec& spec, bool on_host);
+  Buffer not_finite(ChunkSpec spec, bool on_host);
+  Random unseeded_stream(const ChunkSpec& spec);
+  Buffer compress(const ChunkSpec& spec, const float* values, bool on_host);
 
   Slots& slots_;
   Pool& pool_;
-  std::mt19937_64 chance_{std::random_device()()};
+  std::mt19937_64 entropy_{std::random_device()()};
+  // Scratch space, which grows to the largest partition.
   std::vector<float> total_;
   std::vector<float> converted_;
 };

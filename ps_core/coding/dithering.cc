@@ -1,5 +1,10 @@
-// The norm, and then 2, 4, 8 or 16 bits for each element: its level, and below that its sign.
-// Each element takes the next number of one random stream, so the encoder goes one by one.
+// The quantizer "dithering", which rounds each magnitude at random to one of two adjacent levels.
+//
+// A payload is a float, the norm, and then 64-bit words of codes. An element's code has 2, 4, 8 or
+// 16 bits, and is 2 x level + (1 if it is negative). With k levels, level l > 0 stands for
+// norm x l / k, or for norm x 2^(l - k) if the levels are "natural".
+//
+// Each element takes the next number of one random stream, so the encoder cannot use vectors.
 #include <cmath>
 #include <vector>
 
@@ -18,10 +23,10 @@ class Dithering final : public Quantizer {
     while (levels_ >= 1U << (bits_ - 1)) bits_ *= 2;
   }
 
-  size_t most_bytes() const override { return offset_of(elements_ + per_word() - 1); }
+  size_t max_bytes() const override { return offset_of(elements_ + per_word() - 1); }
 
   Buffer encode(const float* values, Random& random, Pool& pool) const override {
-    Buffer payload = take_any(pool, most_bytes());
+    Buffer payload = take_any_size(pool, max_bytes());
     const float norm = norm_of(values);
     store(payload.data(), norm);
     const double top = coding_.natural ? std::ldexp(1.0, static_cast<int>(levels_) - 1) : levels_;
@@ -38,7 +43,7 @@ class Dithering final : public Quantizer {
   }
 
   void add_decoded(const Buffer& payload, float factor, float* total) const override {
-    if (payload.size() != most_bytes()) throw Garbled();
+    if (payload.size() != max_bytes()) throw Garbled();
     const double top = double{factor} * load<float>(payload.data());
     std::vector<float> decoded(2 * (size_t{levels_} + 1));
     for (size_t level = 1; level <= levels_; ++level) {
@@ -70,19 +75,21 @@ class Dithering final : public Quantizer {
       for (size_t i = 0; i < elements_; ++i) squares += double{values[i]} * values[i];
       return static_cast<float>(std::sqrt(squares));
     }
-    Floats most{};
-    for_vectors(elements_, [&](size_t i, size_t lanes) {
-      const Floats some = magnitudes_of(load_some(values + i, lanes));
-      most = some > most ? some : most;
+    Floats largest{};
+    for_vectors(elements_, [&](size_t i, size_t filled) {
+      const Floats some = magnitudes_of(load_some(values + i, filled));
+      largest = some > largest ? some : largest;
     });
-    return std::max({most[0], most[1], most[2], most[3]});
+    return std::max({largest[0], largest[1], largest[2], largest[3]});
   }
 
-  // `position` is in units of the lowest level above zero.
+  // Rounds `position`, which is in units of level 1, to the level below or above it. The chance of
+  // rounding up is (position - below) / (above - below), so the result has no bias.
   uint64_t level_near(double position, uint64_t draw) const {
     auto low = static_cast<uint64_t>(static_cast<int64_t>(std::min<double>(position, levels_)));
     double chance = position - static_cast<double>(static_cast<int64_t>(low));
     if (coding_.natural && position >= 1) {
+      // Levels are powers of two, so the exponent gives the lower one and the mantissa the chance.
       const auto bits = load<uint64_t>(&position);
       low = (bits >> 52) - 1022;
       chance =
@@ -92,7 +99,7 @@ class Dithering final : public Quantizer {
   }
 
   uint32_t levels_;
-  uint32_t bits_ = 2;
+  uint32_t bits_ = 2;  // In each code.
 };
 
 }  // namespace

@@ -7,21 +7,22 @@
 namespace bps {
 namespace {
 
-// For a small tensor, which keeps its values but still gets its momentum.
-class Identity final : public Quantizer {
+// Sends the floats as they are. It serves a tensor that is too small to compress, but needs
+// momentum.
+class Uncompressed final : public Quantizer {
  public:
   using Quantizer::Quantizer;
 
-  size_t most_bytes() const override { return elements_ * sizeof(float); }
+  size_t max_bytes() const override { return elements_ * sizeof(float); }
 
   Buffer encode(const float* values, Random& /*random*/, Pool& pool) const override {
-    Buffer payload = take_any(pool, most_bytes());
+    Buffer payload = take_any_size(pool, max_bytes());
     std::memcpy(payload.data(), values, payload.size());
     return payload;
   }
 
   void add_decoded(const Buffer& payload, float factor, float* total) const override {
-    if (payload.size() != most_bytes()) throw Garbled();
+    if (payload.size() != max_bytes()) throw Garbled();
     for (size_t i = 0; i < elements_; ++i) {
       total[i] += factor * load<float>(payload.data() + i * sizeof(float));
     }
@@ -31,7 +32,7 @@ class Identity final : public Quantizer {
 }  // namespace
 
 std::unique_ptr<Quantizer> make_quantizer(const Coding& coding, size_t elements) {
-  switch (coding.method) {
+  switch (coding.method) {  // It has no default, so the compiler warns of a missing method.
     case Method::kOneBit:
       return make_one_bit(coding, elements);
     case Method::kTopK:
@@ -39,16 +40,17 @@ std::unique_ptr<Quantizer> make_quantizer(const Coding& coding, size_t elements)
       return make_selection(coding, elements);
     case Method::kDithering:
       return make_dithering(coding, elements);
-    default:
-      return std::make_unique<Identity>(coding, elements);
+    case Method::kNone:
+      break;
   }
+  return std::make_unique<Uncompressed>(coding, elements);
 }
 
 bool all_finite(const float* values, size_t count) {
-  constexpr int32_t kExponent = 0x7f800000;
+  constexpr int32_t kExponent = 0x7f800000;  // All of these bits are set in infinity and NaN.
   Words found{};
-  for_vectors(count, [&](size_t i, size_t lanes) {
-    found |= (bits_of(load_some(values + i, lanes)) & kExponent) == kExponent;
+  for_vectors(count, [&](size_t i, size_t filled) {
+    found |= (bits_of(load_some(values + i, filled)) & kExponent) == kExponent;
   });
   return !any(found);
 }

@@ -12,9 +12,9 @@ namespace bps {
 namespace {
 
 constexpr size_t kAlignment = 64;
-constexpr size_t kWorthKeeping = size_t{128} << 10;
-constexpr size_t kMostKept = 8;
-constexpr size_t kMostBytesKept = size_t{1} << 30;
+constexpr size_t kMinCachedBytes = size_t{128} << 10;
+constexpr size_t kMaxCachedBlocks = 8;
+constexpr size_t kMaxCachedBytes = size_t{1} << 30;
 
 struct Free {
   void operator()(std::byte* data) const { std::free(data); }
@@ -27,14 +27,15 @@ Memory allocate(size_t bytes) {
   return memory;
 }
 
-// In steps of about an eighth, so that gathers of varying lengths find each other's blocks.
+// Rounds a size up by at most an eighth, so that gathers of varying lengths can reuse a block.
 size_t capacity_for(size_t bytes) {
   size_t step = kAlignment;
   while (step * 16 < bytes) step *= 2;
   return std::max((bytes + step - 1) / step * step, kAlignment);
 }
 
-class Shelf {
+// The freed blocks. All threads share it, under its lock.
+class BlockCache {
  public:
   Memory take(size_t capacity) {
     const std::lock_guard lock(mutex_);
@@ -48,11 +49,11 @@ class Shelf {
   }
 
   void put(Memory memory, size_t capacity) {
-    if (getpid() != owner_) return;  // A forked child may have inherited the lock, held.
+    if (getpid() != owner_) return;  // A forked child may have inherited the mutex locked.
     const std::lock_guard lock(mutex_);
     kept_.push_front({std::move(memory), capacity});
     bytes_ += capacity;
-    while (kept_.size() > kMostKept || bytes_ > kMostBytesKept) {
+    while (kept_.size() > kMaxCachedBlocks || bytes_ > kMaxCachedBytes) {
       bytes_ -= kept_.back().capacity;
       kept_.pop_back();
     }
@@ -66,7 +67,7 @@ class Shelf {
 
   const pid_t owner_ = getpid();
   std::mutex mutex_;
-  std::deque<Kept> kept_;  // The latest first.
+  std::deque<Kept> kept_;  // The most recently freed comes first.
   size_t bytes_ = 0;
 };
 
@@ -74,10 +75,10 @@ class Shelf {
 
 std::shared_ptr<std::byte> take_result_memory(size_t bytes) {
   const size_t capacity = capacity_for(bytes);
-  if (capacity < kWorthKeeping) return allocate(capacity);
-  static const auto shelf = std::make_shared<Shelf>();
-  return {shelf->take(capacity).release(),
-          [home = shelf, capacity](std::byte* data) { home->put(Memory(data), capacity); }};
+  if (capacity < kMinCachedBytes) return allocate(capacity);
+  static const auto cache = std::make_shared<BlockCache>();
+  return {cache->take(capacity).release(),
+          [owner = cache, capacity](std::byte* data) { owner->put(Memory(data), capacity); }};
 }
 
 }  // namespace bps

@@ -1,5 +1,7 @@
-// Memory for results whose size the caller could not know. Fresh pages cost more than the copy
-// that fills them, so the last few large blocks are kept for the next operations.
+// Memory for results whose size the caller cannot know, such as that of a gather.
+//
+// Faulting in fresh pages costs more than the copy that fills them. So the last few large blocks
+// that were freed are kept for the next operations.
 #pragma once
 
 #include <cstddef>
@@ -7,9 +9,10 @@
 
 namespace bps {
 
-constexpr size_t kMaxResultBytes = size_t{1} << 40;  // Where peers' counts of rows set the size.
+// The limit for a result whose size follows from the numbers of rows that peers report.
+constexpr size_t kMaxResultBytes = size_t{1} << 40;
 
-// Any thread may call this, and any may let go of the block.
+// Any thread may call this, and any thread may free the block.
 std::shared_ptr<std::byte> take_result_memory(size_t bytes);
 
 }  // namespace bps

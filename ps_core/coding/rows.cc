@@ -15,39 +15,42 @@ struct Row {
   const std::byte* values;
 };
 
-void list_rows(const std::byte* parcel, size_t size, size_t row_bytes, std::vector<Row>& rows) {
+void list_rows(const std::byte* encoded, size_t size, size_t row_bytes, std::vector<Row>& rows) {
   const size_t count = size / (sizeof(int64_t) + row_bytes);
-  const std::byte* values = parcel + count * sizeof(int64_t);
+  const std::byte* values = encoded + count * sizeof(int64_t);
   for (size_t i = 0; i < count; ++i) {
-    rows.push_back({load<int64_t>(parcel + i * sizeof(int64_t)), values + i * row_bytes});
+    rows.push_back({load<int64_t>(encoded + i * sizeof(int64_t)), values + i * row_bytes});
   }
 }
 
-size_t checked_count(const Recipe& recipe, const Buffer& parcel) {
-  const size_t each = sizeof(int64_t) + recipe.bytes();
-  if (parcel.size() % each != 0) throw Garbled();
-  for (uint64_t i = 0, earliest = 0; i < parcel.size() / each; ++i) {
-    const auto id = load<uint64_t>(parcel.data() + i * sizeof(int64_t));
-    if (id < earliest || id >= recipe.table_rows) throw Garbled();
+// Returns the number of rows in a peer's chunk, or throws Garbled unless its ids rise and fit.
+size_t checked_count(const ChunkSpec& spec, const Buffer& encoded) {
+  const size_t each = sizeof(int64_t) + spec.bytes();
+  if (encoded.size() % each != 0) throw Garbled();
+  for (uint64_t i = 0, earliest = 0; i < encoded.size() / each; ++i) {
+    const auto id = load<uint64_t>(encoded.data() + i * sizeof(int64_t));
+    if (id < earliest || id >= spec.table_rows) throw Garbled();
     earliest = id + 1;
   }
-  return parcel.size() / each;
+  return encoded.size() / each;
 }
 
 void sort_by_id(std::vector<Row>& rows) {
   std::stable_sort(rows.begin(), rows.end(), [](Row a, Row b) { return a.id < b.id; });
 }
 
-// Partial sums of 16-bit numbers could overflow where the average does not.
-bool divides_early(const Recipe& recipe) { return size_of(recipe.dtype) == 2; }
+// Whether each rank divides its own rows for an average, in place of the server. A partial sum of
+// 16-bit floats could overflow even if the average does not.
+bool divides_early(const ChunkSpec& spec) { return is_16_bit_float(spec.dtype); }
 
-Buffer add_up(const Recipe& recipe, std::vector<Row>& rows, uint32_t divisor, Pool& pool) {
+// Returns an encoded chunk with the sum of the rows of each id, divided by `divisor`.
+Buffer add_up(const ChunkSpec& spec, std::vector<Row>& rows, uint32_t divisor, Pool& pool) {
   sort_by_id(rows);
   size_t distinct = 0;
   for (size_t i = 0; i < rows.size(); ++i) distinct += i == 0 || rows[i].id != rows[i - 1].id;
-  Buffer parcel = take_any(pool, distinct * (sizeof(int64_t) + recipe.bytes()));
-  std::byte* id = parcel.data();
-  Sum sum{recipe.dtype, nullptr, 0, id + distinct * sizeof(int64_t), recipe.elements};
+  Buffer encoded = take_any_size(pool, distinct * (sizeof(int64_t) + spec.bytes()));
+  std::byte* id = encoded.data();
+  Sum sum{spec.dtype, nullptr, 0, id + distinct * sizeof(int64_t), spec.elements};
   sum.divisor = divisor;
   const auto run = sum_kernels().front().run;
   std::vector<const std::byte*> inputs;
@@ -58,23 +61,23 @@ Buffer add_up(const Recipe& recipe, std::vector<Row>& rows, uint32_t divisor, Po
     sum.inputs = inputs.data();
     sum.input_count = inputs.size();
     run(sum);
-    sum.output += recipe.bytes();
+    sum.output += spec.bytes();
     inputs.clear();
   }
-  return parcel;
+  return encoded;
 }
 
 }  // namespace
 
-Buffer merge_rows(const Recipe& recipe, const std::vector<Buffer>& parcels, bool is_last,
+Buffer merge_rows(const ChunkSpec& spec, const std::vector<Buffer>& encoded_chunks, bool is_last,
                   Pool& pool) {
-  if (parcels.size() == 1 && !is_last) return parcels[0];
+  if (encoded_chunks.size() == 1 && !is_last) return encoded_chunks[0];
   std::vector<Row> rows;
-  for (const Buffer& parcel : parcels) {
-    checked_count(recipe, parcel);
-    list_rows(parcel.data(), parcel.size(), recipe.bytes(), rows);
+  for (const Buffer& encoded : encoded_chunks) {
+    checked_count(spec, encoded);
+    list_rows(encoded.data(), encoded.size(), spec.bytes(), rows);
   }
-  return add_up(recipe, rows, is_last && !divides_early(recipe) ? recipe.divisor : 1, pool);
+  return add_up(spec, rows, is_last && !divides_early(spec) ? spec.divisor : 1, pool);
 }
 
 Rows::Rows(const std::vector<int64_t>& ids, const std::byte* values, size_t row_bytes)
@@ -88,8 +91,8 @@ Rows::Rows(const std::vector<int64_t>& ids, const std::byte* values, size_t row_
   });
 }
 
-Buffer Rows::parcel(const Recipe& recipe, size_t offset, size_t size, size_t whole, double factor,
-                    Pool& pool) const {
+Buffer Rows::encoded(const ChunkSpec& spec, size_t offset, size_t size, size_t whole, double factor,
+                     Pool& pool) const {
   const auto from = [&](size_t position) {
     __extension__ using Wide = unsigned __int128;
     return std::partition_point(own_.begin(), own_.end(), [&](const Own& own) {
@@ -99,13 +102,13 @@ Buffer Rows::parcel(const Recipe& recipe, size_t offset, size_t size, size_t who
   std::vector<Row> rows;
   std::for_each(from(offset), from(offset + size),
                 [&](const Own& own) { rows.push_back({own.id, own.values}); });
-  Buffer parcel = add_up(recipe, rows, divides_early(recipe) ? recipe.divisor : 1, pool);
+  Buffer encoded = add_up(spec, rows, divides_early(spec) ? spec.divisor : 1, pool);
   if (factor != 1) {
-    const size_t bytes = parcel.size() / (sizeof(int64_t) + row_bytes_) * row_bytes_;
-    std::byte* values = parcel.data() + parcel.size() - bytes;
-    scale(recipe.dtype, values, values, bytes, factor);
+    const size_t bytes = encoded.size() / (sizeof(int64_t) + row_bytes_) * row_bytes_;
+    std::byte* values = encoded.data() + encoded.size() - bytes;
+    scale(spec.dtype, values, values, bytes, factor);
   }
-  return parcel;
+  return encoded;
 }
 
 void Rows::make_room(size_t bytes) {
@@ -113,8 +116,8 @@ void Rows::make_room(size_t bytes) {
   room_bytes_ = bytes;
 }
 
-void Rows::keep(const Recipe& recipe, const Buffer& result) {
-  const size_t count = checked_count(recipe, result);
+void Rows::keep(const ChunkSpec& spec, const Buffer& result) {
+  const size_t count = checked_count(spec, result);
   std::unique_lock lock(mutex_);
   const size_t used = count_ * (sizeof(int64_t) + row_bytes_);
   if (result.size() > room_bytes_ - used) throw Garbled();
@@ -127,7 +130,7 @@ void Rows::keep(const Recipe& recipe, const Buffer& result) {
 void Rows::write_by_id(int64_t* ids, std::byte* values) {
   std::vector<Row> rows;
   rows.reserve(count_);
-  for (const auto& [parcel, size] : results_) list_rows(parcel, size, row_bytes_, rows);
+  for (const auto& [encoded, size] : results_) list_rows(encoded, size, row_bytes_, rows);
   sort_by_id(rows);
   for (const Row& row : rows) {
     *ids++ = row.id;

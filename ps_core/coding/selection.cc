@@ -1,10 +1,13 @@
-// topk and randomk: a count, and then so many pairs of an index and a value, by rising index.
+// The quantizers "topk" and "randomk", which keep some elements and drop the rest.
+//
+// A payload is a 32-bit count, and then that many pairs of an index and a value, by rising index.
 #include <cmath>
 #include <functional>
 #include <limits>
 #include <vector>
 
 #include "ps_core/coding/large_buffer.h"
+#include "ps_core/coding/mixing.h"
 #include "ps_core/coding/quantizer.h"
 #include "ps_core/coding/vectors.h"
 #include "transports/van.h"
@@ -13,7 +16,7 @@ namespace bps {
 namespace {
 
 constexpr size_t kSamples = 4096;
-constexpr size_t kStride = 4 * kLanes;
+constexpr size_t kStride = 4 * kVectorFloats;
 
 struct Entry {
   uint32_t index;
@@ -24,12 +27,12 @@ class Selection final : public Quantizer {
  public:
   using Quantizer::Quantizer;
 
-  size_t most_bytes() const override { return sizeof(uint32_t) + wanted() * sizeof(Entry); }
+  size_t max_bytes() const override { return sizeof(uint32_t) + wanted() * sizeof(Entry); }
 
   Buffer encode(const float* values, Random& random, Pool& pool) const override {
     const std::vector<uint32_t> chosen =
         coding_.method == Method::kTopK ? largest(values) : drawn(random);
-    Buffer payload = take_any(pool, sizeof(uint32_t) + chosen.size() * sizeof(Entry));
+    Buffer payload = take_any_size(pool, sizeof(uint32_t) + chosen.size() * sizeof(Entry));
     store(payload.data(), static_cast<uint32_t>(chosen.size()));
     std::byte* end = payload.data() + sizeof(uint32_t);
     for (const uint32_t index : chosen) {
@@ -66,26 +69,28 @@ class Selection final : public Quantizer {
     return indices;
   }
 
-  // A magnitude that a sample says a few more than the wanted elements reach.
-  float likely_floor(const float* values) const {
+  // Estimates from a sample a magnitude that slightly more than wanted() elements reach, so that
+  // only those need sorting. The margin is three standard deviations. Returns 0 if it cannot help.
+  float estimate_cutoff(const float* values) const {
     const double expected =
         static_cast<double>(wanted() * kSamples) / static_cast<double>(elements_);
-    const auto place = static_cast<size_t>(expected + 3 * std::sqrt(expected) + 2);
-    if (elements_ < 4 * kSamples || place >= kSamples) return 0;
+    const auto sample_rank = static_cast<size_t>(expected + 3 * std::sqrt(expected) + 2);
+    if (elements_ < 4 * kSamples || sample_rank >= kSamples) return 0;
     std::vector<float> sample(kSamples);
     for (uint32_t i = 0; i < kSamples; ++i) {
-      const uint32_t fraction = i * 0x9e3779b9;
-      sample[i] = std::abs(values[fraction * elements_ >> 32]);
+      sample[i] = std::abs(values[position_of_sample(i, elements_)]);
     }
-    const auto found = sample.begin() + static_cast<ptrdiff_t>(place);
+    const auto found = sample.begin() + static_cast<ptrdiff_t>(sample_rank);
     std::nth_element(sample.begin(), found, sample.end(), std::greater<>());
     return *found;
   }
 
-  // Zeros are left out: they decode as they are.
-  std::vector<uint32_t> reaching(const float* values, float floor) const {
-    floor = std::max(floor, std::numeric_limits<float>::denorm_min());
-    const auto reaches = [&](size_t i) { return magnitudes_of(load<Floats>(values + i)) >= floor; };
+  // The elements whose magnitude is at least `cutoff`. Zeros are left out, as they need no entry.
+  std::vector<uint32_t> indices_at_least(const float* values, float cutoff) const {
+    cutoff = std::max(cutoff, std::numeric_limits<float>::denorm_min());
+    const auto reaches = [&](size_t i) {
+      return magnitudes_of(load<Floats>(values + i)) >= cutoff;
+    };
     std::vector<uint32_t> indices;
     size_t count = 0;
     for (size_t i = 0; i < elements_; i += kStride) {
@@ -95,20 +100,20 @@ class Selection final : public Quantizer {
         continue;
       }
       if (count + kStride > indices.size()) indices.resize(2 * (count + kStride));
-      for (size_t j = i; j < end; ++j) {  // Without a branch, which could not be predicted.
+      for (size_t j = i; j < end; ++j) {  // No branch, as it would be unpredictable.
         indices[count] = static_cast<uint32_t>(j);
-        count += std::abs(values[j]) >= floor ? 1U : 0U;
+        count += std::abs(values[j]) >= cutoff ? 1U : 0U;
       }
     }
     indices.resize(count);
     return indices;
   }
 
-  // Of equal magnitudes, the first ones win.
+  // The wanted() elements with the largest magnitudes. Among equal ones, the lower index wins.
   std::vector<uint32_t> largest(const float* values) const {
-    const float floor = likely_floor(values);
-    std::vector<uint32_t> indices = reaching(values, floor);
-    if (indices.size() < wanted() && floor != 0) indices = reaching(values, 0);
+    const float cutoff = estimate_cutoff(values);
+    std::vector<uint32_t> indices = indices_at_least(values, cutoff);
+    if (indices.size() < wanted() && cutoff != 0) indices = indices_at_least(values, 0);
     if (indices.size() <= wanted()) return indices;
     const auto key_of = [values](uint32_t index) {
       return uint64_t{load<uint32_t>(values + index) & 0x7fffffff} << 32 | ~index;

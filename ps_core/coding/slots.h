@@ -1,20 +1,23 @@
-// What one endpoint keeps between operations: compressors' state, and weights that train
-// asynchronously. A slot that was never written holds zeros.
+// Slots: the arrays that one endpoint keeps between operations. They hold compressors' state, and
+// the weights of asynchronous training. A slot that was never written holds zeros.
+//
+// It belongs to a ChunkHandlers, and so to one I/O thread.
 #pragma once
 
 #include <map>
 #include <vector>
 
-#include "ps_core/coding/recipe.h"
+#include "ps_core/coding/chunk_spec.h"
 #include "transports/pool.h"
 
 namespace bps {
 
 class Slots {
  public:
-  // It starts again from zeros if the size has changed.
+  // Returns the slot's bytes. If its size has changed, it starts again from zeros.
   std::byte* open(const Slot& slot, size_t bytes);
-  Buffer access(const Recipe& recipe, const Buffer& payload, Pool& pool);
+  // Carries out the spec's access, and returns the answer. Throws Garbled at a wrong size.
+  Buffer access(const ChunkSpec& spec, const Buffer& payload, Pool& pool);
 
  private:
   std::map<Slot, std::vector<std::byte>> slots_;

@@ -17,11 +17,11 @@ void clear_small_blocks(DType dtype, std::byte* data, size_t bytes, double thres
     const size_t count = std::min(kThresholdBlock, (bytes - offset) / width);
     convert(dtype, data + offset, DType::kFloat32, reinterpret_cast<std::byte*>(block.data()),
             count);
-    Words counts{};
-    for_vectors(count, [&](size_t i, size_t lanes) {
-      counts |= ~(magnitudes_of(load_some(&block[i], lanes)) <= limit);
+    Words exceeds{};
+    for_vectors(count, [&](size_t i, size_t filled) {
+      exceeds |= ~(magnitudes_of(load_some(&block[i], filled)) <= limit);
     });
-    if (!any(counts)) std::memset(data + offset, 0, count * width);
+    if (!any(exceeds)) std::memset(data + offset, 0, count * width);
   }
 }
 

@@ -1,5 +1,7 @@
-// Vectors of 16 bytes, which every processor has. The loops over them are bound by memory, and give
-// the same bits everywhere.
+// Helpers for vectors of 16 bytes, which every processor has, and for unaligned loads and stores.
+//
+// Wider vectors would gain little, because the loops that use these are limited by memory. One
+// width also gives the same bits on every processor.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +12,7 @@ namespace bps {
 
 using Floats = float __attribute__((vector_size(16)));
 using Words = int32_t __attribute__((vector_size(16)));
-constexpr size_t kLanes = 4;
+constexpr size_t kVectorFloats = 4;
 
 template <typename T>
 T load(const void* from) {
@@ -24,7 +26,7 @@ void store(void* to, const T& value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// Up to kLanes floats. The other lanes are zero.
+// Loads up to kVectorFloats floats, and fills the rest of the vector with zeros.
 inline Floats load_some(const float* from, size_t count) {
   Floats values{};
   std::memcpy(&values, from, count * sizeof(float));
@@ -40,12 +42,13 @@ inline bool any(Words mask) {
   return (halves[0] | halves[1]) != 0;
 }
 
-// Calls `step(index, lanes)` for each vector. `lanes` is a constant in all calls but the last.
+// Calls `step(index, filled)` for each vector of an array of `count` floats. `filled` is the number
+// of floats in that vector, and is a constant for the compiler in all calls but the last.
 template <typename Step>
 __attribute__((always_inline)) inline void for_vectors(size_t count, Step step) {
   size_t index = 0;
 #pragma GCC unroll 4
-  for (; index + kLanes <= count; index += kLanes) step(index, kLanes);
+  for (; index + kVectorFloats <= count; index += kVectorFloats) step(index, kVectorFloats);
   if (index < count) step(index, count - index);
 }
 

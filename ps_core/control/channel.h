@@ -1,69 +1,78 @@
-// The control messages, and a thread's means to exchange them.
+// The control messages between the scheduler and the members, and the Channel that carries them.
 #pragma once
 
 #include <algorithm>
 
-#include "ps_core/control/application.h"
+#include "ps_core/control/registration.h"
 #include "ps_core/failure.h"
 #include "transports/poller.h"
 #include "transports/wire.h"
 
 namespace bps {
 
-// Roles with different numbers refuse each other. Raise it with any change to any message.
-constexpr uint32_t kProtocolVersion = 5;
+// Roles with different versions refuse each other. Raise the version with any change to a message.
+constexpr uint32_t kProtocolVersion = 7;
 
-// Fields follow each name. M is a member, S the scheduler. A is `bps status`. kJoin, kAbort and
-// kStatus keep their numbers and first fields for ever, so that any two versions can tell each
-// other that they differ.
+// The type of a control message. Each comment gives the sender, and then the message's fields.
+// M is a member (a rank or a server), S the scheduler, and C a status client such as `bps status`.
+//
+// kRegister, kAbort and kStatus must keep their numbers and first fields for ever, so that any two
+// versions can tell each other that they differ.
 enum class Control : uint8_t {
-  kJoin,          // M: protocol version, Application
-  kAbort,         // Both: Cause, message
-  kHeartbeat,     // Both
+  kRegister,      // M: protocol version, Registration
+  kAbort,         // M or S: Cause, message
+  kHeartbeat,     // M or S
   kMembers,       // S: some of the roster's members
-  kRosterEnd,     // S: job id, generation, the receiver's seat
-  kReady,         // M: all of its links work
-  kStart,         // S
+  kRosterEnd,     // S: job id, generation, the receiver's roster index
+  kReady,         // M, when all of its links work
+  kStart,         // S, when all members are ready
   kStalled,       // M: Stall
-  kQuery,         // S: the group's key, tensor name
-  kReply,         // M: Testimony
-  kNotice,        // S: a warning to show
-  kCrossed,       // S: the group's key, and the name of a tensor that will not be matched soon
+  kQuery,         // S, to learn a rank's state of one operation: the group's key, tensor name
+  kReply,         // M: OperationStatus
+  kWarning,       // S: a text for the member's log
+  kDeadlocked,    // S: the group's key, and the name of a tensor that will not be matched soon
   kFinished,      // M
   kSuspended,     // M
-  kPeerFinished,  // S: the first rank has done either
-  kRelease,       // S: the job has ended well, or goes on over another link
-  kRecess,        // S: why the generation has ended, or "" if all have suspended
-  kNewcomers,     // S: workers wait to join
+  kPeerFinished,  // S, when the first rank has finished or suspended
+  kRelease,       // S, when the job has ended well, or the member has registered over a new link
+  kRegrouping,    // S: why the generation has ended, or "" if all ranks have suspended
+  kNewcomers,     // S, when new workers wait to enter an elastic job
   kBrokenLink,    // M: BrokenLink
-  kProbe,         // S: a number. M: the same, to show that it is alive
+  kProbe,         // S: a number. M: the same number, to show that it is alive
   kServerChange,  // S: ServerChange
-  kClock,         // M, while it records: its time. S: that, and its own
-  kRecord,        // A rank, and S to servers: the folder of a recording, or "" at its end
-  kSample,  // S: a ticket. M: that, and its Identity and Sample as a string. S to A: a tag, and
-            // that
-  kRole,    // S to A: RoleStatus
-  kStatus = 31,  // A: protocol version. S: its own, and an Overview if they are the same
+  kClock,         // M, while it records: its time. S: that time, and its own
+  kRecord,        // A rank, and S to the servers: the folder of a recording, or "" at its end
+  // S to M: a request id. M: that id, and its Identity and Sample as one string. S to C: the
+  // member's tag, and that string.
+  kSample,
+  kMemberStatus,  // S to C: MemberStatus
+  kStatus = 31,   // C: protocol version. S: its own version, and an Overview if they are equal
 };
 
+// How to reach a scheduler.
 struct ControlAddress {
   std::string van;
   std::string address;
-  std::string key;
+  std::string key;  // The job's secret, which both ends of a link must know.
 };
 
+// All times are in seconds.
 struct Timeouts {
-  double peer = 60;
-  double start = 600;
-  double stall_warning = 60;  // Zero means never, for both.
-  double stall = 1800;
-  bool starts_with_a_rank = false;  // A launcher's scheduler cannot know when its ranks will join.
+  double peer = 60;           // BYTEPS_TIMEOUT: how long a peer may be silent.
+  double start = 600;         // BYTEPS_START_TIMEOUT: how long a generation may take to assemble.
+  double stall_warning = 60;  // BYTEPS_STALL_WARNING. Zero means never.
+  double stall = 1800;        // BYTEPS_STALL_TIMEOUT. Zero means never.
+  // Whether `start` counts from the first rank's registration. A launcher's scheduler sets this,
+  // since it cannot know how long its ranks take to call init().
+  bool starts_with_a_rank = false;
 
+  // The intervals between two heartbeats, and between two "still waiting" warnings.
   double heartbeat() const { return std::min(1.0, peer / 4); }
   double reminder() const { return std::clamp(start / 4, 1.0, 30.0); }
 };
 
-// Members are in this order so that the van lets go of its buffers before the pool ends.
+// A van for control messages, with its poller and pool. One thread owns it: the control thread of a
+// member, or the scheduler's thread.
 struct Channel {
   Channel(const ControlAddress& address, Receiver& receiver, double timeout)
       : van(make_van(address.van, {poller, pool, receiver, timeout, {}, address.key})) {}
@@ -79,19 +88,20 @@ struct Channel {
     send(link, Control::kAbort, failure.cause(), std::string(failure.what()));
   }
 
-  // Sends, sleeps for `seconds` at most, and delivers what has come.
-  void turn(double seconds) {
+  // Sends what is queued, sleeps for `seconds` at most, and delivers what has arrived.
+  void poll(double seconds) {
     const auto is_idle = [](Van& one) { return !one.progress() && one.arm(); };
-    const bool idle = is_idle(*van) && (side_van == nullptr || is_idle(*side_van));
+    const bool idle = is_idle(*van) && (status_van == nullptr || is_idle(*status_van));
     poller.wait(std::chrono::milliseconds(idle ? static_cast<int>(seconds * 1000) + 1 : 0));
     van->progress();
-    if (side_van != nullptr) side_van->progress();
+    if (status_van != nullptr) status_van->progress();
   }
 
+  // The vans come last, so that they release their buffers before the pool is destroyed.
   Poller poller;
   Pool pool;
   std::unique_ptr<Van> van;
-  std::unique_ptr<Van> side_van;  // A scheduler's, for `bps status`.
+  std::unique_ptr<Van> status_van;  // Only a scheduler has this one, for `bps status`.
 };
 
 inline Control type_of(const Label& label) { return static_cast<Control>(label[0]); }

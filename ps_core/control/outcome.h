@@ -1,4 +1,5 @@
-// How a role's job went, for other threads to wait on.
+// The stage that a role's job has reached, and its failure. The control thread or the scheduler's
+// thread sets it, and any thread may read it or wait for it.
 #pragma once
 
 #include <chrono>
@@ -13,9 +14,9 @@ namespace bps {
 class Outcome {
  public:
   enum class Stage : uint8_t {
-    kJoining,
+    kRegistering,
     kRunning,
-    kRecess,  // This generation is over, but the job goes on.
+    kRegrouping,  // This generation is over, but the job goes on.
     kEnded,
   };
 
@@ -32,7 +33,8 @@ class Outcome {
     return stage_;
   }
 
-  // For this stage or a later one. False at the timeout. Throws the failure that ended the job.
+  // Waits for `stage` or a later one, and returns false at the timeout. Throws the job's failure,
+  // if it has one.
   bool wait(Stage stage, std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
     const bool reached = changed_.wait_for(lock, timeout, [&] { return stage_ >= stage; });
@@ -43,7 +45,7 @@ class Outcome {
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  Stage stage_ = Stage::kJoining;
+  Stage stage_ = Stage::kRegistering;
   std::optional<Failure> failure_;
 };
 

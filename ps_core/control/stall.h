@@ -1,4 +1,4 @@
-// A rank's word that it has waited long for others to submit a tensor.
+// A rank's report to the scheduler that it has waited long for other ranks to submit a tensor.
 #pragma once
 
 #include <cstdint>
@@ -8,24 +8,28 @@
 
 namespace bps {
 
-enum class Concern : uint8_t {
-  kNone,  // With this and the next two, the job ends if a rank that is missing has finished.
-  kWarning,
-  kFatal,
-  kCrossing,  // The waiting ranks would rather go on than wait for one that is held up elsewhere.
+// Why a rank reports. For every kind but kDeadlockCheck, the job also fails if one of the missing
+// ranks has finished.
+enum class StallKind : uint8_t {
+  kFinishedRankCheck,  // Some rank has finished. Is it one that this operation needs?
+  kWarning,            // The wait has passed BYTEPS_STALL_WARNING.
+  kFatal,              // The wait has passed BYTEPS_STALL_TIMEOUT.
+  kDeadlockCheck,      // The waiting ranks would withdraw if a missing one is blocked elsewhere.
 };
 
 struct Stall {
   uint64_t group = 0;
-  std::vector<int32_t> ranks;  // Empty for the whole job.
+  std::vector<int32_t> ranks;  // The group's ranks. Empty for the whole job.
   std::string tensor;
-  double waited = 0;
-  Concern concern = Concern::kNone;
-  double patience = 0;  // It is no stall while some rank has submitted anything so recently.
+  double waited = 0;  // Seconds.
+  StallKind kind = StallKind::kFinishedRankCheck;
+  // The wait is no stall while a missing rank has submitted anything within this many seconds.
+  double idle_threshold = 0;
 
   template <typename Self>
   static auto fields(Self& self) {
-    return std::tie(self.group, self.ranks, self.tensor, self.waited, self.concern, self.patience);
+    return std::tie(self.group, self.ranks, self.tensor, self.waited, self.kind,
+                    self.idle_threshold);
   }
 };
 

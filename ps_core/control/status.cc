@@ -11,32 +11,37 @@
 namespace bps {
 namespace {
 
-class Asker final : Receiver {
+class StatusClient final : Receiver {
  public:
-  Asker(const ControlAddress& address, double patience)
-      : channel_(address, *this, patience), link_(channel_.van->connect(address.address)) {
+  StatusClient(const ControlAddress& address, double timeout)
+      : channel_(address, *this, timeout), link_(channel_.van->connect(address.address)) {
     channel_.send(*link_, Control::kStatus, kProtocolVersion);
   }
 
-  Status wait(double patience) {
-    const double deadline = now() + patience;
-    while (!closed_ && !(has_roles() && unanswered_.empty()) && now() < deadline) {
-      channel_.turn(std::clamp(deadline - now(), 0.0, 0.1));
+  Status wait(double timeout) {
+    const double began = now();
+    while (!closed_ && !(has_all_members() && unanswered_.empty()) &&
+           awake_since(began) < timeout) {
+      channel_.poll(std::min(timeout, 0.1));
     }
-    if (has_roles()) return std::move(status_);
-    if (closed_ == kOtherKey) throw Failure(Cause::kConfig, "has another BYTEPS_JOB_TOKEN.");
+    if (has_all_members()) return std::move(status_);
+    if (closed_ == kOtherKey) {
+      throw Failure(Cause::kConfig, std::string("has another BYTEPS_JOB_TOKEN. ") + kShareTheKey);
+    }
     throw Failure(Cause::kPeerLost, closed_
                                         ? "does not answer: " + *closed_ + "."
-                                        : "does not answer within " + seconds_text(patience) + ".");
+                                        : "does not answer within " + seconds_text(timeout) + ".");
   }
 
  private:
-  bool has_roles() const { return has_overview_ && status_.roles.size() == status_.overview.roles; }
+  bool has_all_members() const {
+    return has_overview_ && status_.roles.size() == status_.overview.roles;
+  }
 
   void on_message(Link& link, const Label& label, Buffer payload) override {
     Reader reader(std::move(payload));
     try {
-      take(type_of(label), reader);
+      on_answer(type_of(label), reader);
     } catch (const Garbled& error) {
       link.close();
       on_closed(link, error.what());
@@ -44,7 +49,7 @@ class Asker final : Receiver {
   }
   void on_closed(Link& /*link*/, const std::string& reason) override { closed_ = reason; }
 
-  void take(Control type, Reader& reader) {
+  void on_answer(Control type, Reader& reader) {
     if (type == Control::kStatus && !has_overview_) {
       if (reader.get<uint32_t>() != kProtocolVersion) {
         throw Failure(Cause::kConfig, "runs another version of byteps_like. Ask with that one.");
@@ -52,11 +57,11 @@ class Asker final : Receiver {
       status_.overview = reader.get<Overview>();
       if (status_.overview.stage > Overview::kEnded) throw Garbled();
       has_overview_ = true;
-    } else if (type == Control::kRole && status_.roles.size() < status_.overview.roles) {
-      const auto role = reader.get<RoleStatus>();
-      if (role.state > RoleStatus::kLost) throw Garbled();
-      if (role.is_asked()) unanswered_[role.tag] = status_.roles.size();
-      status_.roles.emplace_back(role, "");
+    } else if (type == Control::kMemberStatus && status_.roles.size() < status_.overview.roles) {
+      const auto member = reader.get<MemberStatus>();
+      if (member.state > MemberStatus::kLost) throw Garbled();
+      if (member.is_asked()) unanswered_[member.tag] = status_.roles.size();
+      status_.roles.emplace_back(member, "");
     } else if (type == Control::kSample) {
       const auto entry = unanswered_.extract(reader.get<int32_t>());
       if (!entry.empty()) status_.roles[entry.mapped()].second = reader.get<std::string>();
@@ -79,8 +84,8 @@ std::string status_socket_prefix() {
   return "byteps_like-status-" + std::to_string(geteuid()) + "-";
 }
 
-Status ask_status(const ControlAddress& address, double patience) {
-  return Asker(address, patience).wait(patience);
+Status ask_status(const ControlAddress& address, double timeout) {
+  return StatusClient(address, timeout).wait(timeout);
 }
 
 }  // namespace bps

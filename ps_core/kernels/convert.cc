@@ -17,8 +17,9 @@ void cast_each(const std::byte* input, std::byte* output, size_t elements) {
   }
 }
 
-// Exactly one of the two is fp32.
-void step(DType from, const std::byte* input, DType to, std::byte* output, size_t elements) {
+// Converts directly. Exactly one of the two types must be fp32.
+void convert_directly(DType from, const std::byte* input, DType to, std::byte* output,
+                      size_t elements) {
   if (from == DType::kFloat64) return cast_each<double, float>(input, output, elements);
   if (to == DType::kFloat64) return cast_each<float, double>(input, output, elements);
   Sum sum{to == DType::kFloat32 ? from : to, &input, 1, output, elements};
@@ -32,14 +33,14 @@ void convert(DType from, const std::byte* input, DType to, std::byte* output, si
   if (from == to) {
     std::copy_n(input, elements * size_of(to), output);
   } else if (from == DType::kFloat32 || to == DType::kFloat32) {
-    step(from, input, to, output, elements);
+    convert_directly(from, input, to, output, elements);
   } else {
     constexpr size_t kBatch = 1024;
     std::array<std::byte, kBatch * sizeof(float)> floats{};
     for (size_t at = 0; at < elements; at += kBatch) {
       const size_t count = std::min(kBatch, elements - at);
-      step(from, input + at * size_of(from), DType::kFloat32, floats.data(), count);
-      step(DType::kFloat32, floats.data(), to, output + at * size_of(to), count);
+      convert_directly(from, input + at * size_of(from), DType::kFloat32, floats.data(), count);
+      convert_directly(DType::kFloat32, floats.data(), to, output + at * size_of(to), count);
     }
   }
 }

@@ -8,7 +8,7 @@ namespace {
 
 __extension__ using Int128 = __int128;
 
-// Calls `visit` with a value of the type and one of its wide type.
+// Calls `visit` with a value of the C++ type for `dtype`, and one of its wide type.
 template <typename Visit>
 auto with_types(DType dtype, Visit visit) {
   switch (dtype) {
@@ -16,6 +16,8 @@ auto with_types(DType dtype, Visit visit) {
       return visit(int8_t{}, int32_t{});
     case DType::kUInt8:
       return visit(uint8_t{}, int32_t{});
+    case DType::kInt16:
+      return visit(int16_t{}, int64_t{});
     case DType::kInt32:
       return visit(int32_t{}, int64_t{});
     default:
@@ -30,7 +32,7 @@ void add_and_divide(const Sum& sum, Wide divisor) {
     for (size_t input = 0; input < sum.input_count; ++input) {
       In value;
       std::memcpy(&value, sum.inputs[input] + i * sizeof value, sizeof value);
-      __builtin_add_overflow(total, value, &total);  // It wraps, whatever a peer has sent.
+      __builtin_add_overflow(total, value, &total);  // A peer's values may overflow. This wraps.
     }
     const auto result = static_cast<Out>(total / divisor - (total % divisor < 0 ? 1 : 0));
     std::memcpy(sum.output + i * sizeof result, &result, sizeof result);

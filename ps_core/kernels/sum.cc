@@ -36,4 +36,11 @@ void scale(DType dtype, const std::byte* input, std::byte* output, size_t bytes,
   (is_integer(dtype) ? scale_integers : sum_kernels().front().run)(sum);
 }
 
+void divide(DType dtype, const std::byte* input, std::byte* output, size_t bytes,
+            uint32_t divisor) {
+  Sum sum{dtype, &input, 1, output, bytes / size_of(dtype)};
+  sum.divisor = divisor;
+  sum_kernels().front().run(sum);
+}
+
 }  // namespace bps

@@ -1,4 +1,6 @@
-// Element-wise sums, and their kin. Every kernel gives the same bits:
+// Element-wise sums and other reductions. Any thread may call these functions.
+//
+// Every kernel gives the same bits, because all follow these rules:
 //  - inputs are added in the order given, and the total is divided once;
 //  - a NaN wins a minimum or a maximum;
 //  - fp16 and bf16 are added and divided in fp32, then rounded to nearest even;
@@ -12,11 +14,13 @@
 
 namespace bps {
 
-enum class Fold : uint8_t { kAdd, kMin, kMax, kMultiply };
+// How two values become one. The bitwise folds take only uint8, so pass wider integers as bytes.
+enum class Fold : uint8_t { kAdd, kMin, kMax, kMultiply, kAnd, kOr, kXor };
 
-// Of one input, between fp32 and the 16-bit type that the sum names.
+// In place of a sum, a kernel can convert one input: from the sum's 16-bit type to fp32, or back.
 enum class Recast : uint8_t { kNone, kWiden, kNarrow };
 
+// One task for a kernel: output = fold(inputs[i] x weights[i]) / divisor x factor.
 struct Sum {
   DType dtype;
   const std::byte* const* inputs;  // No alignment is needed.
@@ -26,7 +30,7 @@ struct Sum {
   const float* weights = nullptr;  // A factor for each input. Only for fp16 and bf16.
   uint32_t divisor = 1;            // Only for floating-point types.
   Fold fold = Fold::kAdd;
-  double factor = 1;  // Of the total, after the division. Only for floating-point types.
+  double factor = 1;  // Only for floating-point types.
   Recast recast = Recast::kNone;
 };
 
@@ -35,15 +39,20 @@ struct SumKernel {
   void (*run)(const Sum&);
 };
 
-// Those that this processor can run, fastest first.
+// The kernels that this processor can run, fastest first.
 const std::vector<SumKernel>& sum_kernels();
 
-// `output` may be `input`. Integers are multiplied in fp64, rounded towards zero and clamped.
+// Multiplies by `factor`. `output` may be `input`. Integers are multiplied in fp64, rounded towards
+// zero and clamped.
 void scale(DType dtype, const std::byte* input, std::byte* output, size_t bytes, double factor);
 
-// Between floating-point types, by way of fp32. The two must not overlap.
+// Divides floats as a sum's divisor does. `output` may be `input`.
+void divide(DType dtype, const std::byte* input, std::byte* output, size_t bytes, uint32_t divisor);
+
+// Converts between floating-point types, by way of fp32. Input and output must not overlap.
 void convert(DType from, const std::byte* input, DType to, std::byte* output, size_t elements);
 
+// The kernels. Call them only through sum_kernels(), which knows what this processor has.
 void sum_portable(const Sum& sum);
 void sum_avx2(const Sum& sum);
 void sum_avx512(const Sum& sum);

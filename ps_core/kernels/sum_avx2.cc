@@ -1,3 +1,4 @@
+// The sum kernel for x86-64 processors with AVX2 and F16C.
 #include "ps_core/kernels/sum.h"
 
 #ifdef __x86_64__

@@ -1,3 +1,4 @@
+// The sum kernel for x86-64 processors with AVX-512.
 #include "ps_core/kernels/sum.h"
 
 #ifdef __x86_64__

@@ -1,30 +1,18 @@
-// The sum, written once over vectors of any width. Each kernel includes this under its own
-// instruction set, so nothing here may have external linkage or come from another header.
+// The loop of the sum kernels, written once for vectors of any width. See vector.h for the rules.
 //
-// `Isa` gives kBytes, the width of a vector, and the conversions widen_half and narrow_half.
+// The parameter `Isa` gives kBytes, the width of a vector, and widen_half and narrow_half, which
+// convert between fp16 and fp32.
 #pragma once
+
+#include "ps_core/kernels/vector.h"
 
 namespace bps {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
 constexpr size_t kPrefetchDistance = 1024;
 
-template <typename T, size_t kBytes>
-struct VectorOf {
-  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias.
-  typedef T Type __attribute__((vector_size(kBytes)));
-};
-template <typename T, size_t kBytes>
-using Vector = typename VectorOf<T, kBytes>::Type;
-
-template <typename To, typename From>
-To bits_as(From from) {
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-// A format says how elements lie in memory (Stored), and how they are added up (Total).
+// A format says how elements lie in memory (Stored), and in which type they are added up (Total).
+// `widen` turns the first into the second, and `finish` divides, scales and converts back.
 template <typename Isa, typename T>
 struct Integers {
   using Element = T;
@@ -80,13 +68,19 @@ __attribute__((always_inline)) inline Total fold(Total total, Total value) {
     return total + value;
   } else if constexpr (kFold == Fold::kMultiply) {
     return total * value;
+  } else if constexpr (kFold == Fold::kAnd) {
+    return total & value;
+  } else if constexpr (kFold == Fold::kOr) {
+    return total | value;
+  } else if constexpr (kFold == Fold::kXor) {
+    return total ^ value;
   } else {
     const auto beaten = kFold == Fold::kMin ? value < total : value > total;
     return (beaten | (value != value)) ? value : total;  // NOLINT(misc-redundant-expression)
   }
 }
 
-// Sums kVectors vectors at `offset`, or only `bytes` of each.
+// Sums kVectors vectors at `offset`. `bytes` is less than a vector's size only at the array's end.
 template <typename Format, Fold kFold, size_t kVectors>
 __attribute__((always_inline)) inline void sum_block(const Sum& sum, size_t offset, size_t bytes) {
   using Stored = typename Format::Stored;
@@ -115,7 +109,7 @@ __attribute__((always_inline)) inline void sum_block(const Sum& sum, size_t offs
   }
 }
 
-// By value, so that the compiler knows that no store changes the description.
+// `sum` is passed by value, so that the compiler knows that no store to the output changes it.
 template <typename Format, Fold kFold>
 void sum_format(const Sum sum) {
   constexpr size_t kVector = sizeof(typename Format::Stored);
@@ -129,7 +123,8 @@ void sum_format(const Sum sum) {
   }
 }
 
-// Unsigned numbers wrap to the same bits as signed ones, and for them it is defined.
+// Signed overflow is undefined, so sums and products use the unsigned type, which has the same
+// bits.
 template <typename Isa, Fold kFold, typename Signed, typename Unsigned>
 void sum_signed(const Sum& sum) {
   if constexpr (kFold == Fold::kMin || kFold == Fold::kMax) {
@@ -154,6 +149,8 @@ void sum_type(const Sum& sum) {
       return sum_signed<Isa, kFold, int8_t, uint8_t>(sum);
     case DType::kUInt8:
       return sum_format<Integers<Isa, uint8_t>, kFold>(sum);
+    case DType::kInt16:
+      return sum_signed<Isa, kFold, int16_t, uint16_t>(sum);
     case DType::kInt32:
       return sum_signed<Isa, kFold, int32_t, uint32_t>(sum);
     case DType::kInt64:
@@ -198,6 +195,12 @@ void sum_with(const Sum& sum) {
       return sum_type<Isa, Fold::kMax>(sum);
     case Fold::kMultiply:
       return sum_type<Isa, Fold::kMultiply>(sum);
+    case Fold::kAnd:
+      return sum_format<Integers<Isa, uint8_t>, Fold::kAnd>(sum);
+    case Fold::kOr:
+      return sum_format<Integers<Isa, uint8_t>, Fold::kOr>(sum);
+    case Fold::kXor:
+      return sum_format<Integers<Isa, uint8_t>, Fold::kXor>(sum);
   }
 }
 

@@ -1,3 +1,4 @@
+// The sum kernel for 64-bit Arm processors.
 #include "ps_core/kernels/sum.h"
 
 #ifdef __aarch64__

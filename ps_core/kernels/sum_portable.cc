@@ -1,3 +1,4 @@
+// The sum kernel for any processor. It converts fp16 with integer operations.
 #include "ps_core/kernels/sum.h"
 #include "ps_core/kernels/sum_loop.h"
 
@@ -29,7 +30,7 @@ struct Portable {
   static Halves narrow_half(Floats floats) {
     const auto bits = bits_as<Bits>(floats);
     const Bits magnitude = bits & 0x7fffffff;
-    // Next to 0.5, fp32 has steps of 2^-24 as fp16's subnormals do, so this addition rounds.
+    // Just above 0.5, fp32 has steps of 2^-24, as fp16's subnormals do. So adding 0.5 rounds.
     const Bits subnormal = bits_as<Bits>(bits_as<Floats>(magnitude) + 0.5F) & 0x7ff;
     Bits narrow = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
     narrow = magnitude < kSmallestNormal ? subnormal : narrow;

@@ -1,19 +1,22 @@
 """Runs byteps_like and its peers in turn on netlab hosts, and compares them with the targets.
 
-Needs root. The exit status is 1 if a target is missed. See docs/performance.md.
+Needs root. The exit status is 1 if a target is missed. See docs/reference/performance.md.
 """
 
 import argparse
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
-sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "support"))
 
 import adaptation
 import frameworks
 import launching
+import links
+import lossless
 import psutil
 import rdma
 import recovery
@@ -27,19 +30,34 @@ import training
 SECTIONS = {
     section.__name__: section
     for section in (
-        speed.targets,
-        training.pytorch,
+        lossless.real_gradients,
+        lossless.fewer_workers,
+        lossless.sixteen_hosts,
+        lossless.coder_cost,
+        lossless.coder,
+        training.autocast_step,
+        training.lossy_step,
+        training.step_with_spares,
+        training.mlp_step,
+        training.distilgpt2_step,
+        training.small_parameters,
+        training.collectives,
         training.cross_barrier,
         training.wrapper,
         frameworks.tensorflow,
         frameworks.plugins,
+        frameworks.small_variables,
         sending_less.zeros,
         sending_less.rows,
         sending_less.compression,
         sending_less.accuracy,
         sending_less.asynchronous,
-        speed.push_and_pull,
-        speed.limit,
+        links.push_and_pull,
+        links.limit,
+        speed.spares,
+        speed.horovod,
+        speed.no_limit,
+        speed.one_host,
         speed.sizes,
         adaptation.slow_spares,
         adaptation.urgent,
@@ -73,14 +91,16 @@ def main():
         parser.error(f"there is no section {', '.join(sorted(unknown))}")
     if os.geteuid() != 0:
         parser.error("netlab needs root")
-    programs = ["ip", "tc", "iperf3", *["mpirun.openmpi"] * ("targets" in names)]
+    programs = ["ip", "tc", *["mpirun.openmpi"] * ("one_host" in names)]
+    programs += ["iperf3"] * ("limit" in names or "push_and_pull" in names)
     programs += ["ib_write_bw", "fi_pingpong"] * ("rdma_speed" in names)
     if missing := [program for program in programs if not shutil.which(program)]:
         parser.error(f"these programs are missing: {', '.join(missing)}")
-    for name, flag in (("targets", "horovod"), ("tensorflow", "horovod-tensorflow")):
+    for name, flag in (("horovod", "horovod"), ("tensorflow", "horovod-tensorflow")):
         prefix = getattr(options, flag.replace("-", "_"))
         if name in names and not (prefix and (prefix / "bin/mpiexec").exists()):
             parser.error(f"the section `{name}` needs --{flag} DIR")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the lab is taken down.
     missed = False
     for name in names:
         print(f"\n{name}", flush=True)

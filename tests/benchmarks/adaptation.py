@@ -7,6 +7,7 @@ import jobs
 import numpy as np
 from contestants import Timing, Work
 from netlab import Cluster
+from ranks import noise
 from report import Table, rate_text, time_text
 
 import byteps_like.numpy as bps
@@ -42,8 +43,8 @@ def slow_spares(options):
 
 
 def overtake(size):
-    bulk = [np.ones(8 * MIB, np.float32) for _ in range(8)]
-    urgent = np.ones(size // 4, np.float32)
+    bulk = [noise.floats(8 * MIB) for _ in range(8)]
+    urgent = noise.floats(size // 4)
     for _ in range(3):  # Until the rate is known, chunks and the window are those for 1 Gbit/s.
         bps.push_pull(bulk[0][: 2 * MIB], name="warm-up")
     began = time.perf_counter()
@@ -58,8 +59,10 @@ def overtake(size):
     assert not all(map(bps.poll, handles)), "the queue was empty before the last urgent tensor"
     for handle in handles:
         bps.synchronize(handle)
-    assert all((tensor == 1).all() for tensor in [urgent, *bulk])
-    return waits, time.perf_counter() - began
+    total = time.perf_counter() - began
+    for tensor in [urgent, *bulk]:
+        noise.check(tensor, 1, len(waits) * bps.size())
+    return waits, total
 
 
 def urgent(options):

@@ -14,31 +14,44 @@ from pathlib import Path
 from jobs import Job, Process, wait_until
 from netlab import INTERFACE
 
-PATIENCE = 1800
+RUN_TIMEOUT = 1800
+MIB = 1 << 20
+MLP = {"widths": (1024, 2048, 2048, 1024, 256), "batch": 8}  # 35 MB
+WITHOUT_CODER = {"BYTEPS_LOSSLESS": "off"}
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a case is depends on the task, which is a function of the script.
+    """What every contestant is to do: run each case of a task for some iterations.
 
-    For "sums" it is a list of tensor lengths in floats.
+    `task` names a function of `script`, in the folder `ranks`. That function says what a case is.
     """
 
     hosts: int
     cases: tuple
-    rounds: tuple  # Timed, for each case.
+    iterations: tuple  # For each case, the number that is timed. The warm-up comes before them.
     ranks_per_host: int = 1
     task: str = "sums"
     warm_up: int = 2
-    script: str = "rank.py"
+    script: str = "rank_torch.py"
+
+
+def one_tensor(hosts, size, iterations, ranks_per_host=1):
+    """Returns the work of summing `size` bytes of random bits."""
+    return Work(hosts, ([size // 4],), (iterations,), ranks_per_host)
+
+
+def each_of(hosts, task, cases, iterations, **options):
+    """Returns the work of running each case for the same number of iterations."""
+    return Work(hosts, tuple(cases), (iterations,) * len(cases), task=task, **options)
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Of one case. Each round counts with its slowest rank."""
+    """The times of one case. An iteration's time is that of its slowest rank."""
 
     seconds: list
-    cpu_seconds: float  # Of all processes, for one round.
+    cpu_seconds: float  # Of all processes, for one iteration.
     setting: str = ""
 
     @property
@@ -51,7 +64,7 @@ def _prepared(work, library, python=sys.executable, **options):
     """Yields the ranks' command, and a function that reads their results."""
     with tempfile.TemporaryDirectory() as directory:
         file = Path(directory, "work")
-        cases = [(c, r + work.warm_up) for c, r in zip(work.cases, work.rounds, strict=True)]
+        cases = [(c, r + work.warm_up) for c, r in zip(work.cases, work.iterations, strict=True)]
         file.write_text(json.dumps({"cases": cases, "task": work.task, **options}))
 
         def read(setting=""):
@@ -59,13 +72,14 @@ def _prepared(work, library, python=sys.executable, **options):
             assert len(ranks) == work.hosts * work.ranks_per_host
             timings = []
             for case in zip(*ranks, strict=True):
-                rounds = list(zip(*case, strict=True))[work.warm_up :]
-                seconds = [max(wall for wall, _ in each) for each in rounds]
-                cpu = statistics.median(sum(cpu for _, cpu in each) for each in rounds)
+                iterations = list(zip(*case, strict=True))[work.warm_up :]
+                seconds = [max(wall for wall, _ in each) for each in iterations]
+                cpu = statistics.median(sum(cpu for _, cpu in each) for each in iterations)
                 timings.append(Timing(seconds, cpu, setting))
             return timings
 
-        yield [str(python), str(Path(__file__).with_name(work.script)), library, str(file)], read
+        script = Path(__file__).with_name("ranks") / work.script
+        yield [str(python), str(script), library, str(file)], read
 
 
 def _best(runs):
@@ -74,9 +88,10 @@ def _best(runs):
 
 
 def in_turns(turns, *contestants):
-    """For work whose time follows the machine's changing state, which all then meet alike.
+    """Lets the contestants take turns, so that changes in the machine's state affect all alike.
 
-    A contestant is a list of runs, one for each setting. A setting's rounds of all turns count.
+    A contestant is a list of runs, one for each setting. A setting's iterations from all turns
+    are pooled. Returns each contestant's best timing for each case.
     """
 
     def pooled(timings):
@@ -94,21 +109,25 @@ def in_turns(turns, *contestants):
     ]
 
 
-def ours(lab, work, spares=0, library="ours", python=sys.executable, **options):
-    """With the default settings. The servers' whole CPU time counts, start-up included."""
+def ours(lab, work, spares=0, library="ours", python=sys.executable, variables=None, **options):
+    """Times byteps_like with its default settings, but for `variables`.
+
+    The servers' CPU time includes their start.
+    """
     with (
         _prepared(work, library, python, **options) as (command, read),
-        Job(work.hosts, spares, lab) as job,
+        Job(work.hosts, spares, lab, **(variables or {})) as job,
     ):
         job.start_all(command, work.ranks_per_host)
         for worker in job.workers:
-            worker.succeed(PATIENCE)
+            worker.succeed(RUN_TIMEOUT)
         before = os.times()
         for server in job.servers:
             server.succeed()
         serving = sum(os.times()[2:4]) - sum(before[2:4])
-        job.succeed()
-        extra = serving / sum(rounds + work.warm_up for rounds in work.rounds)
+        if work.hosts > 1:  # A single worker needs no scheduler, which waits out its timeout.
+            job.succeed()
+        extra = serving / sum(iterations + work.warm_up for iterations in work.iterations)
         return [replace(timing, cpu_seconds=timing.cpu_seconds + extra) for timing in read()]
 
 
@@ -121,6 +140,11 @@ def _congestion_control(lab, name):
         lab.use_congestion_control(None)
 
 
+def _peer_rank(lab, host, command, variables):
+    """Starts a rank in a session of its own, as ours are. Linux may share the cores by session."""
+    return Process(["setsid", *command], variables, lab.prefix(host))
+
+
 def gloo_once(lab, work, algorithm, **options):
     with _prepared(work, "gloo", **options) as (command, read), ExitStack() as stack:
         stack.enter_context(_congestion_control(lab, algorithm))
@@ -129,24 +153,33 @@ def gloo_once(lab, work, algorithm, **options):
         env["GLOO_SOCKET_IFNAME"] = INTERFACE
         ranks = [
             stack.enter_context(
-                Process(command, env | {"RANK": rank}, lab.prefix(rank // work.ranks_per_host))
+                _peer_rank(lab, rank // work.ranks_per_host, command, env | {"RANK": rank})
             )
             for rank in range(size)
         ]
         for process in ranks:
-            process.succeed(PATIENCE)
+            process.succeed(RUN_TIMEOUT)
         return read(", ".join([algorithm, *(f"{key}={value}" for key, value in options.items())]))
 
 
-def gloo_runs(lab, work):
-    """CUBIC or BBR; one call or eight at once; DDP's buckets of 25 MB or of 4."""
-    finer = {"bucket_mb": 4} if work.task == "steps" else {"pieces": 8}
-    settings = [("cubic", {}), *[("cubic", finer)] * (work.task != "rows"), ("bbr", {})]
+def _finer(work):
+    return {"bucket_mb": 4} if work.task == "steps" else {"pieces": 8}
+
+
+def gloo_runs(lab, work, tries_bbr=True):
+    """Returns Gloo's settings to try: CUBIC or BBR, 1 or 8 calls, and buckets of 25 or 4 MB."""
+    settings = [("cubic", {}), *[("cubic", _finer(work))] * (work.task != "rows")]
+    settings += [("bbr", {})] * tries_bbr
     return [partial(gloo_once, lab, work, algorithm, **options) for algorithm, options in settings]
 
 
-def gloo(lab, work):
-    return _best([run() for run in gloo_runs(lab, work)])
+def gloo(lab, work, tries_bbr=True):
+    return _best([run() for run in gloo_runs(lab, work, tries_bbr)])
+
+
+def lossy_gloo(lab, work):
+    """Times Gloo with DDP's hook that rounds gradients to bfloat16, with its finer setting."""
+    return gloo_once(lab, work, "cubic", hook="bf16", **_finer(work))
 
 
 def _multi_worker_once(lab, work, algorithm, pack):
@@ -156,10 +189,10 @@ def _multi_worker_once(lab, work, algorithm, pack):
         ranks = []
         for host in range(work.hosts):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": host}})
-            process = Process(command, {"TF_CONFIG": config}, lab.prefix(host))
+            process = _peer_rank(lab, host, command, {"TF_CONFIG": config})
             ranks.append(stack.enter_context(process))
         for process in ranks:
-            process.succeed(PATIENCE)
+            process.succeed(RUN_TIMEOUT)
         return read(f"{algorithm}, bytes_per_pack={pack}")
 
 
@@ -188,12 +221,12 @@ def _horovod_once(lab, work, prefix, algorithm, pieces=1, fusion=0):
         mpiexec += ["-iface", INTERFACE, "-hosts", hosts, "-n", work.hosts]
         env = {"MPIR_CVAR_NOLOCAL": 1, "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
         env |= {"FI_TCP_IFACE": INTERFACE, "HOROVOD_FUSION_THRESHOLD": fusion}
-        stack.enter_context(Process([*mpiexec, *command], env, lab.prefix(0))).succeed(PATIENCE)
+        stack.enter_context(Process([*mpiexec, *command], env, lab.prefix(0))).succeed(RUN_TIMEOUT)
         return read(f"{algorithm}, " + (f"fusion={fusion}" if fusion else f"pieces={pieces}"))
 
 
 def horovod(lab, work, prefix):
-    """Over MPICH and TCP, from the conda environment at `prefix`.
+    """Times Horovod over MPICH and TCP, from the conda environment at `prefix`.
 
     A sum is in one piece or in 64, with no copy for fusion. A step is with fusion or without.
     """
@@ -209,12 +242,12 @@ def _open_mpi_once(lab, work, algorithm, pieces):
         mpirun += ["--mca", "coll_tuned_use_dynamic_rules", 1]
         mpirun += ["--mca", "coll_tuned_allreduce_algorithm", algorithm]
         with Process([*mpirun, *command], prefix=lab.prefix(0)) as process:
-            process.succeed(PATIENCE)
+            process.succeed(RUN_TIMEOUT)
         return read(f"algorithm {algorithm}, pieces={pieces}")
 
 
 def open_mpi_runs(lab, work):
-    """Through shared memory: its own choice (0), a ring (4) or a segmented ring (5)."""
+    """Returns Open MPI's algorithms to try: its choice (0), a ring (4), a segmented ring (5)."""
     settings = [(0, 1), (4, 1), (5, 1), (0, 64)]
     return [partial(_open_mpi_once, lab, work, *setting) for setting in settings]
 

@@ -1,14 +1,12 @@
-"""The sections on TensorFlow and MXNet. A step is that of the 35 MB MLP."""
+"""The sections on TensorFlow and MXNet."""
 
-import itertools
 import sys
 
 import contestants
-from contestants import Work
+from contestants import MLP, Work
 from jobs import MXNET_PYTHON
 from netlab import Cluster
-from report import Table, time_text
-from speed import MLP, Comparisons
+from report import Comparisons, Table, time_text
 
 PLUGINS = (
     ("TensorFlow", "rank_tensorflow.py", sys.executable),
@@ -17,6 +15,7 @@ PLUGINS = (
 
 
 def _steps(script):
+    """Those of the 35 MB MLP."""
     return Work(4, (MLP,), (9,), task="steps", script=script)
 
 
@@ -35,9 +34,8 @@ def tensorflow(options):
 def plugins(options):
     headings = "Framework", "Exchange alone, ms", "Computing alone, ms", "Step, ms"
     table = Table(*headings, "Above their sum", "Target", "Added on one rank", "Target")
-    lengths = [n for a, b in itertools.pairwise(MLP["widths"]) for n in (a * b, b)]
     with Cluster(8, 500) as lab:
-        (exchange,) = contestants.ours(lab, Work(4, (lengths,), (9,)), 4)
+        (exchange,) = contestants.ours(lab, Work(4, (MLP,), (9,), task="exchanges"), 4)
         for name, script, python in PLUGINS:
             (computing,), (step,) = (
                 contestants.ours(lab, _steps(script), 4, library, python)
@@ -52,4 +50,19 @@ def plugins(options):
                 *(f"{above:.1%}", table.judge("10%", above <= 0.1)),
                 *(f"{added:.1%}", table.judge("5%", added < 0.05)),
             )
+    return table
+
+
+def small_variables(options):
+    """Two ranks on one host train 200 layers of width 32."""
+    table = Table("Framework", "Computing alone, ms", "Step, ms", "Added for each variable, µs")
+    case = {"widths": (32,) * 201, "batch": 8}
+    with Cluster(1) as lab:
+        for name, script, python in PLUGINS:
+            work = Work(1, (case,), (200,), ranks_per_host=2, task="steps", script=script)
+            (computing,), (step,) = (
+                contestants.ours(lab, work, 0, library, python) for library in ("unwrapped", "ours")
+            )
+            added = (step.median - computing.median) / 400
+            table.add(name, time_text(computing), time_text(step), f"{added * 1e6:.0f}")
     return table

@@ -15,27 +15,37 @@ from netlab import Cluster
 from report import Table, rate_text, time_text
 from sshlab import SshLab
 
-JOINS = [sys.executable, "-c", "import time, byteps_like.numpy as b; b.init(); print(time.time())"]
+PRINTS_START_TIME = [
+    sys.executable,
+    "-c",
+    "import time, byteps_like.numpy as b; b.init(); print(time.time())",
+]
 
 
-def _joined_after(began, output):
+def _seconds_until_started(began, output):
     return (
         max(float(line.split()[-1]) for line in output.splitlines() if "byteps" not in line) - began
     )
 
 
 def start(options):
-    """Until the last rank has left init(). By hand, all roles start at once, without ssh."""
+    """The time until the last rank returns from init(). By hand, all roles start without ssh."""
     table = Table("Hosts", "By hand, ms", "`bps run`, ms", "Added, s", "Under")
     with Cluster(8) as lab, SshLab(lab) as cluster:
         hosts, by_hand, launched = ",".join(f"host{host}" for host in range(8)), [], []
         for _ in range(7):
             began = time.time()
             with Job(8, 0, lab) as job:
-                job.start_all(JOINS).succeed()
-                by_hand.append(_joined_after(began, "".join(w.output for w in job.workers)))
+                job.start_all(PRINTS_START_TIME).succeed()
+                by_hand.append(
+                    _seconds_until_started(began, "".join(w.output for w in job.workers))
+                )
             began = time.time()
-            launched.append(_joined_after(began, cluster.bps("run", "-H", hosts, *JOINS).succeed()))
+            launched.append(
+                _seconds_until_started(
+                    began, cluster.bps("run", "-H", hosts, *PRINTS_START_TIME).succeed()
+                )
+            )
     added = statistics.median(launched) - statistics.median(by_hand)
     timings = (time_text(Timing(seconds, 0)) for seconds in (by_hand, launched))
     table.add(8, *timings, f"{added:.2f}", table.judge("3", added < 3))
@@ -43,17 +53,19 @@ def start(options):
 
 
 def server_start(options):
-    """The other roles are waiting already."""
+    """The time that a server takes to start, while the other roles are already waiting."""
     seconds = []
     for _ in range(7):
         with Job(2, 1) as job:
             job.start("scheduler")
-            workers = [job.start("worker", JOINS) for _ in range(2)]
+            workers = [job.start("worker", PRINTS_START_TIME) for _ in range(2)]
             time.sleep(2)
             began = time.time()
             job.start("server")
             job.succeed()
-            seconds.append(_joined_after(began, "".join(worker.output for worker in workers)))
+            seconds.append(
+                _seconds_until_started(began, "".join(worker.output for worker in workers))
+            )
     table = Table("From a server's command until its job runs, ms", "Under")
     table.add(time_text(Timing(seconds, 0)), table.judge("1,000", max(seconds) < 1))
     return table

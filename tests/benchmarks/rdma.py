@@ -9,8 +9,10 @@ from pathlib import Path
 
 import psutil
 import van_checks
+from contestants import WITHOUT_CODER
 from guest import FABRIC, PYTHON, VERBS, run_in_guest
 from jobs import BPS, ROOT, Job, Process, Program, wait_until
+from ranks import noise
 from report import Table
 
 SIZE = 1_000_000
@@ -46,28 +48,36 @@ def _fi_pingpong(variables, iterations):
     return float(output.split()[-3]) * 8e-3
 
 
-def _pushes(variables, rounds):
-    with Job(1, 1, TOTAL_DURATION=4 * rounds, LOG_DURATION=rounds, **variables) as job:
+def _pushes(variables, iterations):
+    with Job(1, 1, TOTAL_DURATION=4 * iterations, LOG_DURATION=iterations, **variables) as job:
         job.start_all(["bench", SIZE, 1, 2], launcher=[BPS]).succeed()
         return statistics.median(map(float, re.findall(r"goodput: (\S+)", job.workers[0].output)))
 
 
-def _in_turns(variables, rounds, peer):
+def _in_turns(variables, iterations, peer):
     """Gbit/s of ours and of the peer, for each turn."""
-    return list(zip(*((_pushes(variables, rounds), peer()) for _ in range(TURNS)), strict=True))
+    return list(zip(*((_pushes(variables, iterations), peer()) for _ in range(TURNS)), strict=True))
+
+
+def _sum_a_model(mebibytes):
+    import byteps_like.numpy as bps
+
+    layers = [noise.floats(1 << 20) for _ in range(mebibytes // 4)]
+    for handle in [bps.byteps_push_pull(one, False, f"{i}") for i, one in enumerate(layers)]:
+        noise.check(bps.synchronize(handle), bps.size(), bps.size())
 
 
 def _counts(variables):
-    """Of a worker and of a server, when two of each sum a model."""
-    program = Program(van_checks.sum_a_model, 256)
-    with Job(2, 2, BYTEPS_LOG_LEVEL="info", **variables) as job:
+    """Returns a worker's and a server's counts, from a job with two of each."""
+    program = Program(_sum_a_model, 256)
+    with Job(2, 2, BYTEPS_LOG_LEVEL="info", **WITHOUT_CODER, **variables) as job:
         job.start_all(program.command).succeed()
         return [van_checks.statistics(role.output) for role in (job.workers[0], job.servers[0])]
 
 
 def _from_guest(what):
     output = run_in_guest(
-        [*PYTHON, Path(__file__).resolve(), what], 1200, PYTHONPATH=ROOT / "tests"
+        [*PYTHON, Path(__file__).resolve(), what], 1200, PYTHONPATH=ROOT / "tests/support"
     )
     return json.loads(output.splitlines()[-1])
 

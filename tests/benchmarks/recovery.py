@@ -6,6 +6,7 @@ import faults
 import numpy as np
 from jobs import wait_until
 from netlab import Cluster
+from ranks import noise
 from report import Table
 
 import byteps_like.numpy as bps
@@ -14,10 +15,13 @@ TIMEOUT, TRIALS = 5, 3
 
 
 def sum_a_model(directory):
-    tensor = np.ones(2 << 20, np.float32)
+    """Averages random bits. Every step must give exactly the result of the first."""
+    tensor = noise.floats(2 << 20)
+    first = bps.push_pull(tensor, name="model")
+    noise.check(first, 1, bps.size())
     try:
         while not faults.must_stop(directory):
-            assert (bps.push_pull_inplace(tensor, name="model") == 1).all()
+            assert np.array_equal(bps.push_pull(tensor, name="model"), first)
     except RuntimeError:
         (directory / f"raised{bps.rank()}").write_text(str(time.monotonic()))
         raise
@@ -30,12 +34,15 @@ def _strike(how, lab, host, process):
 
 
 def _cost_of_a_server(how):
-    """The ten steps around the loss, less ten at the pace that the remaining spares allow."""
+    """Returns the time lost, and the time of a step with the remaining spare servers.
+
+    The time lost is that of the ten steps around the loss, less ten of the later steps.
+    """
     with Cluster(8, 500) as lab, faults.Training(4, 4, lab, BYTEPS_TIMEOUT=TIMEOUT) as job:
-        job.begin(1, sum_a_model).go_on(10)
+        job.begin(1, sum_a_model).wait_for_steps(10)
         last, server = len(job.step_times()) - 1, job.servers[0]
-        job.outlive(server, lambda: _strike(how, lab, 4, server.family()[0]))
-        job.go_on(20)
+        job.survive(server, lambda: _strike(how, lab, 4, server.family()[0]))
+        job.wait_for_steps(20)
         times = job.step_times()
         job.finish()
     pace = np.median(np.diff(times[-10:]))
@@ -51,7 +58,7 @@ def lost_servers(options):
 
 
 def _time_to_stop(role, how):
-    """Until the last of the other ranks has raised, and until the last role has exited."""
+    """Returns the seconds until all other ranks have raised, and until all roles have exited."""
     with Cluster(5, 500) as lab:
         variables = {"BYTEPS_TIMEOUT": TIMEOUT, "DMLC_PS_ROOT_URI": lab.address(4)}
         with faults.Training(3, 1, lab, **variables) as job:

@@ -9,27 +9,30 @@ from pathlib import Path
 import contestants
 import numpy as np
 import psutil
+from contestants import MIB, WITHOUT_CODER, one_tensor
 from jobs import Job, Program
 from netlab import Cluster
 from report import Table
-from speed import MIB, one_tensor
 
 import byteps_like.numpy as bps
 
 
 def cpu(options):
-    table = Table("Set-up", "byteps_like, s/GB", "Gloo, s/GB")
-    for label, hosts, ranks, spares, mbit in (
-        ("n=4, k=0, 1 Gbit/s", 4, 1, 0, 1000),
-        ("n=k=4, 1 Gbit/s", 4, 1, 4, 1000),
-        ("2 hosts, no limit", 2, 1, 0, None),
-        ("2 ranks on one host", 1, 2, 0, None),
+    """Without the coder. Gloo's figure is that of the setting that takes the least CPU time."""
+    table = Table("Set-up", "byteps_like, s/GB", "Gloo, s/GB", "Ratio", "At most")
+    for hosts, ranks, mbit, rows in (
+        (4, 1, 1000, {"n=4, k=0, 1 Gbit/s": 0, "n=k=4, 1 Gbit/s": 4}),
+        (2, 1, None, {"2 hosts, no limit": 0}),
+        (1, 2, None, {"2 ranks on one host": 0}),
     ):
-        work = one_tensor(hosts, 64 * MIB, 12, ranks)
-        with Cluster(hosts + spares, mbit) as lab:
-            timings = contestants.ours(lab, work, spares) + contestants.gloo(lab, work)
-        gigabytes = hosts * ranks * 64 * MIB / 1e9
-        table.add(label, *(f"{timing.cpu_seconds / gigabytes:.2f}" for timing in timings))
+        work, gigabytes = one_tensor(hosts, 64 * MIB, 12, ranks), hosts * ranks * 64 * MIB / 1e9
+        with Cluster(hosts + max(rows.values()), mbit) as lab:
+            gloo = min(run()[0].cpu_seconds for run in contestants.gloo_runs(lab, work))
+            for label, spares in rows.items():
+                (ours,) = contestants.ours(lab, work, spares, variables=WITHOUT_CODER)
+                ratio = ours.cpu_seconds / gloo
+                figures = ours.cpu_seconds / gigabytes, gloo / gigabytes, ratio
+                table.add(label, *(f"{each:.2f}" for each in figures), table.judge(1, ratio <= 1))
     return table
 
 
@@ -47,16 +50,19 @@ def pause(directory, stage):
 
 
 def load_then_rest(directory):
-    large, small = np.ones(16 * MIB, np.float32), np.ones(MIB // 16, np.float32)
+    """Averages the same values on all ranks. They shrink as gradients do, so the coder works."""
+    small = np.random.default_rng(0).standard_normal(MIB // 16, np.float32)
+    values, large = small.copy(), np.tile(small, 256)
     directory = Path(directory, str(bps.rank()))
-    for stage, tensor, rounds in (
+    for stage, tensor, iterations in (
         ("large", large, 10),
         ("early", small, 1000),
         ("late", small, 10000),
     ):
-        for number in range(rounds):
+        for number in range(iterations):
             bps.synchronize(bps.byteps_push_pull(tensor, name=f"{stage}{number}"))
-        assert tensor.min() == tensor.max() == 1
+        for block in tensor.reshape(-1, len(values)):
+            assert np.allclose(block, values, bps.size() * iterations * 2.0**-23, 0)
         pause(directory, stage)
 
 
@@ -99,7 +105,7 @@ def memory(options):
     for hosts, ranks, spares in ((1, 4, 0), (2, 2, 1), (4, 1, 1), (12, 1, 1)):
         with (
             Cluster(hosts + spares) as lab,
-            Job(hosts, spares, lab, BYTEPS_FORCE_DISTRIBUTED=1) as job,
+            Job(hosts, spares, lab, BYTEPS_FORCE_DISTRIBUTED=1, BYTEPS_LOSSLESS="on") as job,
         ):
             gates = Path(job.enter_context(tempfile.TemporaryDirectory()))
             for rank in range(hosts * ranks):

@@ -7,10 +7,9 @@ import time
 
 import contestants
 import jobs
-from contestants import Work
+from contestants import MIB, MLP, Work
 from netlab import Cluster
-from report import Table, plot, time_text
-from speed import MIB, MLP, Comparisons
+from report import Comparisons, Table, plot, time_text
 
 SHARES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5, 0.8, 0.95, 1)
 ROWS = 41_000, 128, 1_000_000
@@ -52,13 +51,13 @@ def zeros(options):
 
 def _one_sum_of_rows():
     """The result's bytes, and what the sum has added to the peak of this rank's memory."""
-    import numpy as np
-    from rank import zipf_rows
+    from ranks import noise
+    from ranks.models import zipf_rows
 
     import byteps_like.numpy as bps
 
     ids = zipf_rows(bps.rank(), ROWS[0], ROWS[2]).numpy()
-    values = np.ones(ROWS[:2], np.float32)
+    values = noise.floats(ROWS[0] * ROWS[1]).reshape(ROWS[:2])
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")  # The peak starts again from what is in use.
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -9,23 +9,27 @@ import jobs
 import numpy as np
 from contestants import Timing
 from netlab import Cluster
+from ranks import noise
 from report import Table, time_text
 
 import byteps_like.numpy as bps
-from byteps_like import _basics
+from byteps_like._job.state import job
 
 PAIRS = 30
 
 
 def alternate(folder, sizes, steps, width):
-    """Through the core, since stop_timeline() would merge a trace between the rounds."""
-    tensors = {f"layer{i}.weight": np.ones(size, np.float32) for i, size in enumerate(sizes)}
+    """Times steps with recording off and on in turn, and returns the two lists of seconds.
+
+    It calls the core directly, since stop_timeline() would merge a trace between the turns.
+    """
+    tensors = {f"layer{i}.weight": noise.floats(size) for i, size in enumerate(sizes)}
     matrix = np.ones((width, width), np.float32)
     seconds = {False: [], True: []}
     for turn in range(2 * PAIRS + 2):
         is_on = turn % 4 in (1, 2)
         if is_on:
-            _basics.node().record(os.fsencode(folder), 0, 1 << 62)
+            job.node.record(os.fsencode(folder), 0, 1 << 62)
         time.sleep(0.02)
         bps.barrier()
         began = time.perf_counter()
@@ -34,7 +38,9 @@ def alternate(folder, sizes, steps, width):
             for handle in [bps.byteps_push_pull(tensors[name], name=name) for name in tensors]:
                 bps.synchronize(handle)
         seconds[is_on].append((time.perf_counter() - began) / steps)
-        _basics.node().stop_recording()
+        job.node.stop_recording()
+    for tensor in tensors.values():  # Averaging two equal values changes no bit.
+        noise.check(tensor, 1, 2)
     return seconds[False][1:], seconds[True][1:]
 
 

@@ -4,64 +4,129 @@ import resource
 import runpy
 import statistics
 import time
+from functools import partial
 
 import contestants
 import jobs
-from contestants import Timing, Work
+from contestants import MIB, MLP, Timing, Work, each_of
 from netlab import Cluster
-from report import Table, time_text
-from speed import MIB, MLP, Comparisons
+from report import Comparisons, FiveRuns, Table, time_text
 
-DISTILGPT2 = {"layers": 6, "tokens": 32}
 COLLECTIVES = ("allgather", "broadcast", "alltoall", "reducescatter")
+WAYS = {"ours": "wrapped optimizer", "backend": "stock DDP"}
 
 
-def pytorch(options):
+def _distilgpt2(precision):
+    """Returns the work of training it. Downloads the model, which the lab's hosts cannot do."""
+    from ranks import models
+
+    arguments = {"precision": precision, "tokens": 32}
+    models.distilgpt2(**arguments)
+    return each_of(4, "steps", [{"model": "distilgpt2", **arguments}], 3, warm_up=1)
+
+
+def autocast_step(options):
+    """At 500 Mbit/s, with n=4 and k=0. BBR would add a minute, and wins no other step's row."""
+    table, work = Comparisons(), _distilgpt2("autocast")
+    with Cluster(4, 500) as lab:
+        ddp = contestants.gloo(lab, work, tries_bbr=False)
+        for library, way in WAYS.items():
+            ours = contestants.ours(lab, work, 0, library)
+            table.compare(f"Step of distilgpt2, {way}", ours, "DDP on Gloo", ddp, 1.5)
+    return table
+
+
+def lossy_step(options):
+    """The same step, beside DDP with the hook that rounds gradients to bfloat16."""
+    table, work = Comparisons(), _distilgpt2("autocast")
+    with Cluster(4, 500) as lab:
+        ours, ddp = contestants.ours(lab, work), contestants.lossy_gloo(lab, work)
+    table.compare("Step of distilgpt2, wrapped optimizer", ours, "DDP on Gloo", ddp, 0)
+    return table
+
+
+def step_with_spares(options):
     """At 500 Mbit/s, with n=k=4."""
-    table = Comparisons()
+    model = {"widths": (1200,) * 7, "batch": 8, "activation": "ReLU", "lr": 0.01}
+    table, work = FiveRuns(), each_of(4, "steps", [model], 7, warm_up=3)
     with Cluster(8, 500) as lab:
-        for label, library, work in (
-            ("Step of a 35 MB MLP, stock DDP", "backend", Work(4, (MLP,), (9,), 1, "steps")),
-            (
-                "Step of distilgpt2, wrapped optimizer",
-                "ours",
-                Work(4, (DISTILGPT2,), (3,), 1, "steps"),
-            ),
-        ):
+        (ddp,) = contestants.gloo(lab, work)
+        runs = [contestants.ours(lab, work, 4)[0] for _ in range(table.RUNS)]
+    table.compare("Step of six layers of 1,200", runs, "DDP on Gloo", ddp, 1.6)
+    return table
+
+
+def mlp_step(options):
+    """At 500 Mbit/s, with n=k=4."""
+    table, work = Comparisons(), each_of(4, "steps", [MLP], 9)
+    with Cluster(8, 500) as lab:
+        ddp = contestants.gloo(lab, work)
+        for library, way in WAYS.items():
             ours = contestants.ours(lab, work, 4, library)
-            table.compare(label, ours, "DDP on Gloo", contestants.gloo(lab, work), 1.35)
-        cases = tuple((name, 64 * MIB // 4) for name in COLLECTIVES)
-        work = Work(4, cases, (5,) * len(cases), 1, "collectives", warm_up=1)
-        rows = zip(
-            COLLECTIVES, contestants.ours(lab, work, 4), contestants.gloo(lab, work), strict=True
-        )
-        for name, ours, gloo in rows:
-            table.compare(f"`{name}` of 64 MiB", [ours], "Gloo", [gloo], 0.95)
+            table.compare(f"Step of a 35 MB MLP, {way}", ours, "DDP on Gloo", ddp, 1.35)
+    return table
+
+
+def distilgpt2_step(options):
+    """In float32, at 500 Mbit/s, with n=k=4."""
+    table, work = Comparisons(), _distilgpt2("float32")
+    with Cluster(8, 500) as lab:
+        ours, ddp = contestants.ours(lab, work, 4), contestants.gloo(lab, work)
+    table.compare("Step of distilgpt2, wrapped optimizer", ours, "DDP on Gloo", ddp, 1.35)
+    return table
+
+
+def small_parameters(options):
+    """Two ranks on one host. All gradients fit into one bucket, so its size is not varied."""
+    model = {"model": "small_layers", "layers": 200, "width": 32, "batch": 8}
+    case = {**model, "clip": 0.01, "in_a_row": 10}
+    table, work = Comparisons(), each_of(1, "steps", [case], 5, ranks_per_host=2, warm_up=1)
+    with Cluster(1) as lab:
+        settings = [
+            partial(contestants.gloo_once, lab, work, "cubic", views=views)
+            for views in (True, False)
+        ]
+        ours, ddp = contestants.in_turns(3, [partial(contestants.ours, lab, work)], settings)
+    table.compare("Step with 400 small parameters and clipping", ours, "DDP on Gloo", ddp, 1)
+    return table
+
+
+def collectives(options):
+    """At 500 Mbit/s, with n=k=4."""
+    cases = [(name, 64 * MIB // 4) for name in COLLECTIVES]
+    table, work = Comparisons(), each_of(4, "collectives", cases, 5, warm_up=1)
+    with Cluster(8, 500) as lab:
+        timings = contestants.ours(lab, work, 4), contestants.gloo(lab, work)
+    for name, ours, gloo in zip(COLLECTIVES, *timings, strict=True):
+        table.compare(f"`{name}` of 64 MiB", [ours], "Gloo", [gloo], 0.95)
     return table
 
 
 def cross_barrier(options):
     """The computing is made to take about as long as the exchange."""
     headings = "Computing", "Alone, ms", "Exchange alone, ms", "DistributedOptimizer, ms"
-    table = Table(*headings, "CrossBarrier, ms", "Gain")
+    table = Table(*headings, "CrossBarrier, ms", "Gain", "Target")
+    widths = (1024,) * 9
     with Cluster(8, 500) as lab:
 
         def step(library, **computing):
-            case = {"widths": (1024,) * 9, "in_a_row": 8, **computing}
+            case = {"widths": widths, "in_a_row": 8, **computing}
             return contestants.ours(lab, Work(4, (case,), (3,), 1, "steps", 1), 4, library)[0]
 
-        (exchange,) = contestants.ours(lab, Work(4, ([8 * 1025 * 1024],), (5,)), 4)
+        sums = each_of(4, "exchanges", [{"widths": widths, "batch": 1}], 5)
+        (exchange,) = contestants.ours(lab, sums, 4)
         batch = round(256 * exchange.median / step("unwrapped", batch=256).median)
         pauses = exchange.median - step("unwrapped", batch=1).median
-        for label, computing in (
-            ("Pauses, as beside an accelerator", {"batch": 1, "pauses": pauses}),
-            ("On the two cores that all hosts share", {"batch": batch}),
+        for label, computing, target in (
+            ("Pauses, as beside an accelerator", {"batch": 1, "pauses": pauses}, 1.35),
+            ("On the two cores that all hosts share", {"batch": batch}, 0),
         ):
             alone, waiting, crossing = (
                 step(n, **computing) for n in ("unwrapped", "ours", "crossing")
             )
             timings = map(time_text, (alone, exchange, waiting, crossing))
-            table.add(label, *timings, f"{waiting.median / crossing.median:.2f}")
+            gain = waiting.median / crossing.median
+            table.add(label, *timings, f"{gain:.2f}", table.judge(target or "", gain >= target))
     return table
 
 

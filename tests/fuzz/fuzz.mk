@@ -1,21 +1,22 @@
-# The fuzz targets. They replay saved inputs, unless `run` builds them with LIBFUZZER set.
+# The fuzz targets, which tests/Makefile includes. By default they replay saved inputs.
+# The script `run` builds them with LIBFUZZER set, and they then search for new inputs.
 ifdef LIBFUZZER
 CHECKED += -O1 -fsanitize=fuzzer-no-link
 FUZZ_MAIN := -fsanitize=fuzzer
 else
 FUZZ_MAIN := $(call objects,tests/fuzz/replay.cc)
-# These are quick to run, and slow to optimise.
+# Replaying is quick, and optimising is slow.
 $(OUT)/tests/fuzz/%.o: CHECKED += -O0
 endif
 
-# heap.cc and wire/network.cc stand in for these.
-REPLACED := $(call objects,transports/pool.cc ps_core/coding/result_memory.cc transports/van.cc)
-FUZZ_CODING := $(filter-out $(REPLACED),$(CODING)) \
-	$(call objects,transports/system.cc tests/fuzz/heap.cc)
+# $(call with_exact_heap,OBJECTS) puts heap.cc in place of the pool and of the results' memory.
+POOLS := $(call objects,transports/pool.cc ps_core/coding/result_memory.cc)
+with_exact_heap = $(filter-out $(POOLS),$(1)) $(call objects,tests/fuzz/heap.cc)
+FUZZ_CODING := $(call with_exact_heap,$(CODING) $(call objects,transports/system.cc))
 
-$(OUT)/fuzz-sparse: $(FUZZ_CODING) $(call objects,tests/fuzz/sparse.cc)
+$(OUT)/fuzz-packed: $(FUZZ_CODING) $(call units,ps_core/packing) $(call objects,tests/fuzz/packed.cc)
+$(OUT)/fuzz-rows: $(FUZZ_CODING) $(call objects,tests/fuzz/rows.cc)
 $(OUT)/fuzz-compressed: $(FUZZ_CODING) $(call objects,tests/fuzz/compressed.cc)
-$(OUT)/fuzz-wire: $(filter-out $(REPLACED),$(CORE)) \
-	$(call objects,tests/fuzz/heap.cc) $(call units,tests/fuzz/wire)
-$(OUT)/fuzz-sparse $(OUT)/fuzz-compressed $(OUT)/fuzz-wire: $(filter %.o,$(FUZZ_MAIN))
+$(OUT)/fuzz-wire: $(call with_exact_heap,$(SIMULATED_CORE)) $(call units,tests/fuzz/wire)
+$(addprefix $(OUT)/fuzz-,packed rows compressed wire): $(filter %.o,$(FUZZ_MAIN))
 	$(CXX) $(FLAGS) $(CHECKED) $^ $(filter -%,$(FUZZ_MAIN)) -ldl -o $@

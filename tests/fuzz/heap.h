@@ -1,16 +1,16 @@
-// heap.cc stands in for the pool and for results' memory. Theirs is rounded up and reused, so the
-// sanitizer would miss a step past the end of a buffer, or its use after it was returned.
+// The fuzzers' allocator. heap.cc replaces the buffer pool and the memory for results.
+//
+// The real allocators round sizes up and reuse memory. With them the sanitizer would miss a step
+// past the end of a buffer, and the use of a buffer after it was returned.
 #pragma once
 
 #include <new>
 
 #include "tests/fuzz/script.h"
 
-namespace bps::fuzz {
+namespace bps::test {
 
-// For a result that is within its stated limit, but too large to try out.
+// Thrown for a result that is within its stated limit, but too large to allocate in a fuzzer.
 struct OutOfMemory : std::bad_alloc {};
 
-Buffer buffer_of(const Bytes& bytes);  // Of any size.
-
-}  // namespace bps::fuzz
+}  // namespace bps::test

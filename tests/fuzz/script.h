@@ -1,19 +1,14 @@
-// A fuzzer's input, read as a row of choices. Past its end every choice is zero.
+// A fuzzer's input, read as a sequence of choices. Past the input's end, every choice is zero.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
+#include "tests/support/native/bytes.h"
 #include "transports/van.h"
 
-namespace bps::fuzz {
-
-using Bytes = std::vector<std::byte>;
-
-inline Bytes copy_of(const Buffer& buffer) {
-  return {buffer.data(), buffer.data() + buffer.size()};
-}
+namespace bps::test {
 
 class Script {
  public:
@@ -39,7 +34,7 @@ class Script {
     read(taken.data(), taken.size());
     return taken;
   }
-  // So that a short input can stand for a long message.
+  // Repeats a short pattern, so that a short input can stand for a long message.
   Bytes repeated(size_t size) {
     Bytes filled = bytes();
     const size_t period = filled.size();
@@ -50,8 +45,8 @@ class Script {
     return filled;
   }
 
-  // A few changes, or none. A message that is nearly right gets furthest.
-  void garble(Bytes& message, size_t most_bytes = kMaxPayload) {
+  // Makes up to three changes. A message that is nearly right gets furthest into the code.
+  void garble(Bytes& message, size_t max_bytes = kMaxPayload) {
     for (uint32_t changes = below(4); changes != 0; --changes) {
       const uint32_t how = below(8);
       const size_t at = (flag() ? get<uint16_t>() : get<uint8_t>()) % (message.size() + 1);
@@ -60,12 +55,12 @@ class Script {
       } else if (how == 5) {
         message.resize(at);
       } else {
-        const Bytes added = how == 6 ? bytes() : repeated(get<uint32_t>() % (most_bytes + 1));
+        const Bytes added = how == 6 ? bytes() : repeated(get<uint32_t>() % (max_bytes + 1));
         Bytes longer(message.size() + added.size());
         const auto cut = message.begin() + static_cast<ptrdiff_t>(at);
         auto end = std::copy(message.begin(), cut, longer.begin());
         std::copy(cut, message.end(), std::copy(added.begin(), added.end(), end));
-        longer.resize(std::min(longer.size(), most_bytes));
+        longer.resize(std::min(longer.size(), max_bytes));
         message = std::move(longer);
       }
     }
@@ -82,4 +77,4 @@ class Script {
   const uint8_t* end_;
 };
 
-}  // namespace bps::fuzz
+}  // namespace bps::test

@@ -12,7 +12,8 @@ constexpr const char* kGetEfa =
 
 std::string core_of(const std::string& provider) { return provider.substr(0, provider.find(';')); }
 
-// Any that is not known to need an RDMA device, since some quietly make do with sockets.
+// A provider counts as software unless it is known to need an RDMA device, since some quietly fall
+// back to sockets.
 bool is_software(const std::string& provider) {
   constexpr std::array kHardware{"efa", "verbs", "cxi", "gni", "opx", "psm2"};
   return std::count(kHardware.begin(), kHardware.end(), core_of(provider)) == 0;
@@ -22,9 +23,9 @@ void add_once(std::vector<std::string>& items, const std::string& item) {
   if (std::count(items.begin(), items.end(), item) == 0) items.push_back(item);
 }
 
-std::string choose_provider(const std::vector<Offer>& offers, const std::string& wanted) {
+std::string choose_provider(const std::vector<DomainInfo>& domains, const std::string& wanted) {
   std::vector<std::string> providers;
-  for (const Offer& offer : offers) add_once(providers, offer.provider);
+  for (const DomainInfo& domain : domains) add_once(providers, domain.provider);
   if (std::count(providers.begin(), providers.end(), "efa") != 0) return "efa";
   const auto hardware = std::find_if_not(providers.begin(), providers.end(), is_software);
   if (hardware != providers.end()) return *hardware;
@@ -46,9 +47,9 @@ std::string choose_provider(const std::vector<Offer>& offers, const std::string&
 
 }  // namespace
 
-std::vector<size_t> choose_domains(const std::vector<Offer>& offers, const rdma::Request& request,
-                                   const std::string& wanted) {
-  const std::string provider = choose_provider(offers, wanted);
+std::vector<size_t> choose_domains(const std::vector<DomainInfo>& domains,
+                                   const rdma::Request& request, const std::string& wanted) {
+  const std::string provider = choose_provider(domains, wanted);
   const Ip own = Ip::parse(request.address);
   // A software provider goes where TCP would go, so it has no use for a list of devices.
   const bool software = is_software(provider);
@@ -57,16 +58,16 @@ std::vector<size_t> choose_domains(const std::vector<Offer>& offers, const rdma:
   std::vector<size_t> candidates;
   std::vector<std::string> owners;
   bool has_own = false;
-  for (size_t i = 0; i < offers.size(); ++i) {
-    const Offer& offer = offers[i];
+  for (size_t i = 0; i < domains.size(); ++i) {
+    const DomainInfo& domain = domains[i];
     // efa-direct leaves out the part of the provider that keeps a message until its receive comes.
-    if (offer.provider != provider || offer.fabric == "efa-direct") continue;
-    if (!offer.address || *offer.address == own) {
+    if (domain.provider != provider || domain.fabric == "efa-direct") continue;
+    if (!domain.address || *domain.address == own) {
       has_own = true;
-      candidates.insert(offer.address ? candidates.begin() : candidates.end(), i);
-    } else if (!offer.address->is_link_local()) {
-      add_once(owners, offer.address->text() + " (" + offer.domain + ")");
-      if (!software && offer.address->is_v4() == own.is_v4()) candidates.push_back(i);
+      candidates.insert(domain.address ? candidates.begin() : candidates.end(), i);
+    } else if (!domain.address->is_link_local()) {
+      add_once(owners, domain.address->text() + " (" + domain.domain + ")");
+      if (!software && domain.address->is_v4() == own.is_v4()) candidates.push_back(i);
     }
   }
   if (candidates.empty() || (!has_own && devices.empty())) {
@@ -77,14 +78,14 @@ std::vector<size_t> choose_domains(const std::vector<Offer>& offers, const rdma:
   std::vector<std::string> names;
   std::vector<size_t> chosen;
   for (const size_t index : candidates) {
-    const std::string& name = offers[index].domain;
+    const std::string& name = domains[index].domain;
     if (std::count(names.begin(), names.end(), name) != 0) continue;
     names.push_back(name);
     if (filter.admits(name) && chosen.size() < rdma::kMaxRails) chosen.push_back(index);
   }
-  const std::string stray = filter.stray(names);
-  if (chosen.empty() || !stray.empty()) {
-    throw std::runtime_error("\"" + (stray.empty() ? devices : stray) +
+  const std::string unmatched = filter.unmatched(names);
+  if (chosen.empty() || !unmatched.empty()) {
+    throw std::runtime_error("\"" + (unmatched.empty() ? devices : unmatched) +
                              "\" in BYTEPS_RDMA_DEVICES gives none of the domains of " + provider +
                              ": " + joined(names) + ". Correct it, or unset it.");
   }

@@ -1,4 +1,4 @@
-// The libfabric driver's entry: asks what there is, and opens the chosen domains.
+// The libfabric driver's entry point, which lists the domains and opens the chosen ones.
 #include <rdma/fi_errno.h>
 
 #include <cstdio>
@@ -10,7 +10,7 @@
 namespace bps::fabric {
 namespace {
 
-Owned<fi_info> find_offers() {
+Owned<fi_info> list_domains() {
   const Owned<fi_info> hints(fi_allocinfo());
   if (hints == nullptr) throw std::bad_alloc();
   hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_WRITE | FI_REMOTE_WRITE;
@@ -22,7 +22,7 @@ Owned<fi_info> find_offers() {
   domain.threading = FI_THREAD_DOMAIN;
   domain.control_progress = domain.data_progress = FI_PROGRESS_MANUAL;
   domain.resource_mgmt = FI_RM_ENABLED;
-  domain.cq_data_size = sizeof(rdma::Target::ticket);
+  domain.cq_data_size = sizeof(rdma::Target::write_id);
   fi_info* found = nullptr;
   // From 1.18 on, EFA uses the card's own RDMA wherever there is any.
   const uint32_t version = std::min<uint32_t>(
@@ -35,16 +35,16 @@ Owned<fi_info> find_offers() {
   return Owned<fi_info>(found);
 }
 
-Offer summarise(const fi_info& info) {
+DomainInfo summarise(const fi_info& info) {
   const auto text = [](const char* name) { return std::string(name != nullptr ? name : ""); };
-  Offer offer{text(info.fabric_attr->prov_name), text(info.fabric_attr->name),
-              text(info.domain_attr->name), std::nullopt};
+  DomainInfo domain{text(info.fabric_attr->prov_name), text(info.fabric_attr->name),
+                    text(info.domain_attr->name), std::nullopt};
   const uint32_t format = info.addr_format;
   const bool by_ip = format == FI_SOCKADDR || format == FI_SOCKADDR_IN || format == FI_SOCKADDR_IN6;
   if (by_ip && info.src_addr != nullptr) {
-    offer.address = rdma::Ip::from(static_cast<const sockaddr*>(info.src_addr));
+    domain.address = rdma::Ip::from(static_cast<const sockaddr*>(info.src_addr));
   }
-  return offer;
+  return domain;
 }
 
 int numa_node_of(const fi_info& info) {
@@ -59,16 +59,16 @@ int numa_node_of(const fi_info& info) {
   return rdma::numa_node_of(path.data());
 }
 
-rdma::RailInfo describe(const fi_info& info, const Offer& offer) {
+rdma::RailInfo describe(const fi_info& info, const DomainInfo& domain) {
   rdma::RailInfo rail;
-  rail.name = offer.domain;
-  rail.kind = offer.provider;
-  rail.network = offer.address ? rdma::subnet_of(*offer.address) : "";
-  rail.detail = offer.provider + (offer.address ? ", " + offer.address->text() : "");
-  rail.advice = offer.provider == "efa"
+  rail.name = domain.domain;
+  rail.kind = domain.provider;
+  rail.network = domain.address ? rdma::subnet_of(*domain.address) : "";
+  rail.detail = domain.provider + (domain.address ? ", " + domain.address->text() : "");
+  rail.advice = domain.provider == "efa"
                     ? "EFA needs both hosts in one availability zone, and a security group that "
                       "allows all traffic in from itself and out to itself"
-                    : "Check that " + offer.provider + " reaches that host, as with fi_pingpong";
+                    : "Check that " + domain.provider + " reaches that host, as with fi_pingpong";
   rail.numa_node = numa_node_of(info);
   return rail;
 }
@@ -84,18 +84,18 @@ void bps_open_rails(const bps::rdma::Request& request, bps::rdma::Rails& rails) 
   const char* const variable = std::getenv("FI_PROVIDER");
   const std::string wanted = variable != nullptr ? variable : "";
   if (wanted.empty()) unsetenv("FI_PROVIDER");  // To libfabric, an empty list admits no provider.
-  const Owned<fi_info> found = find_offers();
+  const Owned<fi_info> found = list_domains();
   std::vector<const fi_info*> infos;
-  std::vector<Offer> offers;
+  std::vector<DomainInfo> domains;
   for (const fi_info* info = found.get(); info != nullptr; info = info->next) {
     // The verbs provider lists each port again by its GID, which says nothing of its IP address.
     if (info->ep_attr->max_msg_size < bps::kMaxPayload || info->addr_format == FI_SOCKADDR_IB)
       continue;
     infos.push_back(info);
-    offers.push_back(summarise(*info));
+    domains.push_back(summarise(*info));
   }
-  for (const size_t index : choose_domains(offers, request, wanted)) {
-    rails.push_back(std::make_unique<Rail>(*infos[index], describe(*infos[index], offers[index])));
+  for (const size_t index : choose_domains(domains, request, wanted)) {
+    rails.push_back(std::make_unique<Rail>(*infos[index], describe(*infos[index], domains[index])));
   }
 }
 // NOLINTEND(concurrency-mt-unsafe)

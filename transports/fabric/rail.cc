@@ -11,9 +11,9 @@
 namespace bps::fabric {
 namespace {
 
-// Providers register buffers of their own for each place in these queues.
-constexpr size_t kMostReceives = 512;
-constexpr size_t kMostSends = 256;
+// The queues are kept short, since providers register a buffer of their own for each entry.
+constexpr size_t kMaxReceives = 512;
+constexpr size_t kMaxSends = 256;
 constexpr const char* kRxmOnVerbs = "verbs;ofi_rxm";
 
 std::string text_of(ssize_t result) { return fi_strerror(static_cast<int>(-result)); }
@@ -74,13 +74,14 @@ class Rail::Path final : public rdma::Path {
   std::shared_ptr<Route> route_;
 };
 
-Rail::Rail(const fi_info& offer, rdma::RailInfo description)
-    : domain_(std::make_shared<Domain>()), send_room_(std::min(kMostSends, offer.tx_attr->size)) {
+Rail::Rail(const fi_info& attributes, rdma::RailInfo description)
+    : domain_(std::make_shared<Domain>()),
+      send_room_(std::min(kMaxSends, attributes.tx_attr->size)) {
   info = std::move(description);
-  domain_->info.reset(fi_dupinfo(&offer));
+  domain_->info.reset(fi_dupinfo(&attributes));
   fi_info* const chosen = domain_->info.get();
   if (chosen == nullptr) throw std::bad_alloc();
-  info.max_receives = chosen->rx_attr->size = std::min(kMostReceives, chosen->rx_attr->size);
+  info.max_receives = chosen->rx_attr->size = std::min(kMaxReceives, chosen->rx_attr->size);
   chosen->tx_attr->size = send_room_;
   info.sends_unregistered = !domain_->needs(FI_MR_LOCAL);
 
@@ -119,8 +120,8 @@ Rail::Rail(const fi_info& offer, rdma::RailInfo description)
   address_.resize(length);
 }
 
-// ofi_rxm 1.17 over verbs crashes if an endpoint is closed with arrivals unread. Peers get no more
-// credit and no more grants, so they soon fall silent.
+// Reads completions until they stop, since ofi_rxm 1.17 over verbs crashes if an endpoint is closed
+// with arrivals unread. Peers get no more credit and no more grants, so they soon fall silent.
 Rail::~Rail() {
   using Clock = std::chrono::steady_clock;
   if (info.kind != kRxmOnVerbs) return;
@@ -135,7 +136,7 @@ Rail::~Rail() {
   }
 }
 
-std::unique_ptr<rdma::Region> Rail::enroll(const Slab& slab, bool peers_write) {
+std::unique_ptr<rdma::Region> Rail::register_memory(const Slab& slab, bool peers_write) {
   const uint64_t access = FI_SEND | FI_RECV | FI_WRITE | (peers_write ? FI_REMOTE_WRITE : 0);
   auto registration = std::make_unique<Registration>();
   registration->domain = domain_;
@@ -199,8 +200,8 @@ bool Rail::post_queued(const std::shared_ptr<Route>& route) {
     auto& [data, region, target] = route->queued.front();
     void* const descriptor = Registration::descriptor_of(region);
     const ssize_t result =
-        target ? fi_writedata(endpoint_.get(), data.data(), data.size(), descriptor, target->ticket,
-                              route->peer, target->address, target->key, &send)
+        target ? fi_writedata(endpoint_.get(), data.data(), data.size(), descriptor,
+                              target->write_id, route->peer, target->address, target->key, &send)
                : fi_send(endpoint_.get(), data.data(), data.size(), descriptor, route->peer, &send);
     if (result == -FI_EAGAIN) return false;
     if (result != 0) {

@@ -1,4 +1,5 @@
-// One domain with one reliable datagram endpoint, which serves all peers.
+// A rail of the libfabric driver: one domain with one reliable datagram endpoint, which serves all
+// peers. The van's thread owns it.
 //
 // It asks only for what EFA gives: no order, no wait object, no source addresses and no progress
 // but by polling. It meets every registration mode, and gives each operation its own context.
@@ -28,10 +29,10 @@ using Owned = std::unique_ptr<T, Closer>;
 
 class Rail final : public rdma::Rail {
  public:
-  Rail(const fi_info& offer, rdma::RailInfo description);
+  Rail(const fi_info& attributes, rdma::RailInfo description);
   ~Rail() override;
 
-  std::unique_ptr<rdma::Region> enroll(const Slab& slab, bool peers_write) override;
+  std::unique_ptr<rdma::Region> register_memory(const Slab& slab, bool peers_write) override;
   std::unique_ptr<rdma::Path> make_path(uint64_t owner) override;
   void add_receive(Buffer buffer, const rdma::Region& region) override;
   void flush() override;
@@ -51,7 +52,8 @@ class Rail final : public rdma::Rail {
   };
 
   struct Operation {
-    fi_context2 context;  // The provider's own until the completion. It must come first.
+    // The provider owns this until the completion. It must be the first member.
+    fi_context2 context;
     Buffer buffer;
     void* descriptor;
     std::shared_ptr<Route> route;  // Null for a receive.

@@ -9,9 +9,9 @@
 namespace bps::rdma {
 namespace {
 
-constexpr size_t kMostUnits = 64;
+constexpr size_t kMaxUnits = 64;
 
-uint64_t lowest_bits(size_t count) { return ~uint64_t{0} >> (kMostUnits - count); }
+uint64_t lowest_bits(size_t count) { return ~uint64_t{0} >> (kMaxUnits - count); }
 
 }  // namespace
 
@@ -26,7 +26,7 @@ class Arena::Segment : public std::enable_shared_from_this<Segment> {
   const Slab& slab() const { return slab_; }
   size_t free_bytes() const { return static_cast<size_t>(__builtin_popcountll(free_)) * unit_; }
 
-  // The lowest place that fits, so that few pages are in use and those stay in cache.
+  // Takes the lowest units that fit, so that few pages are in use and those stay in cache.
   Buffer take(size_t size) {
     const size_t units = (size + unit_ - 1) / unit_;
     uint64_t starts = free_;
@@ -55,25 +55,25 @@ class Arena::Segment : public std::enable_shared_from_this<Segment> {
   Slab slab_;
   size_t unit_;
   uint64_t free_;  // A bit for each unit.
-  std::array<Block, kMostUnits> blocks_;
+  std::array<Block, kMaxUnits> blocks_;
 };
 
-Arena::Arena(const Shape& shape, Enroll enroll, Refused refused)
-    : shape_(shape), enroll_(std::move(enroll)), refused_(std::move(refused)) {
+Arena::Arena(const Shape& shape, RegisterSlab register_slab, Refused refused)
+    : shape_(shape), register_slab_(std::move(register_slab)), refused_(std::move(refused)) {
   add_segment(shape_.least_units);
   shape_.limit = std::max(shape_.limit, bytes_);
 }
 
 void Arena::add_segment(size_t units) {
   auto segment = std::make_shared<Segment>(shape_.unit, units);
-  enroll_(segment->slab());
+  register_slab_(segment->slab());
   bytes_ += segment->slab().size;
   segments_.push_back(std::move(segment));
 }
 
 bool Arena::grow() {
   std::optional<std::system_error> refusal;
-  for (size_t units = std::min((shape_.limit - bytes_) / shape_.unit, kMostUnits);
+  for (size_t units = std::min((shape_.limit - bytes_) / shape_.unit, kMaxUnits);
        units >= shape_.least_units; units /= 2) {
     try {
       add_segment(units);

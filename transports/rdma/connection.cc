@@ -7,7 +7,7 @@
 namespace bps::rdma {
 namespace {
 
-struct OfferedPath {
+struct ProposedPath {
   uint32_t rail;  // The connecting end's.
   std::string port;
   std::string address;
@@ -27,15 +27,16 @@ std::string describe(const std::vector<Port>& ports) {
 
 }  // namespace
 
-Connection::Connection(Shared& shared, uint32_t id, std::shared_ptr<Link> line)
+Connection::Connection(Shared& shared, uint32_t id, std::shared_ptr<Link> tcp_link)
     : shared_(shared),
       id_(id),
-      line_(std::move(line)),
+      tcp_link_(std::move(tcp_link)),
       stream_(std::make_unique<Stream>(*shared.hub, shared.context.pool, id)) {}
 
 template <typename... T>
 void Connection::signal(Signal type, const T&... fields) {
-  line_->send(Label{static_cast<std::byte>(type)}, Writer(fields...).finish(shared_.context.pool));
+  tcp_link_->send(Label{static_cast<std::byte>(type)},
+                  Writer(fields...).finish(shared_.context.pool));
 }
 
 void Connection::schedule() {
@@ -49,13 +50,13 @@ void Connection::send(const Label& label, Buffer payload) {
   schedule();
 }
 
-void Connection::greet() {
+void Connection::send_hello() {
   signal(Signal::kHello, id_, shared_.hub->ports());
-  state_ = State::kGreeted;
+  state_ = State::kHelloSent;
   schedule();
 }
 
-void Connection::on_line_message(const Label& label, Buffer payload) {
+void Connection::on_tcp_message(const Label& label, Buffer payload) {
   if (gone()) return;
   Reader reader(std::move(payload));
   stalled_ = {};
@@ -76,9 +77,9 @@ void Connection::on_signal(Signal type, Reader& reader) {
     return;
   } else if (type == Signal::kHello && state_ == State::kNew) {
     on_hello(reader);
-  } else if (type == Signal::kOffer && state_ == State::kGreeted) {
-    on_offer(reader);
-  } else if (type == Signal::kConfirm && state_ == State::kOffered) {
+  } else if (type == Signal::kProposal && state_ == State::kHelloSent) {
+    on_proposal(reader);
+  } else if (type == Signal::kConfirm && state_ == State::kProposed) {
     on_confirm(reader);
   } else if (type == Signal::kWake && state_ == State::kOpen) {
     peer_sends_ = true;
@@ -97,32 +98,32 @@ void Connection::on_hello(Reader& reader) {
   const auto theirs = reader.get<std::vector<Port>>();
   if (theirs.size() > kMaxRails) throw Garbled();
   const std::vector<Port> ours = shared_.hub->ports();
-  std::vector<OfferedPath> offer;
+  std::vector<ProposedPath> proposal;
   for (const Pair& pair : pair_ports(ours, theirs, id_)) {
     const std::string& port = ours[pair.ours].name;
-    offer.push_back({pair.theirs, port, stream_->add_path(pair.ours).address()});
+    proposal.push_back({pair.theirs, port, stream_->add_path(pair.ours).address()});
     path_names_.push_back(theirs[pair.theirs].name + " to " + port);
   }
-  if (offer.empty()) {
+  if (proposal.empty()) {
     return fail("none of the ports " + describe(theirs) + " is of a kind with " + describe(ours) +
                 ". BYTEPS_RDMA_DEVICES, BYTEPS_RDMA_GID_INDEX and FI_PROVIDER choose them");
   }
-  signal(Signal::kOffer, id_, offer);
-  state_ = State::kOffered;
+  signal(Signal::kProposal, id_, proposal);
+  state_ = State::kProposed;
 }
 
-void Connection::on_offer(Reader& reader) {
+void Connection::on_proposal(Reader& reader) {
   peer_id_ = reader.get<uint32_t>();
-  const auto offer = reader.get<std::vector<OfferedPath>>();
-  if (offer.empty() || offer.size() > kMaxPaths) throw Garbled();
+  const auto proposal = reader.get<std::vector<ProposedPath>>();
+  if (proposal.empty() || proposal.size() > kMaxPaths) throw Garbled();
   const Rails& rails = shared_.hub->rails();
   std::vector<std::string> addresses;
-  for (const OfferedPath& offered : offer) {
-    if (offered.rail >= rails.size()) throw Garbled();
-    Path& path = stream_->add_path(offered.rail);
-    path.connect(offered.address);
+  for (const ProposedPath& proposed : proposal) {
+    if (proposed.rail >= rails.size()) throw Garbled();
+    Path& path = stream_->add_path(proposed.rail);
+    path.connect(proposed.address);
     addresses.push_back(path.address());
-    path_names_.push_back(rails[offered.rail]->info.name + " to " + offered.port);
+    path_names_.push_back(rails[proposed.rail]->info.name + " to " + proposed.port);
   }
   shared_.hub->flush();  // The receives must be there before the peer may send.
   signal(Signal::kConfirm, addresses);
@@ -138,9 +139,9 @@ void Connection::on_confirm(Reader& reader) {
   state_ = State::kOpen;
 }
 
-void Connection::on_line_closed(const std::string& reason) {
+void Connection::on_tcp_closed(const std::string& reason) {
   if (gone()) return;
-  line_closed_ = true;
+  tcp_closed_ = true;
   fail(reason);
 }
 
@@ -155,11 +156,11 @@ void Connection::on_packet(const PacketHeader& header, const Buffer& records) {
   }
 }
 
-void Connection::on_landed(uint32_t ticket, Buffer buffer) {
+void Connection::on_landed(uint32_t write_id, Buffer buffer) {
   if (state_ != State::kOpen) return;
   stalled_ = {};
   schedule();
-  stream_->on_landed(ticket, std::move(buffer));
+  stream_->on_landed(write_id, std::move(buffer));
 }
 
 void Connection::on_path_failed(size_t path, const std::string& reason) {
@@ -168,7 +169,7 @@ void Connection::on_path_failed(size_t path, const std::string& reason) {
        shared_.hub->rails()[0]->info.advice);
 }
 
-// The first reason stands, but nothing more is waited for.
+// An earlier reason is kept, but the link stops waiting for arrivals.
 void Connection::fail(const std::string& reason) {
   if (!ending_) ending_ = {0, reason.substr(0, reason.find_last_not_of('.') + 1)};
   ending_->after_arrivals = 0;
@@ -178,10 +179,10 @@ void Connection::fail(const std::string& reason) {
 void Connection::close() {
   if (state_ >= State::kLeaving) return;
   leave(stream_->posted(), "");
-  shared_.lines->progress();  // The peer must hear of it even if this thread never turns again.
+  shared_.tcp_van->progress();  // The peer must hear of it even if this thread never polls again.
 }
 
-// The paths stay until the peer has all that was posted, and hangs up.
+// The paths stay until the peer has received all that was posted, and hangs up.
 void Connection::leave(uint64_t posted, const std::string& reason) {
   signal(Signal::kGoodbye, posted, reason);
   stream_->drop_messages();
@@ -193,9 +194,9 @@ void Connection::leave(uint64_t posted, const std::string& reason) {
 void Connection::abandon() {
   if (gone()) return;
   state_ = State::kGone;
-  scheduled_ = true;  // For good: a link may outlive its van.
+  scheduled_ = true;  // It is never scheduled again, since a link may outlive its van.
   stream_.reset();
-  line_->close();
+  tcp_link_->close();
 }
 
 bool Connection::deliver() {
@@ -210,7 +211,7 @@ bool Connection::deliver() {
   }
   if (stream_->arrived() < ending_->after_arrivals) return called;
   const std::string reason = ending_->reason;
-  if (line_closed_) {
+  if (tcp_closed_) {
     abandon();
   } else {
     ending_.reset();
@@ -262,7 +263,8 @@ Connection::Need Connection::review(Clock::time_point now, Clock::duration elaps
   const bool waiting = !open || !stream_->proven() || !stream_->idle() || ending_ ||
                        (polled && !peer_polls_ && confirmed_ != stream_->posted());
   stalled_ = waiting ? stalled_ + elapsed : Clock::duration();
-  // An untried path gives up sooner than the link's user would, who knows less about the cause.
+  // A link with untried paths times out in half the time, before its user does, who knows less
+  // about the cause.
   const double limit = shared_.context.timeout_seconds / (open && !stream_->proven() ? 2 : 1);
   if (std::chrono::duration<double>(stalled_).count() > limit) fail(silence_problem());
   if (polled && (waiting || peer_polls_ || peer_sends_ || rest_after_)) return Need::kPolling;

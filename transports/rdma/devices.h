@@ -1,4 +1,5 @@
-// What both drivers need to choose their devices. It is all inline, since they share no library.
+// What both drivers need to choose their devices. It is all inline, since the drivers share no
+// library.
 #pragma once
 
 #include <arpa/inet.h>
@@ -22,7 +23,8 @@ inline std::string joined(const std::vector<std::string>& items) {
   return text;
 }
 
-// BYTEPS_RDMA_DEVICES: shell patterns between commas. One that starts with ^ excludes.
+// Applies BYTEPS_RDMA_DEVICES, a list of shell patterns with commas between. A pattern that starts
+// with ^ excludes. Any thread may use it, since it does not change.
 class DeviceFilter {
  public:
   explicit DeviceFilter(const std::string& list) {
@@ -38,15 +40,15 @@ class DeviceFilter {
     }
   }
 
-  // `name` is a device's, or "device:port", which also goes by the device's.
+  // `name` is "device" or "device:port". The pattern of a device matches all of its ports.
   bool admits(const std::string& name) const {
     const auto fits = [&](const std::string& pattern) { return matches(pattern, name); };
     return (wanted_.empty() || std::any_of(wanted_.begin(), wanted_.end(), fits)) &&
            std::none_of(unwanted_.begin(), unwanted_.end(), fits);
   }
 
-  // The first pattern that asks for none of these. Empty if there is no such pattern.
-  std::string stray(const std::vector<std::string>& names) const {
+  // Returns the first including pattern that matches none of `names`, or "" if there is none.
+  std::string unmatched(const std::vector<std::string>& names) const {
     for (const std::string& pattern : wanted_) {
       const auto fits = [&](const std::string& name) { return matches(pattern, name); };
       if (std::none_of(names.begin(), names.end(), fits)) return pattern;
@@ -79,9 +81,9 @@ struct Ip {
     return ip;
   }
   static Ip parse(const std::string& text) {
-    const std::string long_form = text.find(':') == std::string::npos ? "::ffff:" + text : text;
+    const std::string as_ipv6 = text.find(':') == std::string::npos ? "::ffff:" + text : text;
     Ip ip;
-    inet_pton(AF_INET6, long_form.c_str(), ip.bytes.data());
+    inet_pton(AF_INET6, as_ipv6.c_str(), ip.bytes.data());
     return ip;
   }
 
@@ -95,7 +97,7 @@ struct Ip {
   }
 };
 
-// The subnet of one of this host's addresses. Empty for any other.
+// Returns the subnet of one of this host's addresses, or "" for any other address.
 inline std::string subnet_of(Ip ip) {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return "";
@@ -110,7 +112,7 @@ inline std::string subnet_of(Ip ip) {
   return "";
 }
 
-// `device` is its folder in sysfs. -1 if unknown.
+// `device` is a device's folder in sysfs. Returns -1 if the node is unknown.
 inline int numa_node_of(const std::string& device) {
   int node = -1;
   std::ifstream(device + "/numa_node") >> node;

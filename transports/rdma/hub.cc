@@ -14,9 +14,10 @@ namespace bps::rdma {
 namespace {
 
 constexpr size_t kPayloadUnit = size_t{32} << 10;
-constexpr size_t kFirstReceives = 2;  // For each rail, so that none ever has to do without.
-// From all peers together. More than one thread can take in a millisecond.
-constexpr size_t kMostBytesExpected = size_t{16} << 20;
+constexpr size_t kFirstReceives = 2;  // For each rail, so that no rail is ever without.
+// The most bytes that all peers together may have been granted. It is more than one thread can take
+// in a millisecond.
+constexpr size_t kMaxBytesExpected = size_t{16} << 20;
 
 Arena::Shape for_packets(size_t limit, size_t least = 0) {
   return {kPacketBytes, std::max<size_t>(least, 16), false, limit};
@@ -38,7 +39,7 @@ Hub::Hub(Rails rails, size_t memory_bytes)
   for (size_t rail = 0; rail < rails_.size(); ++rail) top_up(rail);
 }
 
-// The devices stop before their memory goes.
+// The devices must stop before their memory is freed.
 Hub::~Hub() {
   rails_.clear();
   registry_ = Registry();
@@ -103,7 +104,7 @@ void Hub::flush() {
   for (const auto& rail : rails_) rail->flush();
 }
 
-bool Hub::enroll_pool_slab(const Slab& slab) {
+bool Hub::register_pool_slab(const Slab& slab) {
   if (slab.size > pool_allowance_) return false;
   try {
     registry_.add(rails_, slab, false);
@@ -127,7 +128,7 @@ Buffer Hub::make_sendable(const Buffer& payload, Pool& pool) {
       ++copies_;
     }
   } else if (region(payload, 0) == nullptr &&
-             (payload.slab() == nullptr || !enroll_pool_slab(*payload.slab()))) {
+             (payload.slab() == nullptr || !register_pool_slab(*payload.slab()))) {
     sendable = staging_.take(payload.size());
     if (sendable.empty()) return {};
     std::memcpy(sendable.data(), payload.data(), payload.size());
@@ -138,7 +139,7 @@ Buffer Hub::make_sendable(const Buffer& payload, Pool& pool) {
 }
 
 std::optional<Target> Hub::open_landing(uint32_t link, size_t rail, size_t size) {
-  if (bytes_expected_ >= std::min(kMostBytesExpected, inbound_.limit() / 2)) return std::nullopt;
+  if (bytes_expected_ >= std::min(kMaxBytesExpected, inbound_.limit() / 2)) return std::nullopt;
   Buffer buffer = inbound_.take(size);
   if (buffer.empty() && landings_.empty() && !quarantined_.empty()) {
     throw std::runtime_error(
@@ -147,12 +148,12 @@ std::optional<Target> Hub::open_landing(uint32_t link, size_t rail, size_t size)
   }
   if (buffer.empty()) return std::nullopt;
   do {
-    ++next_ticket_;
-  } while (landings_.count(next_ticket_) + quarantined_.count(next_ticket_) != 0);
+    ++next_write_id_;
+  } while (landings_.count(next_write_id_) + quarantined_.count(next_write_id_) != 0);
   const Region& registered = *region(buffer, rail);
   const Target target{reinterpret_cast<uintptr_t>(buffer.data()) - registered.origin,
-                      registered.key, next_ticket_};
-  landings_.emplace(next_ticket_, Landing{link, rail, std::move(buffer)});
+                      registered.key, next_write_id_};
+  landings_.emplace(next_write_id_, Landing{link, rail, std::move(buffer)});
   bytes_expected_ += size;
   loads_[rail].bytes_expected += size;
   loads_[rail].bytes_granted += size;
@@ -161,10 +162,10 @@ std::optional<Target> Hub::open_landing(uint32_t link, size_t rail, size_t size)
   return target;
 }
 
-std::optional<Hub::Landing> Hub::close_landing(uint32_t ticket) {
-  auto entry = landings_.extract(ticket);
+std::optional<Hub::Landing> Hub::close_landing(uint32_t write_id) {
+  auto entry = landings_.extract(write_id);
   if (entry.empty()) {
-    quarantined_.erase(ticket);
+    quarantined_.erase(write_id);
     return std::nullopt;
   }
   Landing& landing = entry.mapped();
@@ -174,13 +175,13 @@ std::optional<Hub::Landing> Hub::close_landing(uint32_t ticket) {
   return std::move(landing);
 }
 
-void Hub::quarantine(uint32_t ticket) {
-  if (auto landing = close_landing(ticket))
-    quarantined_.emplace(ticket, std::move(landing->buffer));
+void Hub::quarantine(uint32_t write_id) {
+  if (auto landing = close_landing(write_id))
+    quarantined_.emplace(write_id, std::move(landing->buffer));
 }
 
-void Hub::on_paths_gone(uint32_t ticket) {
-  if (rails_[0]->info.ends_writes) quarantined_.erase(ticket);
+void Hub::on_paths_gone(uint32_t write_id) {
+  if (rails_[0]->info.ends_writes) quarantined_.erase(write_id);
 }
 
 Buffer Hub::hand_over(Buffer landed, Buffer wanted, Pool& pool) {

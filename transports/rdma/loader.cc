@@ -25,7 +25,7 @@ constexpr std::array<Packages, 2> kPackages{{
      "libfabric-dev; RHEL: libfabric-devel)"},
 }};
 
-// Beside _core.abc.so lies _van_verbs.abc.so.
+// The driver of _core.abc.so is _van_verbs.abc.so, in the same folder.
 std::string path_of(const std::string& name) {
   Dl_info self{};
   dladdr(reinterpret_cast<void*>(&path_of), &self);
@@ -36,7 +36,8 @@ std::string path_of(const std::string& name) {
          (suffix == std::string::npos ? ".so" : own.substr(suffix));
 }
 
-// Distributions link libfabric to PSM, which on loading takes over Ctrl-C and crash signals.
+// Restores the signal handlers. Distributions link libfabric to PSM, which takes over Ctrl-C and
+// the crash signals when it is loaded.
 class SignalsKept {
  public:
   SignalsKept() {

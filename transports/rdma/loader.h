@@ -1,4 +1,4 @@
-// Finds a driver's shared object beside the core's, and loads it for good.
+// Loads an RDMA driver: the shared object that lies beside the core's. It is never unloaded.
 #pragma once
 
 #include "transports/rdma/rail.h"
@@ -7,7 +7,7 @@ namespace bps::rdma {
 
 using Driver = decltype(&bps_open_rails);
 
-// Throws std::runtime_error with what to install.
+// Throws a std::runtime_error that says what to install.
 Driver load_driver(const std::string& name);
 
 }  // namespace bps::rdma

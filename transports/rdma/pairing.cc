@@ -16,7 +16,7 @@ bool has_plenty(const std::vector<Port>& ports) {
 }  // namespace
 
 std::vector<Pair> pair_ports(const std::vector<Port>& ours, const std::vector<Port>& theirs,
-                             uint32_t turn) {
+                             uint32_t rotation) {
   const auto likeness = [&](const Pair& pair) {
     const Port &a = ours[pair.ours], &b = theirs[pair.theirs];
     return std::tuple(!a.network.empty() && a.network == b.network, a.name == b.name,
@@ -26,7 +26,7 @@ std::vector<Pair> pair_ports(const std::vector<Port>& ours, const std::vector<Po
     const Port &a = ours[pair.ours], &b = theirs[pair.theirs];
     const uint64_t distance = 1U + a.far + b.far;
     return std::tuple((uint64_t{a.paths} + b.paths + 1) * distance,
-                      (pair.ours + uint64_t{turn}) % ours.size());
+                      (pair.ours + uint64_t{rotation}) % ours.size());
   };
 
   std::vector<Pair> candidates;

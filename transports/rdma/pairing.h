@@ -14,7 +14,7 @@ struct Port {
   std::string kind;
   std::string network;
   bool far = false;    // On another NUMA node than the thread.
-  uint32_t paths = 0;  // That the van has on it already.
+  uint32_t paths = 0;  // How many paths the van has on it already.
 
   template <typename Self>
   static auto fields(Self& self) {
@@ -29,11 +29,13 @@ struct Pair {
 
 constexpr size_t kMaxPaths = 8;
 
-// Like goes with like, since that is how hosts are cabled: by network, else by name, else by
-// position. The best pair comes first, and `turn` decides between equals. A van's first links get
-// every pair, so that a few links fill all ports. Later ones get one each, since a card caches the
-// state of only so many connections. Empty if no two ports are of one kind.
+// Pairs ports that are alike, since that is how hosts are cabled: by network, else by name, else by
+// index. The best pair comes first, and `rotation` decides between equals. The result is empty if
+// no two ports are of one kind.
+//
+// A van's first links get every pair, so that a few links fill all ports. Later links get one pair
+// each, since a card caches the state of only so many connections.
 std::vector<Pair> pair_ports(const std::vector<Port>& ours, const std::vector<Port>& theirs,
-                             uint32_t turn);
+                             uint32_t rotation);
 
 }  // namespace bps::rdma

@@ -1,5 +1,6 @@
-// What the RDMA van needs from one port. Each driver, verbs or fabric, is a shared object of its
-// own that implements this. A driver calls nothing in the core, so it has no symbol to miss.
+// The interface between the RDMA van and its drivers. A rail is one port, and a path joins a rail
+// to one of a peer's. The van's thread owns both. Each driver, verbs or fabric, is a shared object
+// of its own. It calls nothing in the core, so it can miss no symbol when it is loaded.
 //
 // A rail promises no order at all: between packets, between writes, or between completions.
 #pragma once
@@ -19,30 +20,32 @@ class Region {
   virtual ~Region() = default;
 
   uint64_t key = 0;     // For the peer that writes here.
-  uint64_t origin = 0;  // The peer's address for a byte is its pointer less this.
+  uint64_t origin = 0;  // The peer's address of a byte = the byte's pointer - origin.
 };
 
+// Where a write goes in the peer's memory.
 struct Target {
   uint64_t address;
   uint64_t key;
-  uint32_t ticket;  // The peer's rail reports this when the write has landed.
+  uint32_t write_id;  // The peer's rail reports this when the write has landed.
 };
 
-// A packet for one of the peer's receives, or with a target, a write.
+// A packet for one of the peer's receives or, if it has a target, a remote write.
 struct Post {
   Buffer data;
   const Region* region;
   std::optional<Target> target;
 };
 
-// From one rail to one of a peer's. It must not outlive its rail.
+// A path must not outlive its rail.
 class Path {
  public:
   virtual ~Path() = default;
   virtual std::string address() const = 0;  // Bytes for the other end's connect().
   virtual void connect(const std::string& peer) = 0;
-  virtual void post(Post post) = 0;  // Leaves at a flush, and is held until it completes.
-  virtual bool idle() const = 0;     // Everything has completed.
+  // The post leaves at the rail's next flush(), and is held until it completes.
+  virtual void post(Post post) = 0;
+  virtual bool idle() const = 0;  // Everything has completed.
 };
 
 struct RailInfo {
@@ -57,27 +60,27 @@ struct RailInfo {
   bool sends_unregistered = false;  // A post's region may be null.
 };
 
-// Calls throw std::system_error if the device refuses, and std::runtime_error otherwise.
+// A rail's methods throw std::system_error if the device refuses, and std::runtime_error otherwise.
 class Rail {
  public:
   class Events {
    public:
     virtual ~Events() = default;
     virtual void on_packet(const Buffer& packet) = 0;  // Valid only during the call.
-    virtual void on_landed(uint32_t ticket) = 0;
+    virtual void on_landed(uint32_t write_id) = 0;
     virtual void on_path_failed(uint64_t owner, const std::string& reason) = 0;
   };
 
   virtual ~Rail() = default;
-  virtual std::unique_ptr<Region> enroll(const Slab& slab, bool peers_write) = 0;
+  virtual std::unique_ptr<Region> register_memory(const Slab& slab, bool peers_write) = 0;
   virtual std::unique_ptr<Path> make_path(uint64_t owner) = 0;
   // The rail keeps the buffer, and posts it again whenever it has been used.
   virtual void add_receive(Buffer buffer, const Region& region) = 0;
-  virtual void flush() = 0;               // Receives first.
+  virtual void flush() = 0;               // Posts the receives, and then the sends.
   virtual bool poll(Events& events) = 0;  // True if anything completed.
 
-  // Becomes readable at the first completion after arm(). If it is -1, there is no such signal,
-  // and transfers advance only while both ends poll.
+  // Returns a descriptor that becomes readable at the first completion after arm(). If it is -1,
+  // there is no such signal, and transfers advance only while both ends poll.
   virtual int wake_descriptor() const { return -1; }
   virtual void arm() {}
   virtual void on_wake() {}
@@ -88,6 +91,7 @@ class Rail {
   uint64_t completions = 0;  // Of posts, and of what arrived.
 };
 
+// What the van asks of a driver.
 struct Request {
   DeviceOptions options;
   std::string address;  // This role's IP address.

@@ -18,12 +18,14 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// After a completion another is likely soon, and a sleep with its wake-up costs about this much.
+// How long the thread spins after a completion. Another is likely soon, and a sleep with its
+// wake-up costs about this much.
 constexpr Clock::duration kSpin = 50us;
-// Where nothing wakes the thread, a nap costs the whole of its length.
+// On a device that cannot wake the thread, a sleep always takes its whole length, so spin longer.
 constexpr Clock::duration kSpinWhenPolled = 500us;
 constexpr Clock::duration kLongestNap = 1ms;
-// Waking a peer costs a TCP message. With many peers, each is left awake for longer.
+// A peer keeps polling for this long x the number of links after our last post, since waking it
+// costs a TCP message.
 constexpr Clock::duration kPausePerLink = 5ms;
 constexpr Clock::duration kWatchInterval = 250ms;
 
@@ -61,17 +63,17 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
   }
 
   std::string listen(const std::string& where) override {
-    std::string address = shared_.lines->listen(where);
+    std::string address = shared_.tcp_van->listen(where);
     if (!shared_.hub) open(where.substr(0, where.rfind(':')));
     return address;
   }
 
-  void stop_listening() override { shared_.lines->stop_listening(); }
+  void stop_listening() override { shared_.tcp_van->stop_listening(); }
 
   std::shared_ptr<Link> connect(const std::string& address) override {
     if (!shared_.hub) open(source_address_for(address));
-    const auto connection = adopt(shared_.lines->connect(address));
-    connection->greet();
+    const auto connection = adopt(shared_.tcp_van->connect(address));
+    connection->send_hello();
     return connection;
   }
 
@@ -85,7 +87,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
         called |= std::shared_ptr(shared_.due[i])->deliver();
       }
       transmit();
-      shared_.lines->progress();
+      shared_.tcp_van->progress();
     } while (!shared_.due.empty());
     return called;
   }
@@ -96,7 +98,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     const Clock::duration quiet = now - last_activity_;
     if (quiet < (hub().polled() ? kSpinWhenPolled : kSpin)) return false;
     const Connection::Need need = review(now);
-    if (!shared_.due.empty() || !shared_.lines->arm()) return false;
+    if (!shared_.due.empty() || !shared_.tcp_van->arm()) return false;
     for (const auto& rail : hub().rails()) rail->arm();
     if (poll()) return false;  // What completed before the rails were armed wakes nobody.
     if (need == Connection::Need::kPolling) {
@@ -128,10 +130,10 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     log(Level::kInfo, "The " + driver_ + " van uses " + joined(names) + ".");
   }
 
-  std::shared_ptr<Connection> adopt(std::shared_ptr<Link> line) {
+  std::shared_ptr<Connection> adopt(std::shared_ptr<Link> tcp_link) {
     hub().locate_thread();
-    auto connection = std::make_shared<Connection>(shared_, next_id_++, std::move(line));
-    by_line_.emplace(connection->line(), connection.get());
+    auto connection = std::make_shared<Connection>(shared_, next_id_++, std::move(tcp_link));
+    by_tcp_link_.emplace(connection->tcp_link(), connection.get());
     by_id_.emplace(connection->id(), connection);
     return connection;
   }
@@ -166,8 +168,8 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
       watched_.insert(connection.get());
       connection->starved = turn != Stream::Turn::kDone;
       if (!connection->starved) continue;
-      const size_t place = turn == Stream::Turn::kStarved ? unserved++ : starved_.size();
-      starved_.insert(starved_.begin() + static_cast<ptrdiff_t>(place), std::move(connection));
+      const size_t index = turn == Stream::Turn::kStarved ? unserved++ : starved_.size();
+      starved_.insert(starved_.begin() + static_cast<ptrdiff_t>(index), std::move(connection));
     }
     batch_.clear();
     hub().flush();
@@ -175,7 +177,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
 
   void forget(Connection& connection) {
     watched_.erase(&connection);
-    by_line_.erase(connection.line());
+    by_tcp_link_.erase(connection.tcp_link());
     by_id_.erase(connection.id());
   }
 
@@ -207,11 +209,11 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     }
   }
 
-  void on_landed(uint32_t ticket) override {
-    auto landing = hub().close_landing(ticket);
+  void on_landed(uint32_t write_id) override {
+    auto landing = hub().close_landing(write_id);
     if (!landing) return;
     if (Connection* connection = find(landing->link)) {
-      connection->on_landed(ticket, std::move(landing->buffer));
+      connection->on_landed(write_id, std::move(landing->buffer));
     }
   }
 
@@ -221,14 +223,14 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     }
   }
 
-  void on_message(Link& line, const Label& label, Buffer payload) override {
-    if (by_line_.count(&line) == 0) adopt(line.shared_from_this());
-    by_line_.at(&line)->on_line_message(label, std::move(payload));
+  void on_message(Link& tcp_link, const Label& label, Buffer payload) override {
+    if (by_tcp_link_.count(&tcp_link) == 0) adopt(tcp_link.shared_from_this());
+    by_tcp_link_.at(&tcp_link)->on_tcp_message(label, std::move(payload));
   }
 
-  void on_closed(Link& line, const std::string& reason) override {
-    const auto found = by_line_.find(&line);
-    if (found != by_line_.end()) found->second->on_line_closed(reason);
+  void on_closed(Link& tcp_link, const std::string& reason) override {
+    const auto found = by_tcp_link_.find(&tcp_link);
+    if (found != by_tcp_link_.end()) found->second->on_tcp_closed(reason);
   }
 
   std::string driver_;
@@ -237,7 +239,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
   // Random, so that a stray packet finds no link, and processes favour different ports.
   uint32_t next_id_ = std::random_device()();
   std::unordered_map<uint32_t, std::shared_ptr<Connection>> by_id_;
-  std::unordered_map<const Link*, Connection*> by_line_;
+  std::unordered_map<const Link*, Connection*> by_tcp_link_;
   std::unordered_set<Connection*> watched_;
   std::vector<std::shared_ptr<Connection>> starved_;
   std::vector<std::shared_ptr<Connection>> batch_;

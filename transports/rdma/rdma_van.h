@@ -1,4 +1,5 @@
-// The van for RDMA devices. `driver` is "verbs" or "fabric". Its addresses are those of TCP.
+// The van for RDMA devices. `driver` is "verbs" or "fabric". Its addresses are those of the TCP
+// van.
 #pragma once
 
 #include "transports/van.h"

@@ -47,7 +47,7 @@ void Registry::add(const Rails& rails, const Slab& slab, bool peers_write) {
   std::vector<std::unique_ptr<Region>> regions;
   for (const auto& rail : rails) {
     try {
-      regions.push_back(rail->enroll(slab, peers_write));
+      regions.push_back(rail->register_memory(slab, peers_write));
     } catch (const std::system_error& error) {
       throw std::system_error(error.code(), "cannot register " + size_text(slab.size) + " with " +
                                                 rail->info.name + ", beside " + size_text(bytes_) +

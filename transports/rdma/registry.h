@@ -1,4 +1,4 @@
-// Which slabs are registered, each once with every rail.
+// The slabs that an RDMA van has registered, each once with every rail. The van's thread owns it.
 #pragma once
 
 #include <unordered_map>
@@ -19,7 +19,7 @@ class Registry {
   size_t bytes_ = 0;
 };
 
-// A device's refusal in full sentences. For lack of memory, with this process's limit.
+// Words a device's refusal in full sentences. If memory is short, it adds this process's limit.
 std::string explain(const std::exception& error);
 
 }  // namespace bps::rdma

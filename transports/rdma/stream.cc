@@ -30,7 +30,7 @@ void Stream::drop_paths() {
   for (; !paths_.empty(); paths_.pop_back()) {
     hub_.remove_path(paths_.back().rail, packets_on(paths_.size() - 1));
   }
-  for (const uint32_t ticket : std::exchange(quarantined_, {})) hub_.on_paths_gone(ticket);
+  for (const uint32_t write_id : std::exchange(quarantined_, {})) hub_.on_paths_gone(write_id);
 }
 
 void Stream::drop_messages() {
@@ -41,9 +41,9 @@ void Stream::drop_messages() {
   early_.clear();
   ungranted_.clear();
   grants_to_send_.clear();
-  for (const auto& [ticket, message] : expected_) {
-    hub_.quarantine(ticket);
-    quarantined_.push_back(ticket);
+  for (const auto& [write_id, message] : expected_) {
+    hub_.quarantine(write_id);
+    quarantined_.push_back(write_id);
   }
   expected_.clear();
   inbox_.clear();
@@ -65,13 +65,14 @@ Stream::Turn Stream::transmit() {
   if (!proven()) return Turn::kDone;
   const uint64_t before = posted_;
   const bool granted = grant_room();
-  const bool sent = send_packets();  // Before the writes, which they would have to queue behind.
+  const bool sent = send_packets();  // Packets go first, or they would queue behind the writes.
   if (write_granted() && granted && sent) return Turn::kDone;
   return posted_ == before ? Turn::kStarved : Turn::kStarvedAfterProgress;
 }
 
-// The rail with the least on its way. One that is far from a thread counts double. Of equals, the
-// one that has carried least: chunks that come one at a time find all rails idle.
+// Chooses the path whose rail has the fewest bytes on their way. That number counts once more for
+// each end whose thread is far from its rail. Among equals, the rail that has carried least wins,
+// since chunks that come one at a time find all rails idle.
 size_t Stream::best_path(size_t size) const {
   size_t best = 0;
   std::pair lowest(~size_t{0}, ~uint64_t{0});
@@ -84,7 +85,7 @@ size_t Stream::best_path(size_t size) const {
   return best;
 }
 
-// This and the next two are false if they ran out of memory.
+// This function and the next two return false if they ran out of memory.
 bool Stream::grant_room() {
   const size_t enough = kBytesExpectedOnAPath * paths_.size();
   for (; !ungranted_.empty() && bytes_expected_ < enough; ungranted_.pop_front()) {
@@ -93,8 +94,8 @@ bool Stream::grant_room() {
     const auto target = hub_.open_landing(id_, paths_[path].rail, message.size);
     if (!target) return false;
     grants_to_send_.push_back(
-        {target->address, target->key, target->ticket, static_cast<uint32_t>(path)});
-    expected_.emplace(target->ticket, &message);
+        {target->address, target->key, target->write_id, static_cast<uint32_t>(path)});
+    expected_.emplace(target->write_id, &message);
     bytes_expected_ += message.size;
   }
   return true;
@@ -105,7 +106,7 @@ bool Stream::write_granted() {
     Buffer data = hub_.make_sendable(unwritten_.front(), pool_);
     if (data.empty()) return false;
     const Grant& grant = granted_.front();
-    post(grant.path, std::move(data), Target{grant.address, grant.key, grant.ticket});
+    post(grant.path, std::move(data), Target{grant.address, grant.key, grant.write_id});
   }
   return true;
 }
@@ -206,11 +207,11 @@ void Stream::read_records(const Buffer& records) {
   }
 }
 
-void Stream::on_landed(uint32_t ticket, Buffer buffer) {
+void Stream::on_landed(uint32_t write_id, Buffer buffer) {
   ++arrived_;
   bytes_expected_ -= buffer.size();
-  expected_.at(ticket)->payload = std::move(buffer);
-  expected_.erase(ticket);
+  expected_.at(write_id)->payload = std::move(buffer);
+  expected_.erase(write_id);
 }
 
 bool Stream::deliver_next(Receiver& receiver, Link& link) {

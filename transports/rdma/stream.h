@@ -1,8 +1,9 @@
-// Ordered messages over the unordered paths of one link.
+// Ordered messages over the unordered paths of one link. The van's thread owns it.
 //
-// Records travel in numbered packets, sent against credit. A small message is one record. A large
-// one is announced in a record, granted room in a record that comes back, and then written there.
-// So registered memory follows the bytes in flight, and not the number of peers.
+// Records travel in numbered packets, and a sender may have only so many unread: its credit. A
+// small message is one record. A large one takes three steps: the sender announces it in a record,
+// the receiver grants memory for it in a record that comes back, and the sender writes it there. So
+// the registered memory depends on the bytes in flight, and not on the number of peers.
 #pragma once
 
 #include <deque>
@@ -13,15 +14,16 @@
 namespace bps::rdma {
 
 struct PacketHeader {
-  uint32_t link;          // The receiver's number for it.
+  uint32_t link;          // The receiver's id of the link.
   uint32_t sequence;      // Counts the packets that use credit.
-  uint32_t acknowledged;  // How many of those the sender has read.
+  uint32_t acknowledged;  // How many such packets the sender has read.
   uint16_t uses_credit;   // Zero for a bare acknowledgement.
   uint16_t far_paths;     // A bit for each path that is far from the sending thread.
 };
 
 class Stream {
  public:
+  // What transmit() achieved. A starved stream has run out of registered memory.
   enum class Turn : uint8_t { kDone, kStarved, kStarvedAfterProgress };
 
   Stream(Hub& hub, Pool& pool, uint32_t id) : hub_(hub), pool_(pool), id_(id) {}
@@ -35,19 +37,21 @@ class Stream {
   Path& add_path(size_t rail);  // The first one carries the packets.
   Path& path(size_t index) { return *paths_[index].path; }
   size_t paths() const { return paths_.size(); }
-  // Lets packets leave. One end probes: its first packets go one on each path. The other sends
-  // nothing until it has all of them, so a link that works has had each of its paths tried.
+  // Lets packets leave. The end with `probes` sends its first packets one on each path. The other
+  // end sends nothing until it has all of them. So if a link works, each of its paths has been
+  // tried.
   void start(uint32_t peer_id, bool probes);
   bool proven() const { return started_ && (probes_ || has_all_probes_); }
 
   void queue(const Label& label, Buffer payload) { outbox_.push_back({label, std::move(payload)}); }
   Turn transmit();
-  void drop_messages();  // And stop. What was posted still leaves.
+  void drop_messages();  // Also stops the stream. What was posted still leaves.
   void drop_paths();
 
   void on_packet(const PacketHeader& header, const Buffer& records);  // May throw Garbled.
-  void on_landed(uint32_t ticket, Buffer buffer);
-  bool deliver_next(Receiver& receiver, Link& link);  // False if the next is not whole.
+  void on_landed(uint32_t write_id, Buffer buffer);
+  // Returns false if the next message has not arrived in full.
+  bool deliver_next(Receiver& receiver, Link& link);
 
   // Packets and writes, as the two ends count them.
   uint64_t posted() const { return posted_; }
@@ -64,7 +68,7 @@ class Stream {
   struct Grant {
     uint64_t address;
     uint64_t key;
-    uint32_t ticket;
+    uint32_t write_id;
     uint32_t path;
     uint64_t unused = 0;
   };
@@ -112,7 +116,7 @@ class Stream {
   std::deque<Incoming> inbox_;
   std::deque<Incoming*> ungranted_;
   std::deque<Grant> grants_to_send_;
-  std::unordered_map<uint32_t, Incoming*> expected_;  // By ticket.
+  std::unordered_map<uint32_t, Incoming*> expected_;  // By write_id.
   size_t bytes_expected_ = 0;
   std::vector<uint32_t> quarantined_;
 };

@@ -1,4 +1,5 @@
-// Ends the poller's sleep for an RDMA van: at a completion on an armed rail, or by a timer.
+// Wakes an RDMA van's thread from the poller, at a completion on an armed rail or by a timer. That
+// thread owns it.
 #pragma once
 
 #include <deque>

@@ -11,15 +11,15 @@
 namespace bps::shm {
 namespace {
 
-// Copying this much takes longer than a wake-up, so the reader should start at once.
+// Copying this much takes longer than a wake-up, so the reader is woken at once.
 constexpr size_t kWakeAtOnce = size_t{32} << 10;
 constexpr int kReadsPerTurn = 8;
 
 using Descriptors = std::array<int, 3>;  // The memory, and each side's doorbell.
 
 // A one-byte message with room for descriptors.
-struct Parcel {
-  Parcel() {
+struct DescriptorMessage {
+  DescriptorMessage() {
     message.msg_iov = &piece;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
@@ -46,31 +46,31 @@ bool Connection::peer_is_our_user() {
   return failure_.empty();
 }
 
-void Connection::offer_memory() {
+void Connection::send_memory() {
   if (!peer_is_our_user()) return;
   const Fd memory = Segment::create_memory();
   Fd ours = make_doorbell();
   Fd theirs = make_doorbell();
   const Descriptors descriptors{memory.get(), ours.get(), theirs.get()};
-  Parcel parcel;
-  cmsghdr* rights = CMSG_FIRSTHDR(&parcel.message);
+  DescriptorMessage carrier;
+  cmsghdr* rights = CMSG_FIRSTHDR(&carrier.message);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   rights->cmsg_len = CMSG_LEN(sizeof descriptors);
   std::memcpy(CMSG_DATA(rights), descriptors.data(), sizeof descriptors);
-  if (sendmsg(socket_.get(), &parcel.message, MSG_NOSIGNAL) != 1) {
+  if (sendmsg(socket_.get(), &carrier.message, MSG_NOSIGNAL) != 1) {
     fail(describe_errno(errno));
     return;
   }
   attach(memory, 0, std::move(ours), std::move(theirs));
 }
 
-void Connection::take_memory() {
-  Parcel parcel;
-  const ssize_t result = recvmsg(socket_.get(), &parcel.message, MSG_CMSG_CLOEXEC);
+void Connection::receive_memory() {
+  DescriptorMessage carrier;
+  const ssize_t result = recvmsg(socket_.get(), &carrier.message, MSG_CMSG_CLOEXEC);
   if (result < 0 && (errno == EAGAIN || errno == EINTR)) return;
   Descriptors numbers{-1, -1, -1};
-  const cmsghdr* rights = result == 1 ? CMSG_FIRSTHDR(&parcel.message) : nullptr;
+  const cmsghdr* rights = result == 1 ? CMSG_FIRSTHDR(&carrier.message) : nullptr;
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
     const size_t size = std::min(rights->cmsg_len - CMSG_LEN(0), sizeof numbers);
     std::memcpy(numbers.data(), CMSG_DATA(rights), size);
@@ -78,7 +78,7 @@ void Connection::take_memory() {
   const Fd memory = Fd::open([&] { return numbers[0]; });
   Fd theirs = Fd::open([&] { return numbers[1]; });
   Fd ours = Fd::open([&] { return numbers[2]; });
-  if (!ours.valid() && (parcel.message.msg_flags & MSG_CTRUNC) != 0) {
+  if (!ours.valid() && (carrier.message.msg_flags & MSG_CTRUNC) != 0) {
     errno = EMFILE;
     throw_errno("receive shared memory");
   }
@@ -98,7 +98,7 @@ void Connection::attach(const Fd& memory, size_t side, Fd doorbell, Fd peer_door
 void Connection::on_ready(uint32_t /*events*/) {
   if (closed() || !failure_.empty()) return;
   if (segment_ == nullptr) {
-    take_memory();
+    receive_memory();
   } else {
     fail("the connection was closed");
   }
@@ -108,11 +108,15 @@ void Connection::send(const Label& label, Buffer payload) {
   if (segment_ == nullptr) return;
   if (!backlog_.empty() || !segment_->write(label, payload)) {
     backlog_.push_back({label, std::move(payload)});
-  } else if (payload.size() >= kWakeAtOnce) {
-    segment_->wake_reader();
-  } else {
-    unannounced_ = true;
+    return;
   }
+  unannounced_ = true;
+  if (payload.size() >= kWakeAtOnce) announce();
+}
+
+void Connection::announce() {
+  if (context_.poller.holds_back_rings()) return;
+  if (std::exchange(unannounced_, false)) segment_->wake_reader();
 }
 
 void Connection::close() {
@@ -154,7 +158,7 @@ bool Connection::progress() {
       backlog_.pop_front();
       unannounced_ = true;
     }
-    if (std::exchange(unannounced_, false)) segment_->wake_reader();
+    announce();
   }
   if (received || failure_.empty()) return received;
   close();

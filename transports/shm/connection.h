@@ -1,5 +1,5 @@
-// One shared-memory link. Its Unix socket hands over the memory, and afterwards only tells of the
-// peer's end.
+// One link of the shared-memory van. Its Unix socket hands over the memory, and afterwards serves
+// only to notice that the peer has gone. The van's thread owns it.
 #pragma once
 
 #include <deque>
@@ -18,7 +18,7 @@ class Connection final : public Link, Poller::Watcher {
   void close() override;
 
   bool peer_is_our_user();  // If not, the connection fails.
-  void offer_memory();      // The connecting side's part of the set-up.
+  void send_memory();       // The connecting side's part of the set-up.
   bool closed() const { return !socket_.valid(); }
   void fail(std::string reason);
   bool progress();
@@ -26,9 +26,10 @@ class Connection final : public Link, Poller::Watcher {
 
  private:
   void on_ready(uint32_t events) override;
-  void take_memory();
+  void receive_memory();
   void attach(const Fd& memory, size_t side, Fd doorbell, Fd peer_doorbell);
   bool receive();
+  void announce();
 
   VanContext context_;
   Fd socket_;

@@ -10,13 +10,16 @@
 #include "transports/poller.h"
 #include "transports/pool.h"
 
-// Each side sets its flag and then looks for work; the other adds work and then looks at the flag.
-// Sequentially consistent atomics make sure that at least one of them sees the other.
+// No wake-up is lost. A side that goes to sleep sets its flag and then looks for work. The other
+// side adds work and then looks at the flag. With sequentially consistent atomics, at least one of
+// them sees the other.
 
 namespace bps::shm {
 namespace {
 
 constexpr size_t kSmall = 216;
+// So many free slots that the peer has read last are left for its own next messages.
+constexpr int kLeftToPeer = 2;
 
 bool take_flag(std::atomic<uint32_t>& flag) { return flag.load() != 0 && flag.exchange(0) != 0; }
 
@@ -26,7 +29,7 @@ Fd Segment::create_memory() {
   Fd memory = Fd::open_or_throw("create shared memory", [] {
     return memfd_create("byteps_like", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   });
-  if (ftruncate(memory.get(), 2 * sizeof(Channel)) != 0 || fchmod(memory.get(), 0600) != 0 ||
+  if (ftruncate(memory.get(), sizeof(Memory)) != 0 || fchmod(memory.get(), 0600) != 0 ||
       fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
     throw_errno("set up shared memory");
   }
@@ -37,21 +40,42 @@ bool Segment::is_memory(const Fd& memory) {
   struct stat status{};
   // Memory that shrank would kill its reader with SIGBUS.
   const int seals = fcntl(memory.get(), F_GET_SEALS);
-  return fstat(memory.get(), &status) == 0 && status.st_size == 2 * sizeof(Channel) && seals > 0 &&
+  return fstat(memory.get(), &status) == 0 && status.st_size == sizeof(Memory) && seals > 0 &&
          (seals & F_SEAL_SHRINK) != 0;
 }
 
 Segment::Segment(const Fd& memory, size_t side, Fd peer_doorbell)
-    : mapping_(2 * sizeof(Channel), &memory),
-      out_(reinterpret_cast<Channel*>(mapping_.data())[side]),
-      in_(reinterpret_cast<Channel*>(mapping_.data())[1 - side]),
+    : mapping_(sizeof(Memory), &memory),
+      memory_(*reinterpret_cast<Memory*>(mapping_.data())),
+      out_(memory_.channels[side]),
+      in_(memory_.channels[1 - side]),
       peer_doorbell_(std::move(peer_doorbell)) {
-  static_assert(sizeof(Entry::small) == kSmall && std::atomic<uint32_t>::is_always_lock_free);
+  static_assert(sizeof(Entry::small) == kSmall && std::atomic<SlotSet>::is_always_lock_free);
 }
 
 bool Segment::has_room(size_t size) const {
   return out_.written.load() - out_.read.load() < kEntries &&
-         (size <= kSmall || ~out_.busy_slots.load() != 0);
+         (size <= kSmall || ~memory_.busy_slots.load() != 0);
+}
+
+// A slot that this end has just read lies in its own cache. Writing to one that the peer has read
+// must first fetch every line from the peer's cache, which takes up to three times as long.
+std::optional<uint32_t> Segment::take_slot() {
+  for (SlotSet busy = memory_.busy_slots.load(); ~busy != 0;) {
+    SlotSet choice = ~busy & read_last_;
+    if (choice == 0) {
+      const SlotSet peers = ~busy & used_;
+      const SlotSet unused = ~busy & ~used_;
+      choice = unused == 0 || __builtin_popcountll(peers) > kLeftToPeer ? peers : unused;
+    }
+    const auto slot = static_cast<uint32_t>(__builtin_ctzll(choice));
+    const SlotSet bit = SlotSet{1} << slot;
+    if (!memory_.busy_slots.compare_exchange_weak(busy, busy | bit)) continue;
+    used_ |= bit;
+    read_last_ &= ~bit;
+    return slot;
+  }
+  return std::nullopt;
 }
 
 bool Segment::write(const Label& label, const Buffer& payload) {
@@ -62,9 +86,10 @@ bool Segment::write(const Label& label, const Buffer& payload) {
   entry.size = static_cast<uint32_t>(payload.size());
   std::byte* target = entry.small.data();
   if (payload.size() > kSmall) {
-    entry.slot = static_cast<uint32_t>(__builtin_ctz(~out_.busy_slots.load()));
-    out_.busy_slots.fetch_or(1U << entry.slot);
-    target = out_.slots[entry.slot].data();
+    const auto slot = take_slot();
+    if (!slot) return false;
+    entry.slot = *slot;
+    target = memory_.slots[*slot].data();
   }
   if (!payload.empty()) std::memcpy(target, payload.data(), payload.size());
   out_.written.store(position + 1);
@@ -89,14 +114,15 @@ bool Segment::read(Pool& pool, Label& label, Buffer& payload) {
     payload = pool.copy(entry.small.data(), size);
   } else if (size > kMaxPayload || slot >= kSlots || loans_[slot].segment != nullptr) {
     return false;
-  } else if (lent_ < kSlots / 2) {
+  } else if (lent_ < kSlots / 4) {
     ++lent_;
     loans_[slot].segment = shared_from_this();
     loans_[slot].slot = slot;
-    payload = Buffer(in_.slots[slot].data(), size, &loans_[slot]);
+    payload = Buffer(memory_.slots[slot].data(), size, &loans_[slot]);
   } else {
-    // The receiver may be holding its loans until a later message arrives.
-    payload = pool.copy(in_.slots[slot].data(), size);
+    // Each end lends a quarter of the slots at most, and then copies. The receiver may be holding
+    // those until a later message arrives, which needs a free slot.
+    payload = pool.copy(memory_.slots[slot].data(), size);
     free_slot(slot);
   }
   in_.read.store(position + 1);
@@ -108,7 +134,10 @@ void Segment::wake_writer() {
 }
 
 void Segment::free_slot(uint32_t slot) {
-  in_.busy_slots.fetch_and(~(1U << slot));
+  const SlotSet bit = SlotSet{1} << slot;
+  used_ |= bit;
+  read_last_ |= bit;
+  memory_.busy_slots.fetch_and(~bit);
   wake_writer();
 }
 

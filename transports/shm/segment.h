@@ -1,9 +1,11 @@
-// The memory that two processes share: a ring of messages and a set of payload slots each way.
+// The memory that the two ends of a link share. Each direction has a ring of messages, and both
+// take their payload slots from one set. Each end has a Segment, which its van's thread owns.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <memory>
+#include <optional>
 
 #include "transports/system.h"
 #include "transports/van.h"
@@ -22,18 +24,19 @@ class Segment : public std::enable_shared_from_this<Segment> {
   void wake_reader();
 
   bool readable() const;
-  // Takes the next message, once readable(). False if the peer wrote nonsense.
+  // Takes the next message, once readable(). Returns false if the peer wrote nonsense.
   bool read(Pool& pool, Label& label, Buffer& payload);
   void wake_writer();
 
-  // Asks for the doorbell on the next message, and on new room if `blocked` is waiting for it.
-  // False if that has happened already.
+  // Asks the peer to ring the doorbell at its next message, and also when there is room for
+  // `blocked`, unless that is null. Returns false if either has happened already.
   bool arm(const Buffer* blocked);
   void disarm();
 
  private:
   static constexpr uint32_t kEntries = 256;
-  static constexpr uint32_t kSlots = 32;
+  static constexpr uint32_t kSlots = 64;
+  using SlotSet = uint64_t;  // One bit for each slot.
 
   struct Entry {
     Label label;
@@ -45,11 +48,15 @@ class Segment : public std::enable_shared_from_this<Segment> {
   struct Channel {
     alignas(64) std::atomic<uint32_t> written;
     alignas(64) std::atomic<uint32_t> read;
-    alignas(64) std::atomic<uint32_t> busy_slots;  // One bit each.
     alignas(64) std::atomic<uint32_t> reader_asleep;
     alignas(64) std::atomic<uint32_t> writer_blocked;
     alignas(64) std::array<Entry, kEntries> ring;
-    // Only touched pages take memory, and the lowest free slot is always the one used.
+  };
+
+  struct Memory {
+    std::array<Channel, 2> channels;
+    alignas(64) std::atomic<SlotSet> busy_slots;
+    // Only touched pages take memory, and a new slot is used only if few others are free.
     alignas(4096) std::array<std::array<std::byte, kMaxPayload>, kSlots> slots;
   };
 
@@ -61,14 +68,18 @@ class Segment : public std::enable_shared_from_this<Segment> {
   };
 
   bool has_room(size_t size) const;
+  std::optional<uint32_t> take_slot();
   void free_slot(uint32_t slot);
 
   Mapping mapping_;
+  Memory& memory_;
   Channel& out_;
   Channel& in_;
   Fd peer_doorbell_;
   std::array<Loan, kSlots> loans_;
   uint32_t lent_ = 0;
+  SlotSet used_ = 0;       // The slots that this end has ever read or written.
+  SlotSet read_last_ = 0;  // Those that it has read, and not written since.
 };
 
 }  // namespace bps::shm

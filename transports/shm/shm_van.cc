@@ -55,7 +55,7 @@ class ShmVan final : public Van {
     if (error != 0) {
       connection->fail(describe_errno(error));
     } else {
-      connection->offer_memory();
+      connection->send_memory();
     }
     return connection;
   }

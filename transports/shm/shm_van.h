@@ -1,5 +1,5 @@
-// Messages through anonymous shared memory, between processes of one user on one host.
-// Addresses are names of abstract Unix sockets. listen("") picks an unused one.
+// The shared-memory van, for processes of one user on one host. Its addresses are the names of
+// abstract Unix sockets, and listen("") picks an unused one.
 #pragma once
 
 #include "transports/van.h"

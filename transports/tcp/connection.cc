@@ -1,6 +1,10 @@
 #include "transports/tcp/connection.h"
 
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -14,6 +18,8 @@ namespace {
 
 // Below this, a copy costs less than pinning the pages and waiting for the receipt.
 constexpr size_t kLendFrom = size_t{96} << 10;
+// With less than this to come, waiting for all of it saves too few wake-ups.
+constexpr size_t kAwaitWholeFrom = size_t{16} << 10;
 constexpr size_t kMaxReceipts = (1 << 12) - 1;
 static_assert(kMaxPayload < 1 << 20);
 // After this many reads the other links get a turn, and what was read is used while in cache.
@@ -47,14 +53,15 @@ void Connection::close() {
   if (closed()) return;
   shared_.context.poller.remove(socket_);
   if (!lent_.empty() || (written_ != 0 && outbox_.front().frame.magic == kLent)) {
-    const linger discard{1, 0};  // Their owners may now change the pages, so they must not leave.
+    // The owners of the lent pages may change them from now on, so the kernel must not send them.
+    const linger discard{1, 0};
     setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &discard, sizeof discard);
   }
   socket_ = Fd();
   outbox_.clear();
   lent_.clear();
   payload_ = Buffer();
-  schedule();  // The van lets go of the connection there, outside the poller's batch.
+  schedule();  // The van releases the connection when it is due, outside the poller's batch.
 }
 
 void Connection::fail(std::string reason) {
@@ -67,7 +74,7 @@ void Connection::schedule() {
   shared_.due.push_back(std::static_pointer_cast<Connection>(shared_from_this()));
 }
 
-bool Connection::attend() {
+bool Connection::do_due_work() {
   scheduled_ = false;
   if (closed()) return false;
   if (failure_.empty()) write();
@@ -77,11 +84,47 @@ bool Connection::attend() {
   return true;
 }
 
+// TCP_USER_TIMEOUT would do this, but it also ends a connection whose peer answers that its buffer
+// is full, as happens while a whole job is suspended.
+bool Connection::check_delivery(double seconds) {
+  if (is_delivered_ || closed()) return false;
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  int unacknowledged = 0;
+  getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
+  const uint64_t acknowledged = bytes_written_ - static_cast<uint64_t>(unacknowledged);
+  const bool has_moved = std::exchange(bytes_acknowledged_, acknowledged) != acknowledged;
+  const bool is_unanswered = info.tcpi_retransmits != 0 || info.tcpi_probes != 0;
+  silence_ = is_unanswered && !has_moved ? silence_ + seconds : 0;
+  if (silence_ >= shared_.context.timeout_seconds) fail(describe_errno(ETIMEDOUT));
+  is_delivered_ = unacknowledged == 0 && info.tcpi_state != TCP_SYN_SENT;
+  return !is_delivered_;
+}
+
 void Connection::on_ready(uint32_t events) {
   if ((events & EPOLLOUT) != 0) schedule();
   if (events == EPOLLOUT) return;
   for (int i = 0; i < kReadsPerTurn && read(); ++i) {
   }
+  set_low_water_mark();
+}
+
+// A payload is of no use until it is whole, so the thread sleeps through the packets before its
+// last.
+void Connection::set_low_water_mark() {
+  if (closed()) return;
+  const size_t missing = payload_.size() - payload_read_;
+  int mark = 1;
+  if (missing >= kAwaitWholeFrom) {
+    // The peer can never reach a mark that the receive window has no room for.
+    int buffer = 0;
+    socklen_t length = sizeof buffer;
+    getsockopt(socket_.get(), SOL_SOCKET, SO_RCVBUF, &buffer, &length);
+    mark = std::clamp(buffer / 4, 1, static_cast<int>(missing));
+  }
+  if (std::exchange(low_water_mark_, mark) == mark) return;
+  setsockopt(socket_.get(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
 }
 
 void Connection::write() {
@@ -94,45 +137,48 @@ void Connection::write() {
   }
 }
 
-// Writes the first messages, either all lent or all copied. True if the socket may take more.
+// Writes the first messages, either all lent or all copied. Returns true if the socket may take
+// more.
 bool Connection::write_batch() {
   const bool lend = outbox_.front().frame.magic == kLent;
   std::array<iovec, 256> pieces;
   size_t count = 0;
-  size_t offered = 0;
+  size_t attempted = 0;
   size_t skip = written_;
   const auto add = [&](void* data, size_t size) {
     const size_t skipped = std::min(skip, size);
     skip -= skipped;
     if (skipped == size) return;
     pieces[count++] = {static_cast<std::byte*>(data) + skipped, size - skipped};
-    offered += size - skipped;
+    attempted += size - skipped;
   };
   for (Outgoing& message : outbox_) {
     if ((message.frame.magic == kLent) != lend || count + 2 > pieces.size()) break;
     add(lend ? static_cast<void*>(message.lent_frame.data()) : &message.frame, sizeof(Frame));
     add(message.payload.data(), message.payload.size());
   }
-  const ssize_t result = lend ? shared_.splicer.send(socket_, pieces.data(), count, offered)
+  const ssize_t result = lend ? shared_.splicer.send(socket_, pieces.data(), count, attempted)
                               : send_copy(socket_, pieces.data(), count);
   if (result < 0) {
     if (try_later()) return false;
     const std::string reason = describe_errno(errno);
-    while (read()) {  // The peer's last words may say why it left.
+    while (read()) {  // The peer's last message may say why it left.
     }
     failure_ = reason;
     return false;
   }
   written_ += static_cast<size_t>(result);
+  bytes_written_ += static_cast<size_t>(result);
+  is_delivered_ = false;
   while (!outbox_.empty() && written_ >= sizeof(Frame) + outbox_.front().frame.size) {
     written_ -= sizeof(Frame) + outbox_.front().frame.size;
     if (lend) lent_.push_back(std::move(outbox_.front()));
     outbox_.pop_front();
   }
-  return static_cast<size_t>(result) == offered;
+  return static_cast<size_t>(result) == attempted;
 }
 
-// True if there may be more to read.
+// Returns true if there may be more to read.
 bool Connection::read() {
   if (closed() || !failure_.empty()) return false;
   const size_t missing = payload_.size() - payload_read_;

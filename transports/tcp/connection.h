@@ -1,7 +1,8 @@
-// Frames messages on one TCP stream.
+// One link of the TCP van, which frames messages on a TCP stream. The van's thread owns it.
 //
-// A large payload is lent to the kernel rather than copied. The other end sends a receipt when it
-// has read it, on its next frame if there is one, and only then is the buffer let go.
+// A small payload is copied to the kernel. A large one is lent: the kernel sends it from our pages,
+// which must not change meanwhile. So the other end sends a receipt when it has read the payload,
+// on its next frame if it has one, and only then is the buffer released.
 #pragma once
 
 #include <deque>
@@ -18,9 +19,9 @@ class Connection;
 // What the connections of one van have in common.
 struct Shared {
   VanContext context;
-  std::vector<std::shared_ptr<Connection>> due;  // Waiting for attend().
-  // One read fills the rest of the current payload in place, and then this. So a large message
-  // costs one system call and hardly any copy, and many small ones share a call.
+  std::vector<std::shared_ptr<Connection>> due;  // Waiting for do_due_work().
+  // One read fills the rest of the current payload in place, and then this buffer. So a large
+  // message costs one system call and hardly any copy, and many small ones share a call.
   std::array<std::byte, size_t{16} << 10> spill;
   Splicer splicer;
 };
@@ -34,8 +35,11 @@ class Connection final : public Link, Poller::Watcher {
 
   bool closed() const { return !socket_.valid(); }
   void fail(std::string reason);
-  // Writes what is queued, or reports a failure. True if it called the receiver.
-  bool attend();
+  // Writes what is queued, or reports a failure. Returns true if it called the receiver.
+  bool do_due_work();
+  // Call this every `seconds` while it returns true, which means that the peer's host has yet to
+  // acknowledge something. The connection fails if that host stays silent for the timeout.
+  bool check_delivery(double seconds);
 
  private:
   enum Magic : uint32_t { kCopied = 0x43535042, kLent = 0x4c535042, kReceipt = 0x52535042 };
@@ -58,6 +62,7 @@ class Connection final : public Link, Poller::Watcher {
   void write();
   bool write_batch();
   bool read();
+  void set_low_water_mark();
   void parse(const std::byte* data, size_t size);
   void begin_payload();
   void deliver_if_whole();
@@ -69,14 +74,21 @@ class Connection final : public Link, Poller::Watcher {
   std::string failure_;
 
   std::deque<Outgoing> outbox_;
-  size_t written_ = 0;  // Of the first message.
-  std::deque<Outgoing> lent_;
+  size_t written_ = 0;         // Bytes of the first message in `outbox_`.
+  std::deque<Outgoing> lent_;  // Written, and waiting for their receipts.
   size_t receipts_owed_ = 0;
 
+  bool is_delivered_ = false;  // Whether all written bytes were acknowledged at the last check.
+  uint64_t bytes_written_ = 0;
+  uint64_t bytes_acknowledged_ = 0;
+  double silence_ = 0;  // Seconds.
+
+  // The message that is being read.
   Frame frame_{};
   size_t frame_read_ = 0;
   Buffer payload_;
   size_t payload_read_ = 0;
+  int low_water_mark_ = 1;  // The socket counts as readable once it has this many bytes.
 };
 
 }  // namespace bps::tcp

@@ -30,17 +30,18 @@ bool Splicer::open() {
   return read_end_.valid() && sink_.valid() && fcntl(ends[1], F_SETPIPE_SZ, kPipeBytes) >= 0;
 }
 
-ssize_t Splicer::send(const Fd& socket, iovec* pieces, size_t count, size_t& offered) {
+ssize_t Splicer::send(const Fd& socket, iovec* pieces, size_t count, size_t& attempted) {
   if (!unavailable_ && !read_end_.valid()) unavailable_ = !open();
   if (unavailable_) return send_copy(socket, pieces, count);
   const ssize_t piped = vmsplice(write_end_.get(), pieces, count, SPLICE_F_NONBLOCK);
   if (piped <= 0) {
-    unavailable_ = errno != EFAULT;  // Such as a container's filter. A fault is only this memory's.
+    // A container's filter may forbid the call for good. EFAULT concerns only this memory.
+    unavailable_ = errno != EFAULT;
     return send_copy(socket, pieces, count);
   }
-  offered = static_cast<size_t>(piped);
+  attempted = static_cast<size_t>(piped);
   const ssize_t sent =
-      splice(read_end_.get(), nullptr, socket.get(), nullptr, offered, SPLICE_F_NONBLOCK);
+      splice(read_end_.get(), nullptr, socket.get(), nullptr, attempted, SPLICE_F_NONBLOCK);
   const int error = errno;
   // All connections share the pipe, so what this socket did not take is dropped.
   const ssize_t left = piped - (sent > 0 ? sent : 0);

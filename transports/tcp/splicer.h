@@ -1,5 +1,5 @@
-// Sends without copying: the socket is given references to the pages, by way of a pipe.
-// The memory must stay unchanged until the other end has read it.
+// Sends without copying, by giving the socket references to the pages through a pipe. The memory
+// must stay unchanged until the other end has read it. The TCP van's thread owns it.
 #pragma once
 
 #include <sys/types.h>
@@ -11,10 +11,10 @@ namespace bps::tcp {
 
 class Splicer {
  public:
-  // As a non-blocking writev. Where the system or the memory does not allow splicing, it copies.
-  // It lowers `offered` if it offered the socket only that many of the bytes.
-  // A broken socket raises SIGPIPE, so the thread must block or ignore that.
-  ssize_t send(const Fd& socket, iovec* pieces, size_t count, size_t& offered);
+  // Works as a non-blocking writev(), and copies where the system or the memory does not allow
+  // splicing. It lowers `attempted` if it gave the socket only that many of the bytes. A broken
+  // socket raises SIGPIPE, so the thread must block or ignore that signal.
+  ssize_t send(const Fd& socket, iovec* pieces, size_t count, size_t& attempted);
 
  private:
   bool open();

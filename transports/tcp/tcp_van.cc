@@ -3,6 +3,8 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -50,10 +52,18 @@ void avoid_bbr(const Fd& socket) {
   }
 }
 
-class TcpVan final : public Van {
+class TcpVan final : public Van, Poller::Watcher {
  public:
-  explicit TcpVan(const VanContext& context) : shared_{context, {}, {}, {}} {}
+  explicit TcpVan(const VanContext& context)
+      : shared_{context, {}, {}, {}},
+        check_seconds_(std::min(context.timeout_seconds / 8, 0.5)),
+        timer_(Fd::open_or_throw("create a timer", [] {
+          return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+        })) {
+    context.poller.add(timer_, EPOLLIN | EPOLLET, this);
+  }
   ~TcpVan() override {
+    shared_.context.poller.remove(timer_);
     for (const auto& connection : connections_) connection->close();
   }
 
@@ -61,6 +71,8 @@ class TcpVan final : public Van {
     const Address address = parse(where);
     Fd socket = open_tuned(address->ai_family);  // Accepted sockets inherit the options.
     set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+    // So that "::" takes IPv4 too, whatever the system's default is.
+    if (address->ai_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     acceptor_.emplace(
         shared_.context.poller, std::move(socket), address->ai_addr, address->ai_addrlen, where,
         [this](Fd peer) { shared_.context.receiver.on_accepted(*adopt(std::move(peer))); });
@@ -78,6 +90,7 @@ class TcpVan final : public Van {
     const int error = ::connect(socket.get(), address->ai_addr, address->ai_addrlen) ? errno : 0;
     auto connection = adopt(std::move(socket));
     if (error != 0 && error != EINPROGRESS) connection->fail(describe_errno(error));
+    check_later();
     return connection;
   }
 
@@ -86,10 +99,11 @@ class TcpVan final : public Van {
     while (!shared_.due.empty()) {
       batch_.swap(shared_.due);
       for (const auto& connection : batch_) {
-        called |= connection->attend();
+        called |= connection->do_due_work();
         if (connection->closed()) connections_.erase(connection);
       }
       batch_.clear();
+      check_later();
     }
     return called;
   }
@@ -97,11 +111,24 @@ class TcpVan final : public Van {
   bool arm() override { return shared_.due.empty(); }
 
  private:
-  Fd open_tuned(int family) const {
+  void check_later() {
+    if (std::exchange(is_check_due_, true)) return;
+    const itimerspec once{{}, {0, static_cast<int64_t>(check_seconds_ * 1e9)}};
+    timerfd_settime(timer_.get(), 0, &once, nullptr);
+  }
+
+  // The timer has fired. Checks are counted and not timed, since the process may be paused between
+  // two.
+  void on_ready(uint32_t /*events*/) override {
+    is_check_due_ = false;
+    for (const auto& connection : connections_) {
+      if (connection->check_delivery(check_seconds_)) check_later();
+    }
+  }
+
+  static Fd open_tuned(int family) {
     Fd socket = open_socket(family, SOCK_STREAM);
     set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-    const double timeout_ms = std::min(shared_.context.timeout_seconds * 1000, 2e9);
-    set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(timeout_ms));
     avoid_bbr(socket);
     return socket;
   }
@@ -113,6 +140,9 @@ class TcpVan final : public Van {
   }
 
   tcp::Shared shared_;
+  double check_seconds_;
+  Fd timer_;  // It runs only while some connection waits for an acknowledgement.
+  bool is_check_due_ = false;
   std::unordered_set<std::shared_ptr<tcp::Connection>> connections_;
   std::vector<std::shared_ptr<tcp::Connection>> batch_;
   std::optional<Acceptor> acceptor_;

@@ -1,4 +1,4 @@
-// Messages over TCP. Addresses are "IP:PORT", with a numeric IPv4 or IPv6 address.
+// The TCP van. Its addresses are "IP:PORT", with a numeric IPv4 or IPv6 address.
 #pragma once
 
 #include "transports/van.h"

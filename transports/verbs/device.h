@@ -1,4 +1,4 @@
-// Owners of libibverbs's objects, and what the rail and its paths need to know of a port.
+// Owners of libibverbs's objects, and an open port's attributes. The van's thread owns them.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -21,7 +21,7 @@ struct Destroyer {
 template <typename T, auto Destroy>
 using Owned = std::unique_ptr<T, Destroyer<Destroy>>;
 
-// For calls that return an error's number.
+// Checks a call that returns an error number. A negative one means that errno has it.
 inline void check(int error, const std::string& action) {
   if (error == 0) return;
   throw std::system_error(error < 0 ? errno : error, std::generic_category(), "cannot " + action);
@@ -43,7 +43,7 @@ struct Device {
   ibv_device_attr limits{};
   ibv_port_attr port{};
   uint8_t traffic_class;
-  uint8_t ack_timeout;  // 4.096 µs times two to this power.
+  uint8_t ack_timeout;  // The timeout is 4.096 µs x 2^ack_timeout.
 };
 
 struct Registration final : rdma::Region {

@@ -1,4 +1,4 @@
-// The verbs driver's entry: lists the host's ports, and opens the chosen ones.
+// The verbs driver's entry point, which lists the host's ports and opens the chosen ones.
 #include <cmath>
 
 #include "transports/verbs/rail.h"
@@ -54,9 +54,9 @@ void list_ports(ibv_device* device, std::vector<Port>& ports) {
   }
 }
 
-// The eight tries take a quarter of the timeout at most, since a card may take twice as long as it
-// is told. Above the upper bound a lost packet costs too much, and below the lower one a congested
-// network passes for a dead one.
+// The 8 attempts at a packet take timeout / 4 at most, since a card may take twice as long as it is
+// told. The exponent stays within 14 to 18: above that a lost packet costs too much, and below it a
+// congested network passes for a dead one.
 uint8_t ack_timeout_for(double seconds) {
   return static_cast<uint8_t>(std::clamp(std::log2(seconds / 4 / 8 / 4.096e-6), 14.0, 18.0));
 }
@@ -78,8 +78,8 @@ Device::Device(ibv_device* device, Choice chosen, const rdma::Request& request)
 
 void bps_open_rails(const bps::rdma::Request& request, bps::rdma::Rails& rails) {
   using namespace bps::verbs;
-  // This fails if another library has registered memory already. No child inherits our own
-  // registered pages in any case, so the call only adds the driver's queues to that.
+  // ibv_fork_init() fails if another library has registered memory already. That does little harm.
+  // No child inherits our registered pages in any case, and the call only adds the driver's queues.
   if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
   int count = 0;
   const Owned<ibv_device*, ibv_free_device_list> list(ibv_get_device_list(&count));

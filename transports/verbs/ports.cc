@@ -50,16 +50,17 @@ std::vector<Port> usable(const std::vector<Port>& all, const std::string& device
   names.reserve(ports.size());
   for (const Port& port : ports) names.push_back(port.name());
   keep_if(ports, [&](const Port& port) { return filter.admits(port.name()); });
-  const std::string stray = filter.stray(names);
-  if (ports.empty() || !stray.empty()) {
-    throw std::runtime_error("\"" + (stray.empty() ? devices : stray) +
+  const std::string unmatched = filter.unmatched(names);
+  if (ports.empty() || !unmatched.empty()) {
+    throw std::runtime_error("\"" + (unmatched.empty() ? devices : unmatched) +
                              "\" in BYTEPS_RDMA_DEVICES gives no active port: " + states_of(all) +
                              ". Correct it, or unset it.");
   }
   return ports;
 }
 
-// InfiniBand needs no IP address, so only a host with nothing but RoCE is held to this.
+// Checks that this role's address belongs to an RDMA port. InfiniBand needs no IP address, so a
+// host that has such a port always passes.
 void check_address(const std::vector<Port>& ports, const Ip& own) {
   std::vector<std::string> owners;
   for (const Port& port : ports) {

@@ -31,7 +31,7 @@ struct Choice {
   std::string kind() const;
 };
 
-// At least one. Otherwise throws std::runtime_error with the cause and the next step.
+// Returns at least one port, or throws a std::runtime_error with the cause and the next step.
 std::vector<Choice> choose_ports(const std::vector<Port>& ports, const rdma::Request& request);
 
 }  // namespace bps::verbs

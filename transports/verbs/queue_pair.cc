@@ -6,10 +6,10 @@ namespace bps::verbs {
 namespace {
 
 constexpr uint32_t kDepth = 64;
-// With more behind one completion, buffers would come back in bursts, and late.
-constexpr size_t kMostUnsignalledBytes = size_t{1} << 20;
-constexpr uint8_t kRetries = 7;        // The most.
-constexpr uint8_t kUntilReceived = 7;  // The link's own watch bounds this.
+// Ask for a completion at least this often. Otherwise buffers would come back late and in bursts.
+constexpr size_t kMaxUnsignalledBytes = size_t{1} << 20;
+constexpr uint8_t kRetries = 7;        // The most that verbs allows.
+constexpr uint8_t kUntilReceived = 7;  // Retry for ever. The link's own timeout bounds this.
 constexpr uint8_t kNotReadyDelay = 8;  // 0.16 ms
 
 struct Address {
@@ -141,12 +141,12 @@ bool QueuePair::post_queued() {
     request.num_sge = 1;
     request.opcode = send.target ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_SEND;
     if (send.target) {
-      request.imm_data = htonl(send.target->ticket);
+      request.imm_data = htonl(send.target->write_id);
       request.wr.rdma = {send.target->address, static_cast<uint32_t>(send.target->key)};
     }
     if (send.data.size() <= max_inline_) request.send_flags |= IBV_SEND_INLINE;
     unsignalled += send.data.size();
-    if (last || unsignalled >= kMostUnsignalledBytes) {
+    if (last || unsignalled >= kMaxUnsignalledBytes) {
       request.send_flags |= IBV_SEND_SIGNALED;
       unsignalled = 0;
     }

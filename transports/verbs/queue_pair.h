@@ -1,4 +1,4 @@
-// One reliable connection.
+// A path of the verbs driver: one reliable-connected queue pair. The van's thread owns it.
 #pragma once
 
 #include <deque>
@@ -31,8 +31,8 @@ class QueuePair final : public rdma::Path {
   uint32_t first_psn_;
   uint32_t max_inline_ = 0;
   std::deque<rdma::Post> sends_;
-  size_t posted_ = 0;          // The first ones, which the device has.
-  uint32_t first_serial_ = 0;  // Of the first.
+  size_t posted_ = 0;          // How many of `sends_` the device has.
+  uint32_t first_serial_ = 0;  // The serial number of the first of `sends_`.
   Owned<ibv_qp, ibv_destroy_qp> pair_;
 };
 

@@ -51,7 +51,7 @@ Rail::Rail(std::shared_ptr<Device> device) : device_(std::move(device)) {
                              "create a shared receive queue on " + info.name));
 }
 
-std::unique_ptr<rdma::Region> Rail::enroll(const Slab& slab, bool peers_write) {
+std::unique_ptr<rdma::Region> Rail::register_memory(const Slab& slab, bool peers_write) {
   // Only a completion says that a write has landed, so the order of its bytes does not matter.
   const unsigned access = IBV_ACCESS_LOCAL_WRITE |
                           (peers_write ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_RELAXED_ORDERING : 0);

@@ -1,1 +1,1 @@
-"""The compatibility runner puts this folder on the path. Otherwise its names cannot be imported."""
+"""The modules `byteps` and `horovod`, which only the compatibility runner puts on the path."""

@@ -1,9 +1,10 @@
-// Sends each message back, so that a link has something to be acknowledged.
+// A receiver that sends each message back, so that its link has messages to be acknowledged. The
+// label decides whether it offers a destination, and whether it closes the link.
 #pragma once
 
 #include "tests/fuzz/heap.h"
 
-namespace bps::fuzz {
+namespace bps::test {
 
 struct Echo final : Receiver {
   Buffer destination(Link& /*link*/, const Label& label, size_t size) override {
@@ -16,4 +17,4 @@ struct Echo final : Receiver {
   void on_closed(Link& /*link*/, const std::string& /*reason*/) override {}
 };
 
-}  // namespace bps::fuzz
+}  // namespace bps::test

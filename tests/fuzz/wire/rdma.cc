@@ -1,13 +1,14 @@
-// Packets and landings for one end of an RDMA stream, over a rail that sends nothing.
+// Fuzzes one end of an RDMA stream with packets and finished writes, over a rail that sends
+// nothing.
 #include "tests/fuzz/wire/echo.h"
 #include "tests/fuzz/wire/parts.h"
 #include "transports/rdma/stream.h"
 #include "transports/wire.h"
 
-namespace bps::fuzz {
+namespace bps::test {
 namespace {
 
-constexpr int kMostRdmaSteps = 40;
+constexpr int kMaxRdmaSteps = 40;
 
 struct MockPath final : rdma::Path {
   std::string address() const override { return ""; }
@@ -17,7 +18,8 @@ struct MockPath final : rdma::Path {
 };
 
 struct MockRail final : rdma::Rail {
-  std::unique_ptr<rdma::Region> enroll(const Slab& /*slab*/, bool /*peers_write*/) override {
+  std::unique_ptr<rdma::Region> register_memory(const Slab& /*slab*/,
+                                                bool /*peers_write*/) override {
     return std::make_unique<rdma::Region>();
   }
   std::unique_ptr<rdma::Path> make_path(uint64_t /*owner*/) override {
@@ -37,7 +39,7 @@ struct StreamLink final : Link {
   rdma::Stream& stream;
 };
 
-// Messages, announcements and grants.
+// A packet's contents: messages, announcements and grants.
 Buffer some_records(Script& script, Pool& pool) {
   Writer writer;
   for (uint32_t left = script.below(4); left != 0; --left) {
@@ -65,12 +67,12 @@ void play_rdma(Script& script) {
   StreamLink link(stream);
   Echo echo;
   uint32_t packets = 0;
-  for (int step = 0; step < kMostRdmaSteps && !script.is_over(); ++step) {
+  for (int step = 0; step < kMaxRdmaSteps && !script.is_over(); ++step) {
     const uint32_t choice = script.below(3);
     if (choice == 0) {
-      const uint32_t ticket = script.below(16);
-      if (auto landing = hub.close_landing(ticket)) {
-        stream.on_landed(ticket, std::move(landing->buffer));
+      const uint32_t write_id = script.below(16);
+      if (auto landing = hub.close_landing(write_id)) {
+        stream.on_landed(write_id, std::move(landing->buffer));
       }
     } else {
       const rdma::PacketHeader header =
@@ -84,4 +86,4 @@ void play_rdma(Script& script) {
   }
 }
 
-}  // namespace bps::fuzz
+}  // namespace bps::test

@@ -1,12 +1,13 @@
 #include "tests/fuzz/wire/requests.h"
 
-namespace bps::fuzz {
+namespace bps::test {
 namespace {
 
 constexpr size_t kPartitionBytes = 4096;
 
-void add_losses(Script& script, Request& request) {
-  const uint32_t choice = script.below(8);
+// Picks fp16 on the wire, a threshold, a compressor, or none of these.
+void add_lossy_settings(Script& script, Request& request) {
+  const uint32_t choice = script.below(3 + kMethodNames.size());
   if (choice == 1) request.wire = {ElementType::kFloat, 16};
   if (choice < 3) return;
   Coding& coding = request.signature.coding.emplace();
@@ -34,12 +35,12 @@ Request some_request(Script& script, const Topology& topology) {
                                                {ElementType::kInt, 8}});
   signature.shape = {script.one_of({6, 0, 60}), script.one_of({1, 0, 128})};
   request.prescale = request.postscale = 1 + script.below(2);
-  if (signature.kind == Kind::kAllReduce) add_losses(script, request);
+  if (signature.kind == Kind::kAllReduce) add_lossy_settings(script, request);
   if (signature.kind == Kind::kJoin) signature.shape = {1};
   if (signature.kind == Kind::kAccess) {
-    request.recipe.service = script.one_of(
+    request.spec.service = script.one_of(
         {Service::kRead, Service::kWrite, Service::kSeed, Service::kAdd, Service::kDrop});
-    request.recipe.slot.on_host = script.flag();
+    request.spec.slot.on_host = script.flag();
     request.partition_bytes = kPartitionBytes;
   }
   return request;
@@ -64,4 +65,4 @@ Request with_tensors(Request request, int32_t rank, std::deque<Bytes>& tensors) 
   return request;
 }
 
-}  // namespace bps::fuzz
+}  // namespace bps::test

@@ -3,14 +3,14 @@
 
 #include <deque>
 
-#include "ps_core/data/operation.h"
+#include "ps_core/ops/operation.h"
 #include "tests/fuzz/script.h"
 
-namespace bps::fuzz {
+namespace bps::test {
 
-// What all ranks have in common. An Operation may still refuse it.
+// The part of a request that all ranks have in common. Operation's constructor may still refuse it.
 Request some_request(Script& script, const Topology& topology);
-// One rank's own, with memory that is kept in `tensors`.
+// Completes the request for one rank. Its tensor's memory is added to `tensors`.
 Request with_tensors(Request request, int32_t rank, std::deque<Bytes>& tensors);
 
-}  // namespace bps::fuzz
+}  // namespace bps::test

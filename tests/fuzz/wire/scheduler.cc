@@ -1,45 +1,46 @@
-// Members that join, report, suspend and vanish in any order, and whose messages may be garbled.
-#include "ps_core/control/membership.h"
-#include "tests/fuzz/wire/clock.h"
-#include "tests/fuzz/wire/network.h"
+// Fuzzes the scheduler with members that register, report, suspend and vanish in any order, and
+// whose messages may be garbled.
+#include "ps_core/control/scheduler/membership.h"
 #include "tests/fuzz/wire/parts.h"
+#include "tests/support/native/clock.h"
+#include "tests/support/native/network.h"
 
-namespace bps::fuzz {
+namespace bps::test {
 namespace {
 
-constexpr int kMostSchedulerSteps = 64;
+constexpr int kMaxSchedulerSteps = 64;
 
-Terms some_terms(Script& script) {
+JobConfig some_config(Script& script) {
   return {1 + script.below(3), script.below(3), "tcp", true, script.below(3)};
 }
 
-Application some_application(Script& script, const Terms& terms) {
-  Application application{terms, {}, 60, "", script.flag()};
-  Member& member = application.member;
+Registration some_registration(Script& script, const JobConfig& config) {
+  Registration registration{config, {}, 60, "", script.flag()};
+  Member& member = registration.member;
   member.is_server = script.flag();
   member.worker_id = static_cast<int32_t>(script.below(4)) - 1;
   member.local_size = 1 + script.below(2);
   member.local_rank = script.below(member.local_size);
-  member.launch = member.place = std::to_string(script.below(4));
+  member.launch = member.location = std::to_string(script.below(4));
   member.process = member.launch + std::to_string(member.local_rank);
-  member.lanes.resize(1 + script.below(2), {"network", "local"});
-  if (script.flag()) application.terms = some_terms(script);
-  return application;
+  member.addresses.resize(1 + script.below(2), {"network", "local"});
+  if (script.flag()) registration.job = some_config(script);
+  return registration;
 }
 
-Writer some_fields(Script& script, Control type, const Terms& terms) {
+Writer some_fields(Script& script, Control type, const JobConfig& config) {
   switch (type) {
-    case Control::kJoin:
-      return Writer(kProtocolVersion, some_application(script, terms));
+    case Control::kRegister:
+      return Writer(kProtocolVersion, some_registration(script, config));
     case Control::kAbort:
       return Writer(Cause::kSystem, std::string("why"));
     case Control::kStalled:
       return Writer(Stall{0, script.one_of<std::vector<int32_t>>({{}, {0}, {1, 0}}), "tensor",
-                          script.one_of({1.0, 100.0}), static_cast<Concern>(script.below(4)), 1});
+                          script.one_of({1.0, 100.0}), static_cast<StallKind>(script.below(4)), 1});
     case Control::kReply:
-      return Writer(Testimony{script.flag(), script.flag(), script.flag(), script.below(3),
-                              script.one_of({0.0, 9.0}), script.one_of({"", "last"}),
-                              script.one_of({"", "other"})});
+      return Writer(OperationStatus{script.flag(), script.flag(), script.flag(), script.below(3),
+                                    script.one_of({0.0, 9.0}), script.one_of({"", "last"}),
+                                    script.one_of({"", "other"})});
     case Control::kBrokenLink:
       return Writer(BrokenLink{script.below(8), static_cast<uint16_t>(script.below(2)),
                                script.flag(), "address", "reason"});
@@ -63,19 +64,19 @@ Writer some_fields(Script& script, Control type, const Terms& terms) {
 void play_scheduler(Script& script) {
   reset_clock();
   Network network;
-  const Terms terms = some_terms(script);
-  Membership membership(terms, {"tcp", "here", ""}, {60, 100});
+  const JobConfig config = some_config(script);
+  Membership membership(config, {"tcp", "here", ""}, {60, 100});
   const std::string address = membership.channel().van->listen("");
   const auto send = [&](MockLink& link, Control type) {
-    Bytes payload = copy_of(some_fields(script, type, terms).finish(membership.channel().pool));
+    Bytes payload = copy_of(some_fields(script, type, config).finish(membership.channel().pool));
     script.garble(payload);
     link.receive({static_cast<std::byte>(type)}, payload);
   };
-  for (int step = 0; step < kMostSchedulerSteps && !script.is_over() && !membership.may_leave();
+  for (int step = 0; step < kMaxSchedulerSteps && !script.is_over() && !membership.can_exit();
        ++step) {
     const uint32_t choice = network.links.empty() ? 0 : script.below(6);
     if (choice == 0) {
-      send(network.accept(address), Control::kJoin);
+      send(network.accept(address), Control::kRegister);
     } else if (choice == 1) {
       send(network.accept(address), static_cast<Control>(script.below(32)));
     } else if (choice == 2) {
@@ -88,15 +89,15 @@ void play_scheduler(Script& script) {
     } else if (choice == 4) {
       network.links[script.below(network.links.size())]->break_off();
     } else {
-      // In short turns, or the scheduler would think that it had been stopped itself.
+      // The steps are short, since the scheduler takes a long one for a pause of its own.
       for (uint32_t left = script.below(128); left != 0; --left) {
         advance_clock(std::chrono::seconds(1));
-        membership.attend();
+        membership.do_due_work();
       }
     }
     advance_clock(std::chrono::milliseconds(1));
-    membership.attend();
+    membership.do_due_work();
   }
 }
 
-}  // namespace bps::fuzz
+}  // namespace bps::test

@@ -1,4 +1,4 @@
-// Bytes into a guarded connection, from a stranger or from a peer that has proved the key.
+// Fuzzes a guarded TCP connection with bytes from a stranger, or from a peer that proved the key.
 #include <sys/socket.h>
 
 #include <csignal>
@@ -10,10 +10,11 @@
 #include "transports/pool.h"
 #include "transports/tcp/connection.h"
 
-namespace bps::fuzz {
+namespace bps::test {
 namespace {
 
-constexpr int kMostTcpSteps = 12;
+constexpr int kMaxTcpSteps = 12;
+// The magic numbers of the three kinds of frame.
 constexpr uint32_t kCopied = 0x43535042;
 constexpr uint32_t kLent = 0x4c535042;
 constexpr uint32_t kReceipt = 0x52535042;
@@ -24,9 +25,10 @@ struct Frame {
   Label label{};
 };
 
-Fd* far_end = nullptr;  // A VanMaker takes no argument for it.
+// The fuzzer's end of the socket pair. It is global because a VanMaker takes no further argument.
+Fd* far_end = nullptr;
 
-// It accepts one end of a pair of sockets.
+// A van whose only connection is one end of a socket pair.
 class PairVan final : public Van {
  public:
   explicit PairVan(const VanContext& context) : shared_{context, {}, {}, {}} {}
@@ -45,7 +47,7 @@ class PairVan final : public Van {
   void stop_listening() override {}
   std::shared_ptr<Link> connect(const std::string& /*address*/) override { return nullptr; }
   bool progress() override {
-    while (!std::exchange(shared_.due, {}).empty()) connection_->attend();
+    while (!std::exchange(shared_.due, {}).empty()) connection_->do_due_work();
     return false;
   }
   bool arm() override { return true; }
@@ -59,13 +61,14 @@ std::unique_ptr<Van> make_pair_van(const VanContext& context) {
   return std::make_unique<PairVan>(context);
 }
 
-class Line {
+// The peer's side of that connection.
+class FuzzedPeer {
  public:
-  Line() {
+  FuzzedPeer() {
     far_end = &socket_;
     van_->listen("");
   }
-  ~Line() { far_end = nullptr; }
+  ~FuzzedPeer() { far_end = nullptr; }
 
   void write(const void* data, size_t size) {
     const auto* next = static_cast<const std::byte*>(data);
@@ -116,10 +119,10 @@ class Line {
 }  // namespace
 
 void play_tcp(Script& script) {
-  std::signal(SIGPIPE, SIG_IGN);  // The core's own threads block it.
-  Line line;
-  if (script.flag()) line.prove_key();
-  for (int step = 0; step < kMostTcpSteps && !script.is_over(); ++step) {
+  std::signal(SIGPIPE, SIG_IGN);  // In a job, the core's threads block this signal.
+  FuzzedPeer peer;
+  if (script.flag()) peer.prove_key();
+  for (int step = 0; step < kMaxTcpSteps && !script.is_over(); ++step) {
     const uint32_t size = script.one_of<uint32_t>({0, 1, 100, 20000, 100000, kMaxPayload});
     Frame frame{script.one_of({kCopied, kLent, kReceipt}), size | script.below(3) << 20};
     frame.label[0] = script.get<std::byte>();
@@ -127,11 +130,11 @@ void play_tcp(Script& script) {
     std::memcpy(bytes.data(), &frame, sizeof frame);
     script.garble(bytes, sizeof frame + kMaxPayload);
     const size_t cut = std::min<size_t>(script.below(256), bytes.size());
-    line.write(bytes.data(), cut);
-    line.write(bytes.data() + cut, bytes.size() - cut);
-    if (script.flag()) line.drain();
+    peer.write(bytes.data(), cut);
+    peer.write(bytes.data() + cut, bytes.size() - cut);
+    if (script.flag()) peer.drain();
   }
-  line.hang_up();
+  peer.hang_up();
 }
 
-}  // namespace bps::fuzz
+}  // namespace bps::test

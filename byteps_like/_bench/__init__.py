@@ -1,1 +1,0 @@
-"""The workers of `bps bench`."""

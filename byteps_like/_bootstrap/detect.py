@@ -1,0 +1,78 @@
+"""Works out from the environment who has started this process, and so what its settings are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .._config.settings import Settings, read_settings
+from .._errors import ConfigError
+from .._host.threads import share_threads
+from .._native import core
+from . import tasks, torchrun
+from .rendezvous import as_worker, hold_rendezvous
+from .torchrun import Store
+
+_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE")
+
+
+def find_job(
+    environ: Mapping[str, str], store: Store | None, attempt: int
+) -> tuple[Settings, core.Scheduler | None]:
+    """Return this rank's settings, and the job's scheduler if this rank has had to start it.
+
+    Args:
+        environ: The environment's variables.
+        store: The store of torch.distributed, if `init_process_group` is the caller.
+        attempt: How often this process has called this before. It keeps each rendezvous apart.
+    """
+    variables = {name: value.strip() for name, value in environ.items() if value.strip()}
+    if variables.keys() & {"BYTEPS_LOCAL_SIZE", "BYTEPS_LOCAL_RANK"}:
+        return read_settings(variables), None
+    if settings := torchrun.worker_settings(variables, store):
+        return settings, None
+    settings, task = read_settings(variables), tasks.claim(variables, store.size if store else None)
+    scheduler = None
+    if "DMLC_NUM_WORKER" in variables:
+        if (
+            task is None
+            or task.size == 1
+            or (settings.worker_id is not None and settings.workers > 1)
+        ):
+            return settings, None  # This process is a whole worker.
+        task.check_workers(settings.workers)
+        settings = as_worker(variables, task.assignment, task.job)
+    elif settings.servers and (store or task or "WORLD_SIZE" in variables):
+        raise ConfigError(
+            "DMLC_NUM_SERVER is set, but servers need a scheduler of their own. Start one, and "
+            "give every role DMLC_NUM_WORKER, DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT."
+        )
+    elif store := store or torchrun.open_store(variables, settings):
+        settings, scheduler = hold_rendezvous(torchrun.StoreRendezvous(store, variables), settings)
+    elif task is None:
+        _refuse_to_train_alone(variables)
+    elif task.assignment.local_size == task.size:
+        settings = as_worker(variables, task.assignment, task.job)
+    else:
+        # Only this case needs ZeroMQ, which is slow to import.
+        from .rendezvous_address import open_rendezvous
+
+        with open_rendezvous(task, variables, settings, attempt) as rendezvous:
+            settings, scheduler = hold_rendezvous(
+                rendezvous, replace(settings, token=rendezvous.token)
+            )
+    if task is not None:
+        share_threads(settings.local_size)
+    return settings, scheduler
+
+
+def _refuse_to_train_alone(variables: Mapping[str, str]) -> None:
+    """Raise if some launcher has started several ranks, and this one cannot find the others."""
+    for name in _SIZES + ("SLURM_STEP_NUM_TASKS",) * tasks.is_slurm_task(variables):
+        if variables.get(name, "1") not in ("0", "1") and tasks.OWNER not in variables:
+            raise ConfigError(
+                f"{name} is {variables[name]}, but this process cannot find the others, so each "
+                "would train alone. Call init() in the processes that `bps run`, `bpslaunch`, "
+                "`torchrun`, `srun` or `mpirun` starts, or set BYTEPS_LOCAL_SIZE=1 if that is "
+                "meant."
+            )

@@ -1,0 +1,1 @@
+"""What the user has configured: environment variables, and the job's token."""

@@ -1,1 +1,0 @@
-"""What `bps doctor`, `plan`, `status` and `timeline` know about slow jobs."""

@@ -1,0 +1,1 @@
+"""What this host has: processors, network interfaces and addresses."""

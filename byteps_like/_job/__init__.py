@@ -1,0 +1,1 @@
+"""A rank's life in a job, from init() to its exit."""

@@ -1,0 +1,35 @@
+"""The line with which rank 0 says what job has come together."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from .._config.settings import Settings
+from .._log import logger
+from .._native import core
+from .._text import counted, printable
+
+
+def _route(node: core.Node, settings: Settings) -> str:
+    """Name the van, and the interfaces that the hosts use most."""
+    interfaces = Counter(printable(name) for name in node.interfaces_by_site)
+    if interfaces.total() == 1:
+        return "shared memory"
+    names = [
+        name if len(interfaces) == 1 else f"{name} ({count})"
+        for name, count in interfaces.most_common(4)
+    ]
+    link = " on " if settings.van == "tcp" else ", set up on "
+    return settings.van + link + ", ".join(names) + ", ..." * (len(interfaces) > len(names))
+
+
+def greet(node: core.Node, settings: Settings) -> None:
+    """Log the job's size once. It is a warning only so that it shows by default."""
+    is_plain = node.ranks == 1 and not settings.distributed
+    if is_plain or node.member.rank != 0 or node.generation:
+        return
+    servers = len(node.interfaces_by_site) - node.hosts
+    logger.warning(
+        f"{counted(node.ranks, 'rank')} on {counted(node.hosts, 'host')} and "
+        f"{counted(servers, 'server')}, over {_route(node, settings)}."
+    )

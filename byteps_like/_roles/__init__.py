@@ -1,0 +1,1 @@
+"""Starts the core as a rank, a server or a scheduler, and asks a scheduler for its status."""

@@ -1,0 +1,260 @@
+"""Compares the ranks' weights and learning rates as they train, eagerly or in a graph.
+
+A comparison comes before steps 0, 1, 2, 4 and so on to 128, and then before every 128th. The steps
+are counted in Python, so that join() and a change of ranks can restart every count. In a graph, one
+op counts the step. A second op compares, in a branch that runs only when a comparison is due.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from .._job.components import Component
+from .._job.process_sets import ProcessSet, global_process_set, in_this_order
+from .._job.state import job
+from .._training import drift
+from . import _internals
+from ._graph import c_api, graphs
+from ._graph.c_api import KernelRun
+from ._keras_internals import tf_variable
+from ._variables import is_variable, names_of, notes_of
+
+_COUNT, _COMPARE = "BytepsLikeCountStep", "BytepsLikeCompare"
+_PERIOD = 128
+_NOT_DUE = -1
+_EPSILONS = {tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
+_HOW_TO_BROADCAST = (
+    "Build the model and the optimizer, and call broadcast_variables(model.weights + "
+    "optimizer.variables, 0) before the first step and after a restore. fit() needs "
+    "BroadcastGlobalVariablesCallback(0), and a v1 session BroadcastGlobalVariablesHook(0). After "
+    "that, every rank must change its weights and its learning rate alike."
+)
+
+
+class _Weight(NamedTuple):
+    """What a comparison needs to know of a variable, besides a sample of its values."""
+
+    name: str
+    size: int
+    epsilon: float  # Of its type.
+
+
+class StepCounts(Component):
+    """The steps since the generation began or since the last join(), which all ranks count alike.
+
+    Attributes:
+        by_counter: The steps. Each wrapper has one counter for each list of variables.
+        skips_first_comparison: Set for scripts that import Horovod or BytePS, whose examples
+            broadcast only after the first step.
+    """
+
+    def __init__(self) -> None:
+        self.by_counter: Counter[int] = Counter()
+        self.skips_first_comparison = False
+        self.optimizer_ids = itertools.count()
+
+    def count(self, counter: int) -> int:
+        """Count a step. Return the number of the comparison that is due, or `_NOT_DUE`."""
+        step = self.by_counter[counter]
+        self.by_counter[counter] += 1
+        if step == 0 and self.skips_first_comparison:
+            return _NOT_DUE
+        if step >= _PERIOD:
+            return _NOT_DUE if step % _PERIOD else step // _PERIOD + _PERIOD.bit_length() - 1
+        return step.bit_length() if step.bit_count() <= 1 else _NOT_DUE
+
+    def flush(self) -> None:
+        self.by_counter.clear()
+
+    def close(self) -> None:
+        self.by_counter.clear()
+
+
+def _size_of(variable: Any) -> int:
+    return math.prod(map(int, variable.shape))
+
+
+def _comparable(variables: Sequence[Any]) -> dict[str, Any]:
+    """The shared float variables, sorted by name, since ranks may list them in any order."""
+    chosen = [
+        one
+        for one in variables
+        if is_variable(one)
+        and not notes_of(one).is_local
+        and tf_variable(one).dtype.base_dtype.is_floating
+        and tf_variable(one).shape.num_elements()
+    ]
+    return dict(sorted(zip(names_of(chosen), chosen, strict=True), key=lambda pair: pair[0]))
+
+
+def _layout_of(variables: Mapping[str, Any]) -> list[_Weight]:
+    return [
+        _Weight(name, _size_of(one), _EPSILONS.get(tf_variable(one).dtype.base_dtype, 0.0))
+        for name, one in variables.items()
+    ]
+
+
+def _sample(variable: Any, number: Any, is_table: bool) -> tf.Tensor:
+    """The elements that comparison `number` looks at. A table is a variable with sparse updates."""
+    size = _size_of(variable)
+    positions = drift.sample_positions(size, number)
+    if positions.step == 1:
+        values = tf.reshape(tf_variable(variable), [-1])
+    elif is_table:  # Once rows have been gathered from a variable, a read copies all of it.
+        width = size // int(variable.shape[0])
+        indices = tf.range(positions.start, size, positions.step, tf.int64)
+        rows = tf.reshape(tf.gather(tf_variable(variable), indices // width), [-1, width])
+        values = tf.gather(rows, indices % width, batch_dims=1)
+    else:
+        start = tf.reshape(tf.cast(positions.start, tf.int64), [1])
+        end, stride = (tf.constant([one], tf.int64) for one in (size, positions.step))
+        values = tf.strided_slice(tf.reshape(tf_variable(variable), [-1]), start, end, stride)
+    return tf.cast(values, tf.float64)
+
+
+def _compare(
+    layout: list[_Weight],
+    number: int,
+    values: NDArray[Any],
+    ranks: ProcessSet,
+    name: str,
+    advice: str = _HOW_TO_BROADCAST,
+) -> None:
+    """Compare with the other ranks. `values` has the variables' samples, then any rates."""
+    weights = {}
+    for key, size, epsilon in layout:
+        length = len(range(size)[drift.sample_positions(size, number)])
+        weights[key], values = drift.fingerprint(values[:length], epsilon), values[length:]
+    rates = {
+        "the learning rate" + f" of optimizer {index + 1}" * (len(values) > 1): float(rate)
+        for index, rate in enumerate(values)
+    }
+    drift.compare(weights, rates, ranks, name, advice)
+
+
+def _values(
+    variables: Mapping[str, Any], number: Any, tables: set[int], rates: Sequence[Any]
+) -> tf.Tensor:
+    samples = [_sample(one, number, id(one) in tables) for one in variables.values()]
+    of_rates = [tf.reshape(tf.reduce_mean(tf.cast(rate, tf.float64)), [1]) for rate in rates]
+    return tf.concat([*samples, *of_rates], 0)
+
+
+def compare_now(
+    variables: Sequence[Any],
+    rates: Sequence[Any],
+    ranks: ProcessSet,
+    name: str,
+    evaluate: Callable[[Any], Any],
+    advice: str = _HOW_TO_BROADCAST,
+) -> None:
+    """Raise MismatchError on all of `ranks` if they differ. `evaluate` gives a tensor's value."""
+    if named := _comparable(variables):
+        values = np.asarray(evaluate(_values(named, 0, set(), rates)))
+        _compare(_layout_of(named), 0, values, ranks, name, advice)
+
+
+class DriftCheck:
+    """The comparisons of one optimizer, which has a `rate`, or of all the tapes with one name."""
+
+    def __init__(
+        self, ranks: ProcessSet, name: str | None, rate: Callable[[], Any] | None = None
+    ) -> None:
+        self._ranks, self._name, self._rate = ranks, name, rate
+        self._owner = name if rate is None else next(job.component(StepCounts).optimizer_ids)
+
+    def count_step(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """Compare if that is due. In a v1 graph, return the ops that the update must wait for."""
+        if graphs.trains_alone(self._ranks):
+            return []
+        tables = _tables(gradients, variables)
+        # A script may list all of a model's variables, though moving statistics differ by rank.
+        variables = [
+            variable
+            for gradient, variable in zip(gradients, variables, strict=True)
+            if gradient is not None or getattr(variable, "trainable", True)
+        ]
+        notes = [one for one in map(notes_of, variables) if not one.is_local]
+        counter = hash((self._owner, repr(self._ranks), frozenset(one.serial for one in notes)))
+        for one in notes:
+            one.last_check = counter, self._ranks
+        if not tf.executing_eagerly():
+            named = _comparable(variables)
+            return self._add_to_graph(counter, gradients, tables, named) if named else []
+        number = job.component(StepCounts).count(counter)
+        if number != _NOT_DUE and (named := _comparable(variables)):
+            values = _values(named, number, tables, self._rates())
+            _compare(_layout_of(named), number, values.numpy(), self._ranks, self._name_for(named))
+        return []
+
+    def _rates(self) -> list[Any]:
+        return [] if self._rate is None else [self._rate()]
+
+    def _name_for(self, variables: Mapping[str, Any]) -> str:
+        return f"{self._name or 'Gradient'}: the comparison of {min(variables)} and the rest"
+
+    def _add_to_graph(
+        self,
+        counter: int,
+        gradients: Sequence[Any],
+        tables: set[int],
+        compared: Mapping[str, Any],
+    ) -> list[Any]:
+        graph = tf.compat.v1.get_default_graph()
+        graphs.check_can_exchange(graph)
+        name = graphs.unique_name(
+            self._name_for(compared), graphs.outermost_unordered(graph) or graph
+        )
+        ranks = None if self._ranks is global_process_set else self._ranks.ranks
+        description = np.frombuffer(json.dumps([name, ranks, _layout_of(compared)]).encode(), "u1")
+        # The count waits for a gradient. Otherwise a run that finds the end of its data might
+        # count on some ranks and not on others.
+        first = [getattr(one, "values", one) for one in gradients if tf.is_tensor(one)][:1]
+        with tf.control_dependencies(first):
+            (number,) = graphs.add_op(_COUNT, [tf.constant(counter, tf.int64)]).outputs
+        number.set_shape([])
+
+        def compare() -> tf.Tensor:
+            values = _values(compared, number, tables, self._rates())
+            with tf.control_dependencies([graphs.add_op(_COMPARE, [description, number, values])]):
+                return tf.constant(True)
+
+        done = tf.cond(number > _NOT_DUE, compare, lambda: tf.constant(False))
+        return [] if _internals.keeps_program_order(graph) else [done]
+
+
+def _tables(gradients: Sequence[Any], variables: Sequence[Any]) -> set[int]:
+    """The ids of the variables whose gradients are rows."""
+    pairs = zip(gradients, variables, strict=True)
+    return {id(variable) for one, variable in pairs if isinstance(one, tf.IndexedSlices)}
+
+
+def _run_count(run: KernelRun) -> None:
+    run.write(0, job.component(StepCounts).count(int(run.read(0))))
+    run.end()
+
+
+def _run_compare(run: KernelRun) -> None:
+    name, ranks, layout = json.loads(run.read(0).tobytes())
+    number, values = int(run.read(1)), run.read(2)
+    process_set = global_process_set if ranks is None else in_this_order(ranks)
+
+    def compare() -> None:
+        _compare([_Weight(*one) for one in layout], number, values, process_set, name)
+
+    # The comparison waits for the other ranks. From 2.22 on, this frees TensorFlow's thread.
+    threading.Thread(target=run.end, args=[compare], name="bps-compare", daemon=True).start()
+
+
+c_api.register(_COUNT, ["counter: T"], ["number: T"], _run_count)
+c_api.register(_COMPARE, ["description: uint8", "number: T", "values: float64"], [], _run_compare)

@@ -1,0 +1,1 @@
+"""Turns a rank's gradients into those of all ranks: accumulates, checks, joins and averages."""

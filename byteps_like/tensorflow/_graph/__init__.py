@@ -1,0 +1,1 @@
+"""Makes collectives into ops of a TensorFlow graph, through its C interface."""

@@ -1,0 +1,230 @@
+"""Adds collectives to the graph that is being built, under names that all ranks agree on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from ..._errors import UsageError
+from ..._job.process_sets import ProcessSet, global_process_set
+from ..._job.state import job
+from ..._ops import calls
+from ..._ops.calls import RESHAPING, UNCHANGED, AnyCompressor
+from ..._ops.operations import Call, Kind, check_needs_no_name
+from .. import _internals
+from . import c_api, kernels
+
+# The name of each Start and gate. If XLA meets a function that was traced earlier, without XLA,
+# TensorFlow's own error quotes this name, and so tells the user what to do.
+_NOT_FOR_XLA = "exchange_that_needs_jit_compile_False"
+_NOTES = "_byteps_like_notes"
+
+
+class Gate(NamedTuple):
+    """An op that closes a gate in each run, and the key under which it does. See `kernels`."""
+
+    op: tf.Operation
+    key: str
+
+
+class Request(NamedTuple):
+    """One tensor to exchange."""
+
+    call: Call
+    name: str | None
+    tensor: tf.Tensor
+    hint: str = ""  # It is appended to the message of a MismatchError.
+    gate: Gate | None = None  # Only in a graph.
+
+
+class Reply(NamedTuple):
+    """The result of a request."""
+
+    tensor: tf.Tensor
+    received: Any  # How many rows came from each rank, or the ids of merged rows.
+
+
+@dataclass
+class _GraphNotes:
+    """What this module keeps on a graph."""
+
+    name_counts: Counter[str] = field(default_factory=Counter)
+    last_starts: list[tf.Operation] = field(default_factory=list)  # Those of the latest call.
+    # For each name, who uses it here or in an inner graph, and in which. See `name_for_owner`.
+    users: dict[str, set[tuple[int, tf.Graph]]] = field(default_factory=dict)
+
+
+def _notes_of(graph: tf.Graph) -> _GraphNotes:
+    if not hasattr(graph, _NOTES):
+        setattr(graph, _NOTES, _GraphNotes())
+    notes: _GraphNotes = getattr(graph, _NOTES)
+    return notes
+
+
+def outermost_unordered(graph: tf.Graph) -> tf.Graph | None:
+    """The outermost of this graph and those around it that runs its ops in any order, or None.
+
+    Calls in such a graph cannot be matched by the order in which they run, so each needs a name
+    that is unique there.
+    """
+    found = None
+    while graph.building_function:
+        found = found if _internals.keeps_program_order(graph) else graph
+        graph = graph.outer_graph
+    return found if tf.compat.v1.executing_eagerly_outside_functions() else graph
+
+
+def may_change_size(ranks: ProcessSet) -> bool:
+    """Whether the set may have another size while a graph lives, after resume() or regrouping."""
+    return ranks is global_process_set and job.may_change_size
+
+
+def trains_alone(ranks: ProcessSet, compression: AnyCompressor = UNCHANGED) -> bool:
+    """Whether a training step can leave out its exchanges.
+
+    A graph keeps the answer. So if other ranks may come, even a job's only rank traces exchanges.
+    Under XLA it does not: XLA could not compile them, and any newcomer's graph is refused anyway.
+    """
+    is_traced = not tf.executing_eagerly() and not _internals.is_in_xla_function()
+    return calls.trains_alone(ranks, compression) and not (is_traced and may_change_size(ranks))
+
+
+def unique_name(name: str, graph: tf.Graph) -> str:
+    """Return `name` at its first use in the graph, and then `name#2`, `name#3` and so on."""
+    counts = _notes_of(graph).name_counts
+    counts[name] += 1
+    return name if counts[name] == 1 else f"{name}#{counts[name]}"
+
+
+def name_in_graph(name: str) -> str:
+    """The name for a call in the graph that is being built. It is unique if order cannot match."""
+    unordered = outermost_unordered(tf.compat.v1.get_default_graph())
+    return name if unordered is None else unique_name(name, unordered)
+
+
+def name_for_owner(name: str, owner: int) -> str:
+    """Return `name`, with a number if the program's order cannot tell its owners apart.
+
+    A tf.function keeps its own ops in order. But an inner function or a branch that uses variables
+    waits only for the other users of those variables.
+    """
+    graph = outermost = tf.compat.v1.get_default_graph()
+    while outermost.building_function and outermost.outer_graph.building_function:
+        outermost = outermost.outer_graph
+    users, numbered, number = _notes_of(outermost).users, name, 1
+    while any(other != owner and where is not graph for other, where in users.get(numbered, ())):
+        number += 1
+        numbered = f"{name} of model {number}"
+    users.setdefault(numbered, set()).add((owner, graph))
+    return numbered
+
+
+def check_can_exchange(graph: tf.Graph) -> None:
+    """Raise UsageError if an exchange cannot work at this point of the graph."""
+    if _internals.is_in_xla_function():
+        raise UsageError(
+            "XLA cannot compile an exchange between ranks. Set jit_compile=False in "
+            'model.compile(), where the default "auto" means True on a host with a GPU, or in '
+            "tf.function. A function inside it that only computes may keep jit_compile=True."
+        )
+    if _internals.is_in_dataset_function():
+        raise UsageError("A dataset's functions run in any order, and so cannot exchange.")
+    while graph is not None:
+        if _internals.is_in_parallel_v1_loop(graph):
+            raise UsageError(
+                "The iterations of a v1 loop run in any order, so their exchanges would be mixed "
+                "up. Set parallel_iterations=1, or use tf.compat.v1.enable_control_flow_v2()."
+            )
+        graph = graph.outer_graph if graph.building_function else None
+
+
+def add_op(
+    kind: str, inputs: Sequence[Any], dtype: tf.DType = tf.int64, name: str | None = None
+) -> tf.Operation:
+    """Add an op that `c_api.register` has defined, on the CPU. `dtype` is its attribute T."""
+    graph = tf.compat.v1.get_default_graph()
+    attributes = {"T": tf.compat.v1.AttrValue(type=dtype.base_dtype.as_datatype_enum)}
+    with graph.colocate_with(None, ignore_existing=True), tf.device("/cpu:0"):
+        tensors = list(map(tf.convert_to_tensor, inputs))
+        return graph.create_op(kind, tensors, name=name, attrs=attributes)
+
+
+def add_gate(kind: str, description: bytes, key: str) -> Gate:
+    """Add an op whose kernel calls `kernels.close_gate(key)`."""
+    check_can_exchange(tf.compat.v1.get_default_graph())
+    return Gate(add_op(kind, [np.frombuffer(description, np.uint8)], name=_NOT_FOR_XLA), key)
+
+
+def add_collectives(requests: Sequence[Request]) -> list[Reply]:
+    """Add the ops for one call's tensors. No tensor's submission waits for another's result."""
+    if not requests:
+        return []
+    graph = tf.compat.v1.get_default_graph()
+    check_can_exchange(graph)
+    if c_api.HAS_ASYNC_KERNELS:
+        return [_add_finish(graph, request, _add_start(graph, request)) for request in requests]
+
+    # Before TensorFlow 2.22, Wait blocks a thread, which may be the only one. That cannot deadlock
+    # if all ranks submit their calls in one order: the earliest call that any rank waits for has
+    # then been submitted by all. A tf.function keeps that order by itself, and a backward function
+    # gets it here. A v1 graph cannot be ordered, since a session may run any part of it.
+    notes = _notes_of(graph)
+    needs_order = graph.building_function and not _internals.keeps_program_order(graph)
+    with tf.control_dependencies(notes.last_starts):
+        starts = [_add_start(graph, request) for request in requests]
+    notes.last_starts = starts if needs_order else []
+    with graph.colocate_with(None, ignore_existing=True), tf.device("/cpu:0"):
+        wait = add_op(kernels.WAIT, [tf.stack([start.outputs[0] for start in starts])])
+    _internals.run_without_ordering(graph, wait)
+    with tf.control_dependencies([wait]):
+        return [_add_finish(graph, *pair) for pair in zip(requests, starts, strict=True)]
+
+
+def _add_start(graph: tf.Graph, request: Request) -> tf.Operation:
+    call, name, gate = request.call, request.name, request.gate
+    if name is None:
+        check_needs_no_name(call)
+    if outermost_unordered(graph) is not None:
+        name = name_in_graph(name or "unnamed in a graph")
+    rows = call.row_ids if call.kind == Kind.ROWS else call.splits
+    description = kernels.describe(call, name, request.hint, gate.key if gate else None)
+    with graph.colocate_with(None, ignore_existing=True), tf.device("/cpu:0"):
+        inputs = [
+            np.frombuffer(description, np.uint8),
+            request.tensor,
+            tf.reshape(_as_tensor(rows, tf.int64), [-1]),
+            _as_tensor(call.table_rows, tf.int64),
+            _as_tensor(call.lr_and_loss_scale, tf.float64),
+        ]
+    with tf.control_dependencies([gate.op] if gate else []):
+        return add_op(kernels.START, inputs, request.tensor.dtype, _NOT_FOR_XLA)
+
+
+def _add_finish(graph: tf.Graph, request: Request, start: tf.Operation) -> Reply:
+    finish = add_op(kernels.FINISH, start.outputs[:1], request.tensor.dtype)
+    # The next Start must not wait for this Finish, but the next call of the function must.
+    _internals.run_without_ordering(graph, finish)
+    result, received = finish.outputs
+    result.set_shape(_shape_of_result(request.call, request.tensor.shape))
+    received.set_shape([None])
+    return Reply(result, received)
+
+
+def _as_tensor(value: Any, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(value, dtype) if tf.is_tensor(value) else tf.constant(value, dtype)
+
+
+def _shape_of_result(call: Call, shape: tf.TensorShape) -> tf.TensorShape:
+    if call.kind not in (*RESHAPING, Kind.ROWS) or shape.rank is None:
+        return shape
+    rows, ranks = None, call.process_set
+    is_shared_equally = isinstance(call.splits, tuple) and shape.rank
+    if call.kind == Kind.REDUCESCATTER and is_shared_equally and shape.as_list()[0] is not None:
+        each, remainder = divmod(shape.as_list()[0], ranks.size())
+        rows = each + (ranks.rank() < remainder)
+    return tf.TensorShape([rows]).concatenate(shape[1:])

@@ -1,0 +1,203 @@
+"""The ops that make up a collective in a graph.
+
+Start submits a tensor and returns an id. In a tf.function the Starts run in the program's order,
+which numbers the calls that have no name. Finish takes the id and returns the result.
+
+From TensorFlow 2.22 on, Finish holds no thread while it waits. Before 2.22 a waiting kernel blocks
+a thread of the inter-op pool. There a third op, Wait, waits for all tensors of one call, such as
+all gradients of a step. So the call blocks only one thread, and its Finishes never wait.
+
+A collective may be behind a *gate*, which another op has closed. Its Start still returns at once,
+so that it holds up no later Start, but the tensor is submitted only when the gate has opened.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+from concurrent import futures
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from ..._errors import MismatchError, StallError
+from ..._job.components import Component
+from ..._job.process_sets import global_process_set, in_this_order
+from ..._job.state import job
+from ..._ops.arrays import arrays
+from ..._ops.calls import RESHAPING
+from ..._ops.codecs import Codec
+from ..._ops.operations import Call, Exchange, Kind, Op
+from ..._ops.ordered_calls import OrderedCall
+from . import c_api
+from .c_api import KernelRun, Tensor
+from .speed import SpeedSamples
+
+START, WAIT, FINISH = "BytepsLikeStart", "BytepsLikeWait", "BytepsLikeFinish"
+
+# The indices of Start's inputs and outputs, and of Finish's outputs. See the end of this file.
+_DESCRIPTION, _TENSOR, _ROWS, _TABLE_ROWS, _FACTORS = range(5)
+_ID, _BUFFER = range(2)
+_RESULT, _RECEIVED = range(2)
+
+_THREADS_MAY_BE_BLOCKED = (
+    "Before TensorFlow 2.22, a collective blocks a thread of the inter-op pool while it waits. If "
+    "the ranks reach a graph's collectives in different orders, all threads can be blocked. Make "
+    "the calls in one order or as one grouped call, set inter_op_parallelism_threads to at least "
+    "the number of independent calls, or upgrade TensorFlow."
+)
+
+
+class _Started(NamedTuple):
+    """A collective between its Start and its Finish."""
+
+    outcome: futures.Future[tuple[Any, list[int]]]
+    source: Tensor  # Keeps the input's memory alive.
+    buffer: Tensor | None  # For the result, if its shape is known in advance.
+    hint: str
+
+
+class _GraphCollectives(Component):
+    """What the ops of all graphs refer to by number or key. A graph may outlive a generation."""
+
+    def __init__(self) -> None:
+        self.started: dict[int, _Started] = {}
+        self.ids = itertools.count()
+        self.codecs: dict[int, Codec] = {}
+        self.gates: dict[str, futures.Future[None]] = {}  # The latest under each key.
+
+
+def close_gate(key: str) -> futures.Future[None]:
+    """Hold back the next collectives behind this key, until the future has a result or an error."""
+    gates = job.component(_GraphCollectives).gates
+    gates[key] = gate = futures.Future[None]()
+    return gate
+
+
+def describe(call: Call, name: str | None, hint: str, gate: str | None) -> bytes:
+    """Encode the arguments that are the same in every run. A graph holds them as a constant."""
+    if call.codec is not None:
+        job.component(_GraphCollectives).codecs[id(call.codec)] = call.codec
+    fields = {
+        "name": name,
+        "hint": hint,
+        "gate": gate,
+        "kind": call.kind.name,
+        "ranks": None if call.process_set is global_process_set else call.process_set.ranks,
+        "op": call.op.name,
+        "root_rank": int(call.root_rank),
+        "priority": int(call.priority),
+        "prescale": float(call.prescale),
+        "postscale": float(call.postscale),
+        "codec": call.codec and id(call.codec),
+    }
+    return json.dumps(fields).encode()
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _decode(description: bytes) -> tuple[Call, str | None, str, str | None]:
+    """Return the arguments that `describe` was given."""
+    fields = json.loads(description)
+    call = Call(
+        getattr(Kind, fields["kind"]),
+        global_process_set if fields["ranks"] is None else in_this_order(fields["ranks"]),
+        op=getattr(Op, fields["op"]),
+        root_rank=fields["root_rank"],
+        priority=fields["priority"],
+        prescale=fields["prescale"],
+        postscale=fields["postscale"],
+        codec=fields["codec"] and job.component(_GraphCollectives).codecs[fields["codec"]],
+    )
+    return call, fields["name"], fields["hint"], fields["gate"]
+
+
+def with_hint(error: MismatchError, hint: str) -> MismatchError:
+    return MismatchError(f"{error} {hint}") if hint else error
+
+
+def stage(call: Call, values: NDArray[Any], name: str, buffer: NDArray[Any] | None) -> Exchange:
+    """Describe a tensor to the core. Without a `buffer`, the result gets new memory."""
+    job.component(SpeedSamples).count(values.nbytes)
+    if call.kind == Kind.ROWS:
+        return arrays.rows(call.row_ids, values, name)
+    if call.kind in RESHAPING:
+        return arrays.reshaped(values, name)
+    if buffer is None:
+        return arrays.out_of_place(values, name)
+    return arrays.into(values, buffer, name)
+
+
+def unpack(result: Any, received: list[int]) -> tuple[NDArray[Any], Any]:
+    """Return the values, with the ids of merged rows, or else the rows that each rank gave."""
+    return (result[1], result[0]) if isinstance(result, tuple) else (result, received)
+
+
+def _start(run: KernelRun) -> None:
+    call, name, hint, gate = _decode(run.read(_DESCRIPTION).tobytes())
+    buffer = None
+    if call.kind == Kind.ROWS:
+        call = call._replace(row_ids=run.read(_ROWS), table_rows=int(run.read(_TABLE_ROWS)))
+    elif call.kind in RESHAPING:
+        call = call._replace(splits=run.read(_ROWS).tolist())
+    else:
+        buffer = run.output_like(_TENSOR, _BUFFER)
+    if buffer is None:
+        run.write(_BUFFER, [])
+    if call.codec is not None:
+        call = call._replace(lr_and_loss_scale=run.read(_FACTORS).tolist())
+    collectives = job.component(_GraphCollectives)
+    source, collective_id = run.input(_TENSOR), next(collectives.ids)
+    run.write(_ID, collective_id)
+    deferred = OrderedCall(call, name)
+    collectives.started[collective_id] = _Started(deferred.outcome, source, buffer, hint)
+    output = None if buffer is None else buffer.view()
+
+    def prepare(name: str) -> Exchange:
+        return stage(call, source.view(), name, output)
+
+    if gate is None:
+        deferred.release(prepare)
+    else:
+        deferred.release_after(collectives.gates[gate], prepare)
+    run.end()
+
+
+def _wait(run: KernelRun) -> None:
+    """Block until all have ended, well or not. The core ends each by BYTEPS_STALL_TIMEOUT."""
+    started = job.component(_GraphCollectives).started
+    futures.wait([started[one].outcome for one in run.read(0).tolist()])
+    run.end()
+
+
+def _finish(run: KernelRun) -> None:
+    started, collective_id = job.component(_GraphCollectives).started, int(run.read(0))
+
+    # The outcome keeps this callback, so the callback must not keep the tensors: it looks them up.
+    def deliver() -> None:
+        collective = started.pop(collective_id)
+        try:
+            result, received = unpack(*collective.outcome.result())
+        except MismatchError as error:
+            raise with_hint(error, collective.hint) from None
+        except StallError as error:
+            if c_api.HAS_ASYNC_KERNELS:
+                raise
+            raise StallError(f"{error} {_THREADS_MAY_BE_BLOCKED}") from None
+        if collective.buffer is None:
+            run.write(_RESULT, result)
+        else:
+            run.set_output(_RESULT, collective.buffer)
+        run.write(_RECEIVED, received)
+
+    started[collective_id].outcome.add_done_callback(lambda _: run.end(deliver))
+
+
+c_api.register(
+    START,
+    ["description: uint8", "tensor: T", "rows: int64", "table_rows: int64", "factors: float64"],
+    ["id: int64", "buffer: T"],
+    _start,
+)
+c_api.register(WAIT, ["ids: T"], [], _wait)
+c_api.register(FINISH, ["id: int64"], ["result: T", "received: int64"], _finish)

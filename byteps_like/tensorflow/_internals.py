@@ -1,0 +1,91 @@
+"""Every private or undocumented name of TensorFlow that the plugins use, and why.
+
+No other module may use one. A test checks that, and that each name exists in the oldest and in the
+newest supported TensorFlow. Keras's private names are in `_keras_internals.py`.
+
+Importing this module patches one method, `StructuredFunctionWrapper.__init__`.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextvars import ContextVar
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
+
+from .._errors import Error
+
+# AutoGraph turns an exception into its own StagingError, unless the exception has this attribute.
+Error.ag_pass_through = True  # type: ignore[attr-defined]
+
+_in_dataset_function = ContextVar("in_dataset_function", default=False)
+_plain_init = StructuredFunctionWrapper.__init__
+
+
+@functools.wraps(_plain_init)
+def _trace_dataset_function(*arguments: Any, **options: Any) -> None:
+    token = _in_dataset_function.set(True)
+    try:
+        _plain_init(*arguments, **options)
+    finally:
+        _in_dataset_function.reset(token)
+
+
+StructuredFunctionWrapper.__init__ = _trace_dataset_function
+
+
+def is_in_dataset_function() -> bool:
+    """Whether this thread traces a function for `Dataset.map` or the like.
+
+    tf.data marks such a function only after tracing it, which is too late to refuse an exchange.
+    It traces all of them in the constructor that is patched above.
+    """
+    return _in_dataset_function.get()
+
+
+def is_in_xla_function() -> bool:
+    """Whether XLA will compile what is being traced. No public call tells that."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_in_parallel_v1_loop(graph: tf.Graph) -> bool:
+    """Whether new ops land in a v1 `while_loop` whose iterations may run at the same time."""
+    context = graph._get_control_flow_context()
+    while context is not None and getattr(context, "parallel_iterations", 1) == 1:
+        context = context.outer_context
+    return context is not None
+
+
+def keeps_program_order(graph: tf.Graph) -> bool:
+    """Whether the graph runs its stateful ops in the order in which they were added.
+
+    A tf.function does so, by its automatic control dependencies. A v1 graph and the function that
+    TensorFlow derives for a backward pass do not.
+    """
+    return getattr(graph, "experimental_acd_manager", None) is not None
+
+
+def run_without_ordering(graph: tf.Graph, op: tf.Operation) -> None:
+    """Make a function run `op` even if nothing uses its result, but let no later op wait for it."""
+    if keeps_program_order(graph):
+        graph.experimental_acd_manager.run_independently(op)
+    elif graph.building_function:
+        graph.control_outputs.append(op)
+
+
+def learning_rate_of_v1(optimizer: Any) -> Any:
+    """What a v1 optimizer was given as its rate, or None. These classes have no getter for it."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return getattr(optimizer, "_lr", None) if rate is None else rate
+
+
+def unique_id_of(variable: tf.Variable) -> str | None:
+    """The key under which a legacy optimizer of Keras 2 keeps the variable's state."""
+    return getattr(variable, "_unique_id", None)
+
+
+def is_tracking_attribute(name: str) -> bool:
+    """Whether checkpointing keeps this attribute, which repeats what an object's others hold."""
+    return name.startswith("_self_")

@@ -1,0 +1,78 @@
+"""Tells whether a tensor has changed, or differs from another rank's, without copying it."""
+
+from __future__ import annotations
+
+import weakref
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..._training.drift import sample_positions
+from .._internals import version_of
+
+
+def _flat_values(tensor: torch.Tensor) -> torch.Tensor:
+    values = tensor.detach()
+    if values.layout != torch.strided:
+        values = (values.coalesce() if values.is_sparse else values).values()
+    return (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+
+
+def checksum(tensor: torch.Tensor | None) -> int:
+    """A checksum of all bits, which is the same on every processor. It is 0 for None and zeros."""
+    if tensor is None:
+        return 0
+    values = _flat_values(tensor).contiguous()
+    words = values.view(torch.int32 if values.element_size() >= 4 else torch.int16)
+    return int(words.sum(dtype=torch.int64)) % 2**53  # So that a float holds it exactly.
+
+
+def sample_of(tensor: torch.Tensor, sweep: int = 0) -> NDArray[np.float64]:
+    """Some of the tensor's values, and others in each sweep. NaN if it has no plain memory."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return np.full(1, np.nan)
+    values = _flat_values(tensor)
+    return values[sample_positions(len(values), sweep)].to("cpu", torch.float64).numpy()
+
+
+class Snapshot:
+    """A tensor as it was, as far as autograd's count of changes shows.
+
+    That count misses a change through `data`. A snapshot `by_value` sees such a change, but must
+    read the whole tensor.
+
+    Attributes:
+        mark: The count of changes, or the checksum if the snapshot `has_values`.
+    """
+
+    __slots__ = "_tensor", "has_values", "mark"
+
+    def __init__(self, tensor: torch.Tensor | None, by_value: bool = False) -> None:
+        self.has_values = by_value
+        self._tensor = None if tensor is None else weakref.ref(tensor)
+        self.mark = 0 if tensor is None else checksum(tensor) if by_value else version_of(tensor)
+
+    @classmethod
+    def taken_earlier(cls, tensor: weakref.ref[torch.Tensor], version: int) -> Snapshot:
+        """The snapshot of a tensor at the time when it had this count of changes."""
+        snapshot = cls(None)
+        snapshot._tensor, snapshot.mark = tensor, version
+        return snapshot
+
+    def is_of(self, tensor: torch.Tensor | None) -> bool:
+        """Whether this is a snapshot of that very object."""
+        return tensor is (self._tensor and self._tensor())
+
+    def describes(self, tensor: torch.Tensor | None) -> bool:
+        """Whether it is that object, and the object has not changed since."""
+        if tensor is None:
+            return self._tensor is None
+        if self._tensor is None or tensor is not self._tensor():
+            return False
+        return self.mark == (checksum(tensor) if self.has_values else version_of(tensor))
+
+    def changes_to(self, tensor: torch.Tensor) -> int:
+        """How many edits have led to `tensor`. Replacing the snapshot's tensor counts as one."""
+        return version_of(tensor) - self.mark if self.is_of(tensor) else version_of(tensor) + 1

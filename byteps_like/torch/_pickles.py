@@ -1,0 +1,63 @@
+"""Keeps the files of `torch.save(model)` loadable, whatever becomes of our private modules.
+
+A pickle names each class by its module. What the plugin puts into a model is therefore pickled
+under a public name, or as plain data. Files of version 0.1.0 have private names, which
+`provide_old_names` keeps alive.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from .. import _compression
+from .._compression.compressors import Lossy
+from .._ops.codecs import Codec, Options
+from .compression import Compression, Compressor
+
+_PRESETS = ("none", "fp16", "bf16")
+
+
+def describe(compression: Any) -> Any:
+    """One of our compressors as plain data: a preset's name, or a dict. Anything else stays."""
+    if isinstance(compression, Codec):
+        options = compression._options
+        return {"options": options and options._asdict(), "wire": compression._wire}
+    for name in _PRESETS:
+        preset = getattr(Compression, name)
+        if type(compression) is type(preset) and vars(compression) == vars(preset):
+            return name
+    return compression
+
+
+def rebuild(described: Any) -> Compressor:
+    """The reverse of `describe`. A lossy compressor starts without state."""
+    compression: Compressor = described
+    if isinstance(described, str):
+        compression = getattr(Compression, described)
+    elif isinstance(described, dict):
+        options = described["options"]
+        compression = Lossy(options and Options(**options), described["wire"])
+    return compression
+
+
+class _OldStateFormat(NamedTuple):
+    """What an old file has for each tensor that a lossy compressor has seen."""
+
+    elements: int
+    partition: int
+    is_averaged: bool
+
+
+def provide_old_names() -> None:
+    """Let pickle find the private names that old files have. Those files cannot be rewritten."""
+    old_modules: dict[str, dict[str, Any]] = {
+        "_calls": {"_Unchanged": type(Compression.none)},
+        "_codecs": {"Options": Options, "Form": _OldStateFormat},
+    }
+    for name, members in old_modules.items():
+        module = ModuleType(f"byteps_like.{name}")
+        vars(module).update(members)
+        sys.modules.setdefault(module.__name__, module)
+    vars(_compression).setdefault("Lossy", Lossy)

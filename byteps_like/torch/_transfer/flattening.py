@@ -1,0 +1,47 @@
+"""Copies small dense tensors into one flat tensor and back, with no Python call for each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+
+import torch
+
+from ..._ops.buckets import BUCKET_BYTES
+from .. import _internals
+from . import dense
+
+
+def batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Divide small tensors into lists that `flatten` takes, each of at most BUCKET_BYTES."""
+    by_kind: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        by_kind.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    for alike in by_kind.values():
+        start = size = 0
+        for index, tensor in enumerate(alike):
+            size += tensor.nbytes
+            if size > BUCKET_BYTES:
+                yield alike[start:index]
+                start, size = index, tensor.nbytes
+        yield alike[start:]
+
+
+def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A new flat tensor with the values of these. They share a type and a device."""
+    with _internals.without_autograd(), _internals.without_autocast():
+        if len(tensors) == 1:
+            return tensors[0].clone(memory_format=torch.contiguous_format).reshape(-1)
+        return _internals.flatten(tensors)
+
+
+def unflatten(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
+    """Overwrite the tensors with their parts of `flat`, without autograd counting a change."""
+    with _internals.without_autograd():
+        parts = _internals.unflatten(flat, tensors)
+        try:
+            # On a GPU the copy counts its changes itself. `data` has a count of its own.
+            _internals.copy_each(list(map(attrgetter("data"), tensors)), parts)
+        except RuntimeError:  # It refuses tensors that are expanded, or lazily conjugated.
+            for tensor, part in zip(tensors, parts, strict=True):
+                dense.overwrite(tensor, part)

@@ -1,0 +1,148 @@
+"""The agent's end of its channel to the launcher.
+
+cluster/agent_pool.py has the other end, and explains how each side notices the loss of the other.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import zmq
+
+from byteps_like import Error
+from byteps_like._host import network
+
+Message = dict[str, Any]  # JSON, whose field "kind" says what the other fields are.
+
+HEARTBEAT_SECONDS = 0.5
+# When ssh has ended, each side waits this long to hear that the other is still alive.
+ECHO_SECONDS = 3.0
+_STDIN = 0  # The launcher's heartbeats come in here, through ssh.
+
+
+class Invitation(NamedTuple):
+    """What a launcher writes to a new agent's standard input, as one line of JSON.
+
+    An agent of another release must be able to read it, so that the launcher can report the
+    difference in versions. Do not rename the fields.
+
+    Attributes:
+        keys: The launcher's public key, and the agent's public and secret keys.
+        addresses: The launcher's addresses. The agent tries all of them at once.
+        port: The launcher's port.
+        connect_timeout: The seconds for which the agent tries to connect.
+        timeout: The seconds of silence after which the launcher counts as lost.
+    """
+
+    keys: list[str]
+    addresses: list[str]
+    port: int
+    connect_timeout: float
+    timeout: float
+
+
+def _connect(invitation: Invitation, hello: Message) -> zmq.Socket[bytes]:
+    """Say hello at each of the launcher's addresses, and keep the socket that it answers."""
+    context, poller, sockets = zmq.Context(), zmq.Poller(), []
+    for address in invitation.addresses:
+        socket = context.socket(zmq.DEALER)
+        socket.linger = socket.sndhwm = 0
+        keys = (key.encode() for key in invitation.keys)
+        socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = keys
+        socket.ipv6 = ":" in address
+        socket.connect(network.endpoint(address, invitation.port))
+        _send(socket, {"kind": "hello", "launcher": address, **hello})
+        poller.register(socket, zmq.POLLIN)
+        sockets.append(socket)
+    poller.register(_STDIN, zmq.POLLIN)
+    answered: list[zmq.Socket[bytes]] = []
+    deadline = time.monotonic() + invitation.connect_timeout
+    while not answered and time.monotonic() < deadline:
+        ready = dict(poller.poll(int(HEARTBEAT_SECONDS * 1000)))
+        if _STDIN in ready and not os.read(_STDIN, 4096):
+            raise Error("its launcher has ended.")
+        answered = [socket for socket in sockets if socket in ready]
+    for socket in sockets:
+        if socket not in answered:
+            socket.close()
+    if not answered:
+        raise Error(
+            f"it cannot reach the launcher at port {invitation.port} of "
+            f"{', '.join(invitation.addresses) or 'any address'}. If a firewall is between "
+            "them, give open ports as --agent-port and --scheduler-port."
+        )
+    (chosen,) = answered
+    chosen.recv()  # The welcome.
+    return chosen
+
+
+def _send(socket: zmq.Socket[bytes], message: Message, data: bytes = b"") -> None:
+    socket.send_multipart([json.dumps(message).encode(), data])
+
+
+class AgentChannel:
+    """An agent's connection to its launcher. Call `wait()` often, since it sends the heartbeats.
+
+    Attributes:
+        is_closed: The launcher has dismissed this agent, or is lost.
+        is_paused: The user has suspended the launcher, so its silence does not count.
+    """
+
+    def __init__(self, invitation: Invitation, hello: Message) -> None:
+        self.is_closed = False
+        self.is_paused = False
+        self._is_detached = False  # Standard input has ended.
+        self._timeout, self._silence = invitation.timeout, 0.0
+        self._last_look = self._last_sent = time.monotonic()
+        self._socket = _connect(invitation, hello)
+
+    def send(self, kind: str, data: bytes = b"", **fields: Any) -> None:
+        """Send a message, with optional raw bytes. This never blocks."""
+        if not self.is_closed:
+            self._last_sent = time.monotonic()
+            _send(self._socket, {"kind": kind, **fields}, data)
+
+    def wait(self, seconds: float, others: Iterable[int] = ()) -> tuple[list[Message], set[int]]:
+        """Wait for the launcher or for the `others`, for `seconds` or one heartbeat at most.
+
+        Returns the launcher's messages, and those of the other descriptors that are readable.
+        """
+        poller, others = zmq.Poller(), set(others)
+        own: list[Any] = [self._socket] if self._is_detached else [self._socket, _STDIN]
+        for source in (*others, *([] if self.is_closed else own)):
+            poller.register(source, zmq.POLLIN)
+        ready = dict(poller.poll(int(min(seconds, HEARTBEAT_SECONDS) * 1000)))
+        now = time.monotonic()
+        if self._is_detached or not self.is_paused:
+            self._silence += min(now - self._last_look, 1.0)
+        self._last_look = now
+        if _STDIN in ready:
+            self._read_stdin()
+        if now - self._last_sent >= HEARTBEAT_SECONDS:
+            self.send("beat")
+        messages = self._receive()
+        self.is_closed |= self._silence >= self._timeout
+        return messages, others & ready.keys()
+
+    def _read_stdin(self) -> None:
+        if os.read(_STDIN, 4096):
+            self._silence = 0
+        else:
+            self._is_detached, self._silence = True, self._timeout - ECHO_SECONDS
+            self.send("detached")
+
+    def _receive(self) -> list[Message]:
+        messages = []
+        while not self.is_closed and self._socket.poll(0):
+            message = json.loads(self._socket.recv())
+            if message["kind"] == "echo":
+                self._silence = 0
+            elif message["kind"] == "dismissed":
+                self.is_closed = True
+            else:
+                messages.append(message)
+        return messages

@@ -1,0 +1,172 @@
+"""Runs a worker or a server inside an agent, and forwards its output and its state."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from byteps_like import ConfigError, Error
+from byteps_like._host import network
+
+from ..local.process import ExitResult, Task
+from ..local.ranks import (
+    WorkerPosition,
+    as_arguments,
+    job_environment,
+    module_arguments,
+    rank_tasks,
+)
+from ..local.supervisor import Supervisor, supervise
+from .channel import AgentChannel, Message
+from .recordings import Sender
+
+_PIECE_BYTES = 1 << 16
+# With so many blocks of output unacknowledged, the ranks' writes wait, as in any pipeline.
+_MAX_UNREAD_PIECES = 32
+# How often each pipe is read after the end. That empties it, but stops short of following a daemon
+# that a rank has left behind.
+_LAST_PIECES = 17
+
+
+class RoleSpec(NamedTuple):
+    """What an agent is to run: the fields of the launcher's "run" message.
+
+    Attributes:
+        command: A worker's command. It is empty for a server.
+        environment: The variables to set, on top of the agent's own.
+        directory: The working directory.
+        recordings: The folder of the job's recordings, if it records.
+        labels: The prefix for the output of each process.
+        first_rank: The rank of the first process. None if the command runs only once.
+        job_size: The number of ranks in the job.
+        min_ranks: 1 if the worker goes on after some of its ranks have failed, and else 0.
+    """
+
+    command: list[str]
+    environment: dict[str, str]
+    directory: str
+    recordings: str | None
+    labels: list[str]
+    first_rank: int | None
+    job_size: int
+    min_ranks: int
+
+
+class RoleRunner:
+    """Supervises one role's processes for the launcher, and obeys the launcher's messages."""
+
+    def __init__(self, channel: AgentChannel, spec: RoleSpec) -> None:
+        self._channel, self._spec = channel, spec
+        self._pipes: dict[int, tuple[str, str]] = {}  # Each pipe's label, and "stdout" or "stderr".
+        self._unread = 0  # The blocks of output that the launcher has yet to acknowledge.
+        self._backlog: list[Message] = []
+        self._progress: Message = {}  # What the launcher was told last.
+        self._is_orphaned = False
+
+    def run(self, backlog: list[Message]) -> None:
+        """Run the role to its end. `backlog` has the messages that came right after "run"."""
+        self._backlog = backlog
+        folder = self._spec.recordings
+        recordings = Sender(Path(folder)) if folder else None
+        with ExitStack() as stack:
+            try:
+                result = self._supervise(stack)
+            except Error as error:
+                result = ExitResult(1, f"On {socket.gethostname()}: {error}")
+            for descriptor in self._pipes:
+                for _ in range(_LAST_PIECES):
+                    self._forward(descriptor)
+        if recordings is not None:
+            recordings.send(self._channel)
+        self._channel.send("ended", result=result._asdict())
+
+    @network.explaining_descriptor_limit("The agent")
+    def _supervise(self, stack: ExitStack) -> ExitResult:
+        tasks = [self._with_pipes(task, stack) for task in self._tasks()]
+        return supervise(tasks, self._spec.min_ranks, self._tell_job, self._wait)
+
+    def _tasks(self) -> list[Task]:
+        spec, host = self._spec, socket.gethostname()
+        try:
+            os.chdir(spec.directory)
+        except OSError as error:
+            if spec.command:  # A server can run anywhere.
+                raise ConfigError(
+                    f"Cannot enter {spec.directory}: {error.strerror}. Start `bps run` in a "
+                    "directory that every worker has."
+                ) from None
+        environ = job_environment(os.environ) | spec.environment
+        labels = spec.labels
+        if not spec.command:
+            command = [sys.executable, *module_arguments("byteps_like.server")]
+            return [Task(f"{labels[0]} on {host}", command, environ, label=labels[0])]
+        if spec.first_rank is None:  # The command starts this host's ranks itself.
+            command = as_arguments(spec.command)
+            return [Task(f"{labels[0]} on {host}", command, environ, label=labels[0])]
+        position = WorkerPosition(spec.first_rank, spec.job_size)
+        tasks = rank_tasks(spec.command, len(labels), environ, position)
+        return [
+            task._replace(name=f"Rank {label} on {host}", label=label)
+            for task, label in zip(tasks, labels, strict=True)
+        ]
+
+    def _with_pipes(self, task: Task, stack: ExitStack) -> Task:
+        writers = []
+        for stream in ("stdout", "stderr"):
+            reader, writer = os.pipe()
+            stack.callback(os.close, reader)
+            stack.callback(os.close, writer)
+            os.set_blocking(reader, False)
+            self._pipes[reader] = task.label, stream
+            writers.append(writer)
+        return task._replace(output=(writers[0], writers[1]))
+
+    def _forward(self, descriptor: int) -> None:
+        with suppress(BlockingIOError):
+            label, stream = self._pipes[descriptor]
+            self._channel.send(
+                "output", os.read(descriptor, _PIECE_BYTES), label=label, stream=stream
+            )
+            self._unread += 1
+
+    def _tell_job(self, result: ExitResult) -> None:
+        self._channel.send("failing", result=result._asdict())
+
+    def _wait(self, supervisor: Supervisor, descriptors: Sequence[int], seconds: float) -> None:
+        """Wait for the supervisor. Meanwhile report progress, forward output and obey messages."""
+        if (progress := supervisor.progress()._asdict()) != self._progress:
+            self._progress = progress
+            self._channel.send("progress", progress=progress)
+        may_forward = self._unread < _MAX_UNREAD_PIECES or self._channel.is_closed
+        wanted = [*descriptors, *(self._pipes if may_forward else ())]
+        messages, ready = self._channel.wait(seconds, wanted)
+        for descriptor in ready & self._pipes.keys():
+            self._forward(descriptor)
+        messages, self._backlog = self._backlog + messages, []
+        for message in messages:
+            self._obey(supervisor, message)
+        if self._channel.is_closed and not self._is_orphaned:
+            self._is_orphaned = True
+            supervisor.send_signal(signal.SIGCONT)
+            supervisor.terminate()
+
+    def _obey(self, supervisor: Supervisor, message: Message) -> None:
+        if message["kind"] == "read":
+            self._unread -= 1
+        elif message["kind"] == "abort":
+            supervisor.abort()
+        elif message["kind"] == "signal":
+            supervisor.send_signal(message["number"])
+        elif message["kind"] == "stop":
+            supervisor.ask_to_stop(message["number"])
+        elif message["kind"] == "kill":
+            supervisor.kill()
+        elif message["kind"] == "pause":
+            self._channel.is_paused = supervisor.is_paused = message["on"]
+            supervisor.send_signal(signal.SIGSTOP if message["on"] else signal.SIGCONT)

@@ -1,0 +1,164 @@
+"""Times sums over a range of sizes, and compares them with the limit that the links set."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byteps_like import numpy as bps
+from byteps_like._errors import ConfigError, Error
+from byteps_like._job.state import job
+
+from .noise import is_multiple, random_floats
+
+FORMAT_VERSION = 1
+_SECONDS_PER_SIZE = 0.5
+_MIN_ITERATIONS, _MAX_ITERATIONS = 5, 200
+_PROBE_SECONDS = 0.3
+_MAX_PROBE_BYTES = 256 << 20
+
+
+def _slowest(seconds: list[float]) -> NDArray[np.float64]:
+    """Return, for each iteration, the time of the slowest rank."""
+    table = np.zeros((bps.size(), len(seconds)))
+    table[bps.rank()] = seconds
+    return np.asarray(bps.push_pull(table, average=False, name="times").max(axis=0))
+
+
+def _barrier() -> None:
+    bps.push_pull(np.zeros(0), name="barrier")
+
+
+def _timed(action: Callable[[], object]) -> float:
+    _barrier()
+    began = time.perf_counter()
+    action()
+    elapsed = time.perf_counter() - began
+    _barrier()  # Otherwise this rank's check could take a CPU from a rank that is still timed.
+    return elapsed
+
+
+def _time_sums(size: int) -> NDArray[np.float64]:
+    """Time sums of `size` bytes, and check each result.
+
+    Each rank sends a multiple of the same random values, so the sum is as random as its terms.
+    """
+    values = random_floats(size // 4)
+    tensor = np.empty_like(values)
+
+    def iterate(number: int) -> float:
+        factors = [1 + (rank + number) % 7 for rank in range(bps.size())]
+        np.multiply(values, factors[bps.rank()], out=tensor)
+        elapsed = _timed(lambda: bps.synchronize(bps.byteps_push_pull(tensor, False, "sweep")))
+        if not is_multiple(tensor, values, factors):
+            raise Error(f"The sum of {size} bytes is wrong on rank {bps.rank()}.")
+        return elapsed
+
+    estimate = _slowest([iterate(-2), iterate(-1)]).min()
+    iterations = int(np.clip(_SECONDS_PER_SIZE / estimate, _MIN_ITERATIONS, _MAX_ITERATIONS))
+    return _slowest([iterate(number) for number in range(iterations)])
+
+
+def _measure_link() -> float:
+    """Measure a link in bytes per second, by a broadcast, which crosses the root's link once."""
+    size = 1 << 20
+    while True:
+        probe = [random_floats(size // 4)]
+        iterations = [_timed(lambda: bps.broadcast_parameters(probe, 0)) for _ in range(2)]  # noqa: B023
+        seconds = float(_slowest(iterations).min())
+        if seconds > _PROBE_SECONDS or size >= _MAX_PROBE_BYTES:
+            return size / seconds
+        size *= 4
+
+
+def _link_bytes_per_byte() -> float:
+    """The bytes that the busiest link carries each way, for each byte of a tensor."""
+    node = job.node
+    return 1 + (node.hosts - 2) * node.shares[0]
+
+
+def _measure(size: int, link: float | None) -> dict[str, Any]:
+    """Time one size, and return its entry in the JSON report."""
+    times = _time_sums(size)
+    seconds = float(np.median(times))
+    gbps = 8 * size / seconds / 1e9
+    return {
+        "bytes": size,
+        "rounds": len(times),
+        "seconds": seconds,
+        "min_seconds": float(times.min()),
+        "max_seconds": float(times.max()),
+        "algorithm_gbps": gbps,
+        "bus_gbps": gbps * 2 * (bps.size() - 1) / bps.size(),
+        "share_of_limit": size * _link_bytes_per_byte() / link / seconds if link else None,
+    }
+
+
+def _say(line: str) -> None:
+    if bps.rank() == 0:
+        print(line, flush=True)
+
+
+def _sweep(smallest: int, largest: int, link_mbit: int | None) -> dict[str, Any]:
+    node = job.node
+    spares = sum(share > 0 for share in node.shares[node.hosts :])
+    link = None
+    heading = f"{bps.size()} ranks on {node.hosts} hosts, {spares} spare servers"
+    if node.hosts > 1:
+        link = link_mbit * 1e6 / 8 if link_mbit else _measure_link()
+        heading += f", links of {link * 8e-6:.0f} Mbit/s ({'given' if link_mbit else 'measured'})"
+    _say(heading)
+    _say(f"{'bytes':>12} {'time (ms)':>12} {'alg (Gbit/s)':>13} {'bus (Gbit/s)':>13} of limit")
+    rows = []
+    size = max(smallest - smallest % 4, 4)
+    while size <= max(largest, 4):
+        row = _measure(size, link)
+        share = f"{row['share_of_limit']:.1%}" if link else "-"
+        _say(
+            f"{size:>12} {row['seconds'] * 1e3:>12.3f} {row['algorithm_gbps']:>13.4f} "
+            f"{row['bus_gbps']:>13.4f} {share:>8}"
+        )
+        rows.append(row)
+        size *= 4
+    return {
+        "version": FORMAT_VERSION,
+        "ranks": bps.size(),
+        "hosts": node.hosts,
+        "spare_servers": spares,
+        "link_gbps": link and link * 8e-9,
+        "sizes": rows,
+    }
+
+
+def _open_report(path: Path) -> TextIO:
+    try:
+        return path.open("a")  # An earlier report stays until there is a new one.
+    except OSError as error:
+        raise ConfigError(f"Cannot write --json {path}: {error.strerror}.") from None
+
+
+def run(
+    smallest: int,
+    largest: int,
+    link_mbit: int | None,
+    path: Path | None,
+    overrides: Mapping[str, str],
+) -> None:
+    """Be one worker of a sweep. `overrides` replace environment variables.
+
+    Rank 0 prints the results, and writes them to `path` as JSON.
+    """
+    with job.entered(overrides), ExitStack() as stack:
+        file = stack.enter_context(_open_report(path)) if path and bps.rank() == 0 else None
+        report = _sweep(smallest, largest, link_mbit)
+        if file is not None:
+            if path is not None and path.is_file():
+                file.truncate(0)
+            file.write(json.dumps(report, indent=2) + "\n")

@@ -1,0 +1,9 @@
+"""Finds out what would stop or slow a job, for `bps doctor`, `plan`, `status` and `timeline`.
+
+Each problem is reported as a `findings.Finding`. The modules fall into four groups:
+
+    Before a job:    host, packages, rdma_devices, links, versions
+    A step's time:   model
+    From samples:    rank_rules, network_rules, verdict, live_status
+    The report:      summary, report, charts
+"""

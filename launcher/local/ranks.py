@@ -1,0 +1,169 @@
+"""Decides how many ranks a worker has, and the command, variables and CPUs of each."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import socket
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from byteps_like._config.settings import GUESSED_MASTER, RANK_OF_PARENT, read_settings
+from byteps_like._config.token import new_token
+from byteps_like._host import network
+from byteps_like._host.pinning import share_out
+from byteps_like._host.processors import read_processors
+
+from .process import Task
+
+# A new job must not inherit these variables, because they describe some other job.
+_OF_ANOTHER_JOB = (
+    "DMLC_ROLE",
+    "DMLC_NUM_WORKER",
+    "DMLC_NUM_SERVER",
+    "DMLC_WORKER_ID",
+    "DMLC_PS_ROOT_URI",
+    "DMLC_PS_ROOT_PORT",
+    "BYTEPS_FORCE_DISTRIBUTED",
+    "BYTEPS_GLOBAL_RANK",
+    "BYTEPS_LOCAL_RANK",
+    "BYTEPS_LOCAL_SIZE",
+    RANK_OF_PARENT,
+)
+# Nor these, if the launcher itself runs inside a rank of torchrun or of another launcher.
+_OF_A_PARENT_RANK = ("RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
+_HOROVODS_NAMES = {
+    "RANK": "HOROVOD_RANK",
+    "WORLD_SIZE": "HOROVOD_SIZE",
+    "LOCAL_RANK": "HOROVOD_LOCAL_RANK",
+    "LOCAL_WORLD_SIZE": "HOROVOD_LOCAL_SIZE",
+}
+
+
+class WorkerPosition(NamedTuple):
+    """Where a worker's ranks stand in the job."""
+
+    first_rank: int
+    job_size: int
+
+
+def visible_gpus(environ: Mapping[str, str], devices: Path = Path("/dev")) -> int:
+    """Count the GPUs that the ranks may use, without loading CUDA.
+
+    CUDA_VISIBLE_DEVICES decides if it is set. NVIDIA_VISIBLE_DEVICES is an instruction to the
+    container's runtime, and counts only if it is a list. With other values, such as the `void` that
+    CDI sets, the GPUs have come in some other way, so the device files are counted.
+    """
+    listed = environ.get("CUDA_VISIBLE_DEVICES", "all").strip()
+    if listed == "all":
+        listed = environ.get("NVIDIA_VISIBLE_DEVICES", "").strip()
+        if not re.match(r"[0-9]|GPU-|MIG-|none$", listed):
+            return sum(bool(re.fullmatch(r"nvidia\d+", path.name)) for path in devices.iterdir())
+    count = 0
+    for entry in map(str.strip, listed.split(",")):
+        if entry in ("", "none", "void") or entry.startswith("-"):  # CUDA stops reading here.
+            break
+        count += 1
+    return count
+
+
+def as_arguments(command: Sequence[str]) -> list[str]:
+    """Turn the user's command into arguments for exec.
+
+    A single word that is not a file is a command line for the shell. Several words reach the
+    program exactly as they are, except that leading NAME=VALUE words set variables.
+    """
+    if len(command) == 1 and not os.path.isfile(command[0]):
+        return ["/bin/sh", "-c", command[0]]
+    if re.match(r"[A-Za-z_]\w*=", command[0]):
+        return ["env", *command]
+    return list(command)
+
+
+def module_arguments(name: str) -> tuple[str, str]:
+    """Return Python's arguments for running a module.
+
+    They act like `-m`, except that a clone in the current folder cannot hide the installed package.
+    """
+    search = "import sys; sys.path[:] = filter(None, sys.path)"
+    return "-c", f"{search}; import runpy; runpy.run_module({name!r}, run_name='__main__')"
+
+
+def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables for a new job. It gets a new token unless the user has set one."""
+    own = {name: value for name, value in environ.items() if name not in _OF_ANOTHER_JOB}
+    if "RANK" in own and "LOCAL_WORLD_SIZE" in own:
+        own = {name: value for name, value in own.items() if name not in _OF_A_PARENT_RANK}
+    if not own.get("BYTEPS_JOB_TOKEN", "").strip():
+        own["BYTEPS_JOB_TOKEN"] = new_token()
+    return own
+
+
+def _rank_variables(
+    count: int, environ: Mapping[str, str], position: WorkerPosition | None
+) -> list[dict[str, str]]:
+    """Return, for each rank, the variables that torch.distributed and Horovod scripts read.
+
+    Without a `position` they are a guess, which is right if every worker has `count` ranks and the
+    first worker hosts the scheduler. The ranks correct them when they enter the job.
+    """
+    settings = read_settings(environ)
+    if settings.workers == 1:
+        address, port = "127.0.0.1", network.reserved_port("127.0.0.1")
+    else:
+        address, port = settings.scheduler_host, settings.scheduler_port % 65535 + 1
+    shared = {
+        "WORLD_SIZE": str(position.job_size if position else settings.workers * count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": environ.get("MASTER_ADDR") or address,
+        "MASTER_PORT": environ.get("MASTER_PORT") or str(port),
+    }
+    if settings.workers > 1 and not environ.get("MASTER_ADDR"):
+        shared[GUESSED_MASTER] = f"{address}:{shared['MASTER_PORT']}"
+    variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(count)]
+    worker = 0 if settings.workers == 1 else settings.worker_id
+    first = position.first_rank if position else settings.global_rank
+    if first is None and worker is not None:
+        first = worker * count
+    for rank, own in enumerate(variables):
+        if first is not None:
+            own["RANK"] = str(first + rank)
+        if settings.global_rank is not None:
+            own["BYTEPS_GLOBAL_RANK"] = str(settings.global_rank + rank)
+        own |= {theirs: own[ours] for ours, theirs in _HOROVODS_NAMES.items() if ours in own}
+    return variables
+
+
+def rank_tasks(
+    command: Sequence[str],
+    count: int,
+    environ: Mapping[str, str],
+    position: WorkerPosition | None = None,
+) -> list[Task]:
+    """Make the tasks of a worker with `count` ranks. Pass `position` if the launcher knows it."""
+    shared = {**environ, "BYTEPS_LOCAL_SIZE": str(count), "_BYTEPS_LAUNCH": uuid.uuid4().hex}
+    has_parent = "RANK" in shared and "LOCAL_WORLD_SIZE" in shared
+    for name in (
+        RANK_OF_PARENT,
+        GUESSED_MASTER,
+        "RANK",
+        *(_OF_A_PARENT_RANK if has_parent else ()),
+    ):
+        shared.pop(name, None)
+    settings = read_settings(shared)
+    timeout = settings.timeout if count > 1 or settings.distributed else math.inf
+    shares = share_out(read_processors(), count, settings, shared)
+    return [
+        Task(
+            name=f"Local rank {rank} on {socket.gethostname()}",
+            command=as_arguments(command),
+            environment={**shared, **own, **shares[rank].variables, "BYTEPS_LOCAL_RANK": str(rank)},
+            local_rank=rank,
+            timeout=timeout,
+            cpus=shares[rank].cpus,
+        )
+        for rank, own in enumerate(_rank_variables(count, shared, position))
+    ]

@@ -1,0 +1,36 @@
+// The scheduler role. It runs a Membership on its own thread, "bps-scheduler", and never sees a
+// tensor. Its public methods are for the thread that made it.
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+#include "ps_core/control/outcome.h"
+#include "ps_core/control/scheduler/membership.h"
+
+namespace bps {
+
+class Scheduler {
+ public:
+  // Starts to listen. If `problem` is not empty, the job fails at once, and the scheduler runs only
+  // to tell the other roles why.
+  Scheduler(const JobConfig& config, const ControlAddress& address, const Timeouts& timeouts,
+            const std::string& problem);
+  ~Scheduler();
+
+  void stop();  // Stops at once, without telling the roles. Afterwards the address is free.
+  Outcome& outcome() { return outcome_; }
+  // The address on which it listens, with the port that it has chosen.
+  const std::string& address() const { return address_; }
+
+ private:
+  void run();
+
+  Membership membership_;
+  std::string address_;
+  Outcome outcome_;
+  std::atomic<bool> stopping_{false};
+  std::thread thread_;
+};
+
+}  // namespace bps

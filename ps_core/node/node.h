@@ -1,0 +1,157 @@
+// A process's part in one generation of a job, as a rank or as a server.
+//
+// A Node starts a control thread, which talks to the scheduler however busy Python is, and one or
+// more I/O threads, which move the tensors. Python's threads call the public methods.
+// node_control.cc has the control thread's code, and the comments below say which state it owns.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "ps_core/coding/chunk_handlers.h"
+#include "ps_core/control/client/client.h"
+#include "ps_core/control/client/launcher_pipe.h"
+#include "ps_core/control/client/stall_watch.h"
+#include "ps_core/control/outcome.h"
+#include "ps_core/io/io_thread.h"
+#include "ps_core/telemetry/recorder.h"
+
+namespace bps {
+
+struct NodeConfig {
+  Registration registration;
+  Timeouts timeouts;
+  // Without an address, this is a job of one rank, which starts no threads.
+  ControlAddress scheduler;
+  std::string scheduler_name;
+  // Where each I/O thread listens on the network, or "".
+  std::vector<std::string> listen_addresses;
+  std::string launcher_pipe;
+  DeviceOptions devices;  // For each I/O thread.
+  std::string facts;      // This and `counter_files` go into samples.
+  std::vector<std::string> counter_files;
+  Lossless lossless = Lossless::kAuto;
+};
+
+class Node final : IoThreadOwner {
+ public:
+  explicit Node(NodeConfig config);
+  ~Node() override;
+
+  Outcome& outcome() { return outcome_; }
+  // The next methods need the job to have started.
+  const Member& self() const { return config_.registration.member; }
+  const Topology& topology() const { return *topology_; }
+  const std::shared_ptr<const Group>& whole_job() const { return whole_job_; }
+  // Submits all requests, or throws and submits none. `blocks` says that the caller goes straight
+  // on to wait_done(), in which it may do the work itself.
+  Operations submit(std::vector<Request> requests, bool blocks);
+  // Says that the first `bytes` of an input that comes in pieces are there. The first call sends
+  // the match request.
+  void supply(const std::shared_ptr<Operation>& operation, size_t bytes);
+  // Makes the operation end soon. It ends as withdrawn, unless all ranks have submitted it already.
+  void withdraw(const std::shared_ptr<Operation>& operation);
+  // Returns false at the timeout. With `would_yield`, the scheduler is then asked whether a missing
+  // rank is blocked elsewhere, and if so the operation is marked as deadlocked.
+  bool wait_done(Operation& operation, std::chrono::milliseconds timeout, bool would_yield = false);
+  OperationTable& operation_table() { return operation_table_; }
+
+  // Starts a recording as Recorder::start() does. The servers record for as long as any rank does.
+  std::string record(const std::string& folder, uint64_t first_step, uint64_t end_step);
+  void stop_recording();
+  bool wait_recorded(std::chrono::milliseconds timeout) { return recorder_.wait_written(timeout); }
+
+  // Says that this rank submits no more. It goes on summing for the others, and the job ends when
+  // all ranks have finished.
+  void finish();
+  // Does the same, but this rank may enter the next generation.
+  void suspend();
+  // Whether new workers wait to enter this elastic job.
+  bool has_newcomers() const { return has_newcomers_; }
+  std::string regrouping_cause();  // Empty if all ranks have suspended.
+  // Fails the job for everybody, unless the job can do without this member. The message is this
+  // member's name, followed by `what_happened`.
+  void abandon(const std::string& what_happened);
+
+ private:
+  static constexpr std::chrono::milliseconds kDiskTimeout{2000};
+
+  bool is_single_rank_job() const { return client_ == nullptr; }
+  void open_io_threads();
+  void adopt(Topology topology);
+  bool callers_can_work() const { return !io_threads_.empty() && io_threads_[0]->lends(); }
+  size_t io_thread_of(const Operation& operation) const;
+  void post_to_all(const IoTask& task);
+  static Plan own_plan(const Operation& operation);
+  void run_alone(Operation& operation);
+  void compute_alone(Operation& operation);
+
+  // The I/O threads call these four.
+  void on_io_thread_connected() override;
+  void on_io_thread_failure(const Failure& failure) override { report(failure); }
+  void on_broken_link(const BrokenLink& link) override;
+  void on_planned(const std::shared_ptr<Operation>& operation, Plan plan) override;
+
+  // Any thread may call these two.
+  void report(const Failure& failure);
+  void on_control_thread(std::function<void()> task);
+  // The rest runs on the control thread, except that the recorder's thread also takes samples, and
+  // a caller of record() asks for the identity.
+  void run_control();
+  void run_tasks();
+  void on_control(Control type, Reader& reader);
+  void start_io_threads(uint32_t roster_index);
+  void change_server(ServerChange change);
+  void watch_stalls();
+  Identity identity() const;
+  Sample sample(bool with_kernel_figures);
+  void record_for_ranks(const std::string& folder);
+  void request_scheduler_time();
+  void on_scheduler_time(Reader& reader);
+  void stop_io_threads(const std::string& cause, double timeout);
+  [[noreturn]] void exit_at_once(const std::string& message);
+  void begin_regrouping(const std::string& cause);
+  void end(const std::optional<Failure>& failure);
+
+  NodeConfig config_;
+  LauncherPipe launcher_;
+  OperationTable operation_table_;
+  StallWatch stalls_{operation_table_, config_.timeouts};
+  Outcome outcome_;
+  std::unique_ptr<Topology> topology_;
+  std::shared_ptr<const Group> whole_job_;
+  const Site* site_ = nullptr;
+  std::vector<std::unique_ptr<IoThread>> io_threads_;
+  std::atomic<size_t> io_threads_connecting_{0};
+  bool callers_may_spin_ = false;
+
+  // For groups of one rank, whose operations run on the caller's thread.
+  std::mutex single_rank_mutex_;
+  Pool single_rank_pool_;
+  ChunkHandlers single_rank_handlers_{single_rank_pool_};
+
+  // The mutex guards the control thread's queue of tasks, and the cause of a regrouping.
+  std::mutex mutex_;
+  std::vector<std::function<void()>> tasks_;
+  std::string regrouping_cause_;
+  std::atomic<bool> finishing_{false};
+  std::atomic<bool> is_being_destroyed_{false};
+  std::atomic<bool> has_newcomers_{false};
+
+  // The control thread owns these.
+  std::unique_ptr<ControlClient> client_;
+  Roster roster_;  // While its pieces arrive.
+  bool released_ = false;
+  // The first failure seen here, which the scheduler has been sent.
+  std::optional<Failure> reported_;
+  double reported_at_ = 0;
+  double next_sign_of_life_ = 0;
+  double next_clock_reading_ = 0;
+  int clock_readings_left_ = 0;
+  std::thread thread_;
+
+  // The recorder's thread uses the other members, so the recorder must be destroyed first.
+  Recorder recorder_{operation_table_.journal()};
+};
+
+}  // namespace bps

@@ -1,0 +1,86 @@
+#include "ps_core/schedule/pacer.h"
+
+#include <algorithm>
+
+#include "transports/van.h"
+
+namespace bps {
+namespace {
+
+constexpr double kKiB = 1024;
+constexpr double kInitialRate = 125e6;  // 1 Gbit/s
+// The queue is long enough to bridge a late wake-up on any host, and switches can still buffer it.
+constexpr double kQueueSeconds = 0.008;
+constexpr double kMaxQueueBytes = 4096 * kKiB;  // More would fall out of the caches.
+constexpr double kRoundsInQueue = 4;
+constexpr double kMinWindow = 64 * kKiB;
+constexpr double kMaxWindow = 32768 * kKiB;
+constexpr double kMinChunk = 8 * kKiB;
+// Each chunk costs wake-ups, system calls and packets. Chunks of these sizes take a third less CPU
+// time than those of 40 KiB. Smaller ones gain too little to be worth a longer queue.
+constexpr double kMinBulkChunk = 96 * kKiB;
+constexpr double kMaxBulkChunk = 192 * kKiB;
+// A tensor's last round overlaps with nothing, so it should be a small part of the tensor.
+constexpr double kMinBulkRounds = 48;
+// On one host, a chunk should still be in the core's own cache when its result comes back.
+constexpr double kSingleHostWindow = 512 * kKiB;
+constexpr double kMinSingleHostChunk = 32 * kKiB;
+// The home host should receive all hosts' copies of an eager tensor in this time.
+constexpr double kEagerSeconds = 100e-6;
+constexpr double kMaxEager = 64 * kKiB;
+
+}  // namespace
+
+Pacer::Pacer(const Topology& topology, uint32_t io_thread_count)
+    : topology_(topology),
+      io_thread_count_(io_thread_count),
+      rate_(kInitialRate / io_thread_count) {}
+
+void Pacer::record(const Delivery& delivery, double round_trip) {
+  const auto bytes = static_cast<double>(delivery.bytes);
+  interval_.bytes += bytes;
+  interval_.seconds += delivery.elapsed;
+  interval_.byte_seconds += bytes * delivery.latency;
+  const auto window_bytes = static_cast<double>(window(round_trip));
+  const double target_latency = kQueueSeconds + 2 * round_trip;
+  if (interval_.bytes < 2 * window_bytes && interval_.seconds < 4 * target_latency) return;
+  // The interval shows the link's rate only if the window was full or queues grew. Otherwise a low
+  // rate means that the caller had little to send, and a high rate is a burst.
+  const bool queues_grew = interval_.byte_seconds > interval_.bytes * target_latency;
+  if (delivery.backlog || queues_grew) {
+    rate_ = (rate_ + interval_.bytes / std::max(interval_.seconds, 1e-6)) / 2;
+  }
+  interval_ = {};
+}
+
+double Pacer::queue_bytes() const { return std::min(rate_ * kQueueSeconds, kMaxQueueBytes); }
+
+size_t Pacer::window(double round_trip) const {
+  if (topology_.hosts() == 1) return size_t{2} * topology_.ranks() * chunk_bytes(1);
+  return static_cast<size_t>(
+      std::clamp(queue_bytes() + 2 * rate_ * round_trip, kMinWindow, kMaxWindow));
+}
+
+uint32_t Pacer::chunk_bytes(double largest_share, size_t tensor_bytes) const {
+  if (topology_.hosts() == 1) {
+    return static_cast<uint32_t>(
+        std::max(kSingleHostWindow / 2 / topology_.ranks(), kMinSingleHostChunk));
+  }
+  double bytes = queue_bytes() / kRoundsInQueue * largest_share;
+  const double round = std::min(queue_bytes(), static_cast<double>(tensor_bytes) / kMinBulkRounds);
+  const double bulk = std::min(round * largest_share, kMaxBulkChunk);
+  if (bulk >= kMinBulkChunk) bytes = std::max(bytes, bulk);
+  return static_cast<uint32_t>(std::clamp(bytes, kMinChunk, double{kMaxPayload}));
+}
+
+size_t Pacer::eager_bytes() const {
+  if (topology_.hosts() == 1) return static_cast<size_t>(2 * kMaxEager / topology_.ranks());
+  const double limit =
+      std::min(rate_ * io_thread_count_ * kEagerSeconds / (topology_.hosts() - 1), kMaxEager);
+  // The size grows in coarse steps, so that ranks with slightly different rates agree on it.
+  size_t bytes = 1024;
+  while (static_cast<double>(4 * bytes) <= limit) bytes *= 4;
+  return bytes;
+}
+
+}  // namespace bps

@@ -1,0 +1,66 @@
+// The pacer sizes the window and the chunks of one I/O thread from the rate that it measures.
+//
+// The *window* is the number of bytes that may be in flight. A sum is as late as its last piece, so
+// long queues gain nothing: they let the hosts drift apart, lose packets and delay urgent tensors.
+// The window therefore holds what the path needs, plus a short queue Q:
+//
+//   Q             = min(8 ms x rate, 4 MiB)
+//   window        = Q + 2 x round trip x rate, kept between 64 KiB and 32 MiB
+//   largest chunk = Q / 4 x the largest share of a site, kept between 8 KiB and 512 KiB
+//
+// So a round, which is one chunk for each summing site, has about Q / 4 bytes. A large sum gets
+// rounds of up to Q where that saves much CPU time. A job on one host has no link to measure, and
+// its sizes are fixed so that chunks stay in the cache.
+//
+// Each I/O thread owns one pacer.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ps_core/topology/topology.h"
+
+namespace bps {
+
+// What a rank measures when a chunk's result arrives. Times are in seconds.
+struct Delivery {
+  size_t bytes = 0;
+  uint32_t site = 0;     // Where the chunk was summed.
+  double latency = 0;    // From sending the chunk to having its result.
+  double elapsed = 0;    // Since the previous delivery, less any time with nothing in flight.
+  bool backlog = false;  // More chunks were waiting for room in the window.
+  double waited = 0;  // The part of `latency` spent at the site, waiting for other hosts' pieces.
+  uint8_t speed = 0;  // Of that site in the chunk's plan.
+};
+
+class Pacer {
+ public:
+  // The process's I/O threads share one link, so each starts with its part of the assumed rate.
+  Pacer(const Topology& topology, uint32_t io_thread_count);
+
+  void record(const Delivery& delivery, double round_trip);
+
+  size_t window(double round_trip) const;
+  // `tensor_bytes` is the size of a dense sum, and 0 for any other operation.
+  uint32_t chunk_bytes(double largest_share, size_t tensor_bytes = 0) const;
+  // Up to this size, a tensor travels whole with its match request. That saves a round trip, but
+  // one host must then receive the tensor from all the others.
+  size_t eager_bytes() const;
+
+ private:
+  // The deliveries since the rate was last reviewed.
+  struct Interval {
+    double bytes = 0;
+    double seconds = 0;
+    double byte_seconds = 0;  // The sum of bytes x latency.
+  };
+
+  double queue_bytes() const;  // Q.
+
+  const Topology& topology_;
+  uint32_t io_thread_count_;
+  double rate_;  // Tensor bytes per second, through this I/O thread.
+  Interval interval_;
+};
+
+}  // namespace bps

@@ -1,0 +1,121 @@
+"""Whole jobs over libfabric's software providers."""
+
+import signal
+
+import jobs
+import pytest
+import van_checks
+from jobs import BPS, Job, Process, Program, all_fail_with
+
+
+@pytest.fixture(params=["tcp;ofi_rxm", "shm", "strict"])
+def van(request, native):
+    if request.param != "strict":
+        return {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": request.param}
+    preload = native("strict_fabric.so")
+    return {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "tcp", "LD_PRELOAD": preload}
+
+
+strict_only = pytest.mark.parametrize("van", ["strict"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def bits_over_tcp():
+    return van_checks.trained_bits([2, 1, 1], 0)
+
+
+def test_the_bits_are_those_of_tcp(van, bits_over_tcp):
+    threads = {"BYTEPS_IO_THREADS": 2, "BYTEPS_SERVER_ENGINE_THREAD": 3}
+    assert van_checks.trained_bits([2, 1, 1], 2, **van, **threads) == bits_over_tcp
+
+
+def test_forked_children_do_no_harm(van):
+    van_checks.check_forks(**van)
+
+
+def test_a_killed_peer_is_named_at_once(van):
+    van_checks.check_a_killed_peer(**van)
+
+
+def test_a_frozen_peer_is_named(van):
+    van_checks.check_a_frozen_peer(**van)
+
+
+@pytest.mark.parametrize("van", ["tcp;ofi_rxm", "strict"], indirect=True)
+def test_the_job_outlives_its_servers(van):
+    """The shm provider is left out, since its other links can stand still after a peer dies."""
+    van_checks.check_lost_servers(**van)
+
+
+@strict_only
+@pytest.mark.parametrize("role", ["server", "worker"])
+def test_a_role_exits_with_the_cause_although_the_library_keeps_its_thread(van, role):
+    """The shm provider does that if a peer freezes or dies with a lock in their shared memory."""
+    program = Program(van_checks.sum_until, None)
+    with Job(2, 1, BYTEPS_LOCAL_SIZE=1, **van_checks.NO_TIMEOUTS, **van) as job:
+        job.start("scheduler")
+        stuck = job.start(role, program.command, DMLC_WORKER_ID=0, STRICT_FABRIC_STUCK=1)
+        job.start("server" if role == "worker" else "worker", program.command, DMLC_WORKER_ID=0)
+        victim = job.start("worker", program.command, DMLC_WORKER_ID=1)
+        stuck.wait_for_output("strict_fabric: stuck")
+        victim.ranks()[0].kill()
+        all_fail_with([stuck], "worker rank 1 (", "is gone", "an I/O thread has not stopped")
+
+
+def test_an_idle_job_sleeps(van):
+    assert max(jobs.run(van_checks.idle_share, ranks=[1, 1], **van)) < 0.01
+
+
+@strict_only
+@pytest.mark.parametrize("at_the_start", [True, False])
+def test_a_fabric_that_loses_everything_while_tcp_works(van, tmp_path, at_the_start):
+    cut, program = tmp_path / "cut", Program(van_checks.sum_until, None)
+    with Job(2, BYTEPS_TIMEOUT=5, STRICT_FABRIC_CUT=cut, **van) as job:
+        if at_the_start:
+            cut.touch()
+        job.start_all(program.command)
+        if not at_the_start:
+            job.workers[0].wait_for_output("running")
+            cut.touch()
+        all_fail_with(job.roles, "nothing got through", "from lo to lo", "fi_pingpong")
+
+
+@strict_only
+@pytest.mark.parametrize(("limit", "keys"), [(None, 400), (4, 40)])
+def test_registered_memory_is_bounded_although_a_server_keeps_what_it_gets(van, limit, keys):
+    variables = {"NUM_KEY_PER_SERVER": keys, "TOTAL_DURATION": 2, "BYTEPS_LOG_LEVEL": "info"}
+    with Job(1, 1, BYTEPS_RDMA_MEMORY_MB=limit, **variables, **van) as job:
+        job.start_all(["bench"], launcher=[BPS]).succeed()
+        for role in (*job.servers, *job.workers):
+            counts = van_checks.statistics(role.output)
+            assert counts["received"] > keys
+            assert counts["registered_kib"] <= (limit or 256) * 1024
+
+
+@strict_only
+def test_a_server_sums_without_a_copy(van):
+    program = Program(van_checks.sum_a_model, 128)
+    with Job(2, 2, BYTEPS_LOG_LEVEL="info", **van) as job:
+        job.start_all(program.command).succeed()
+        for server in job.servers:
+            counts = van_checks.statistics(server.output)
+            assert counts["received"] > 100
+            assert counts["copies"] == 0
+
+
+def test_ranks_on_one_machine_keep_to_shared_memory(van):
+    program = Program(van_checks.train)
+    with Job(2, 1, BYTEPS_ENABLE_IPC=None, BYTEPS_LOG_LEVEL="info", **van) as job:
+        job.start_all(program.command).succeed()
+        assert [van_checks.statistics(worker.output)["posts"] for worker in job.workers] == [0, 0]
+
+
+def test_ctrl_c_still_reaches_python(van):
+    program = Program(van_checks.sum_until, signal.SIGINT)
+    with Job(2, **van) as job:
+        all_fail_with(job.start_all(program.command).roles, "KeyboardInterrupt")
+
+
+def test_the_benchmark_as_one_command(van):
+    with Process([BPS, "bench", "100000"], {"TOTAL_DURATION": 10, **van}) as bench:
+        assert "Application goodput" in bench.succeed()

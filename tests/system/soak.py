@@ -1,0 +1,162 @@
+"""Runs many jobs on netlab, each with one random fault at a random moment. Needs root.
+
+The exit status is 1 if any hangs, gets a wrong sum, ends in the wrong way, or leaves anything.
+"""
+
+import argparse
+import random
+import re
+import signal
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "support"))
+
+import faults
+import psutil
+from netlab import Cluster
+
+TIMEOUT, START_TIMEOUT = 4, 12
+HANG_SECONDS = 45
+SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "interrupted": signal.SIGINT}
+
+
+class Trial(NamedTuple):
+    seed: int
+    ranks: list[int]
+    servers: int
+    threads: int
+    is_elastic: bool
+    victim: str
+    host: int  # The victim's. Each role has a host of its own, and the scheduler has the last.
+    fault: str
+    moment: str
+    delay: float
+
+
+def draw(seed):
+    chance = random.Random(seed)
+    ranks = [chance.choice([1, 1, 2]) for _ in range(chance.choice([2, 2, 3]))]
+    victim = chance.choice(["rank"] * 3 + ["server"] * 4 + ["scheduler", "launcher"])
+    servers = chance.randint(victim == "server", 2)
+    host = {
+        "server": len(ranks) + chance.randrange(servers or 1),
+        "scheduler": len(ranks) + servers,
+    }.get(victim, chance.randrange(len(ranks)))
+    choices = ["killed", "killed", "frozen", "interrupted", "unplugged", "deaf", "mute"]
+    fault = chance.choice(["killed", "interrupted"] if victim == "launcher" else choices)
+    moment = chance.choice(["start", "training", "training", "training", "end"])
+    delay = chance.random() * {"start": 2, "training": 0.7, "end": 0.15}[moment]
+    threads, is_elastic = chance.randint(1, 2), chance.random() < 0.3
+    return Trial(seed, ranks, servers, threads, is_elastic, victim, host, fault, moment, delay)
+
+
+def strike(trial, lab, role):
+    others = [host for host in range(lab.hosts) if host != trial.host]
+    if trial.fault == "unplugged":
+        lab.unplug(trial.host)
+    elif trial.fault in ("deaf", "mute"):
+        for other in others:
+            lab.cut(*((other, trial.host) if trial.fault == "deaf" else (trial.host, other)))
+    elif trial.victim != "rank":
+        role.popen.send_signal(SIGNALS[trial.fault])
+    else:
+        with suppress(psutil.Error):  # It may have ended.
+            launcher = psutil.Process(role.popen.pid)  # At first this process is netlab's shell.
+            while launcher.name() != "bpslaunch" or not (children := launcher.children()):
+                if role.popen.poll() is not None:
+                    return
+                time.sleep(0.01)
+            children[-1].send_signal(SIGNALS[trial.fault])
+
+
+def can_go_on(trial):
+    return trial.victim == "server" or (trial.is_elastic and trial.victim != "scheduler")
+
+
+def judge(trial, lab, job, victim):
+    """Returns what became of the job, or raises an AssertionError if that outcome is wrong."""
+    others = [role for role in job.roles if role is not victim]
+    if can_go_on(trial) and trial.moment != "end":
+        wanted = len(job.step_times()) + 10
+        faults.wait_until(
+            lambda: len(job.step_times()) >= wanted or others[0].popen.poll() is not None,
+            HANG_SECONDS,
+        )
+        (job.directory / "stop").touch()
+    statuses = {bool(role.wait(HANG_SECONDS)) for role in others}
+    if trial.victim != "rank":
+        victim.popen.send_signal(signal.SIGCONT)
+    victim.wait(HANG_SECONDS)
+    assert not job.count("AssertionError"), "a wrong sum, or another check of a rank's"
+    if trial.moment == "training":
+        assert statuses == {not can_go_on(trial)}, "it went on or stopped when it should not"
+    names = rf"host{trial.host}\b|{re.escape(lab.address(trial.host))}\b"
+    names += "|Missing: " * (trial.moment == "start")
+    for role in others:
+        if role.popen.returncode:
+            assert re.search(names, role.output.splitlines()[-1]), "the cause is not named"
+    faults.wait_until(lambda: not any(map(lab.leftovers, range(lab.hosts))), 5)
+    return "stopped and named the cause" if True in statuses else "went on to its end"
+
+
+def run(trial):
+    workers = len(trial.ranks)
+    variables = {
+        "BYTEPS_TIMEOUT": TIMEOUT,
+        "BYTEPS_START_TIMEOUT": START_TIMEOUT,
+        "BYTEPS_IO_THREADS": trial.threads,
+        "BYTEPS_SERVER_ENGINE_THREAD": trial.threads,
+        "BYTEPS_MIN_RANKS": 1 if trial.is_elastic else None,
+        "BYTEPS_JOB_TOKEN": trial.seed,
+    }
+    with Cluster(workers + trial.servers + 1, 300) as lab:
+        last = lab.hosts - 1
+        variables["DMLC_PS_ROOT_URI"] = lab.address(last)
+        with faults.Training(workers, trial.servers, lab, **variables) as job:
+            job.scheduler_host = last
+            function = faults.train_elastically if trial.is_elastic else faults.train
+            try:
+                job.begin(trial.ranks, function, waits=trial.moment != "start")
+                if trial.moment == "end":
+                    (job.directory / "stop").touch()
+                time.sleep(trial.delay)
+                victim = [*job.workers, *job.servers, job.scheduler][trial.host]
+                strike(trial, lab, victim)
+                return judge(trial, lab, job, victim)
+            except AssertionError as error:
+                outputs = (f"--- status {r.popen.poll()}\n{r.output[-1500:]}" for r in job.roles)
+                print(trial, str(error)[:300], *outputs, sep="\n", flush=True)
+                return "FAILED"
+
+
+def shared_memory():
+    segments = Path("/proc/sysvipc/shm").read_text().splitlines()
+    return {*segments, *Path("/dev/shm").iterdir()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0, help="of the first job")
+    parser.add_argument("--at-once", type=int, default=3)
+    options = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Roles must not ignore SIGINT.
+    trials = [draw(seed) for seed in range(options.seed, options.seed + options.jobs)]
+    before = shared_memory()
+    with ProcessPoolExecutor(options.at_once) as pool:
+        outcomes = list(pool.map(run, trials))
+    for field in ("victim", "fault", "moment", "is_elastic"):
+        print(f"{field}: {dict(Counter(getattr(trial, field) for trial in trials))}")
+    left = shared_memory() - before
+    print(f"outcome: {dict(Counter(outcomes))}\nshared memory left: {len(left)}")
+    return int("FAILED" in outcomes or bool(left))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

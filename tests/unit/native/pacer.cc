@@ -1,0 +1,50 @@
+// The pacer's window, against a model of a link. No real time passes.
+#include "ps_core/schedule/pacer.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "tests/support/native/rosters.h"
+
+namespace bps::test {
+namespace {
+
+TEST(Pacer, WindowFollowsTheLinkUpAndDown) {
+  const Topology topology = topology_of("ab", "");
+  for (const double round_trip : {0.0001, 0.01}) {
+    Pacer pacer(topology, 1);
+    for (const double link : {12.5e6, 400e6, 30e6}) {
+      for (int i = 0; i < 3000; ++i) {
+        const auto window = static_cast<double>(pacer.window(round_trip));
+        const double rate = std::min(link, window / round_trip);
+        const uint32_t bytes = pacer.chunk_bytes(0.5);
+        pacer.record({bytes, 0, window / rate, bytes / rate, true}, round_trip);
+      }
+      EXPECT_NEAR(static_cast<double>(pacer.window(round_trip)) / link, 0.008 + 2 * round_trip,
+                  1e-3);
+    }
+  }
+}
+
+TEST(Pacer, OnlyALargeSumOnAFastLinkGetsLargerChunks) {
+  const Topology topology = topology_of("abcd", "");
+  const Pacer fast(topology, 1);  // It starts from 1 Gbit/s, so a quarter of Q is 250,000 bytes.
+  EXPECT_EQ(fast.chunk_bytes(0.25), 62500U);
+  EXPECT_EQ(fast.chunk_bytes(0.25, 16 << 20), 62500U);
+  EXPECT_EQ(fast.chunk_bytes(0.25, 24 << 20), 128U << 10);
+  EXPECT_EQ(fast.chunk_bytes(0.25, 1 << 30), 192U << 10);
+  const Pacer slow(topology, 4);
+  EXPECT_EQ(slow.chunk_bytes(0.25, 1 << 30), slow.chunk_bytes(0.25));
+}
+
+TEST(Pacer, AnIdleCallerIsNotASlowLink) {
+  const Topology topology = topology_of("ab", "");
+  Pacer pacer(topology, 1);
+  const size_t before = pacer.window(0);
+  for (int i = 0; i < 1000; ++i) pacer.record({1000, 0, 0.001, 0.001, false}, 0);
+  EXPECT_EQ(pacer.window(0), before);
+}
+
+}  // namespace
+}  // namespace bps::test
