@@ -228,6 +228,7 @@ class Node:
     @property
     def has_newcomers(self) -> bool: ...
     def abandon(self, what_happened: str, /) -> None: ...
+    def announce_next_exchange(self) -> None: ...
     @property
     def member(self) -> Member: ...
     @property
@@ -581,6 +582,8 @@ def on_uncaught_exception(listener: Callable[[BaseException], None], /) -> None:
 
 def turn_success_into_failure() -> None:
     """Make the process exit with status 1 if it would exit with 0."""
+
+WARNING_WITH_STACK: int
 
 def set_log_sink(log: Callable[[int, str], None], /) -> None:
     """Have the thread "bps-log" call `log` with the level and the text of each line."""

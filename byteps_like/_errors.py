@@ -4,6 +4,12 @@ The core looks them up here by name. Each public one sets `__module__`, so that 
 the name that a script can import.
 """
 
+# The launchers and the ranks both give this advice.
+NO_GROUP_ADVICE = (
+    "With --ddp or BYTEPS_DDP=1, the script or its trainer must call "
+    'torch.distributed.init_process_group. Give Lightning strategy="ddp", devices and num_nodes.'
+)
+
 
 class Error(RuntimeError):
     """The base class of every error that byteps_like raises.

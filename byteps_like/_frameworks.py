@@ -8,19 +8,23 @@ from packaging.version import Version
 
 from ._errors import FrameworkError
 
-OLDEST = {"torch": "2.5", "tensorflow": "2.15"}
+OLDEST = {"torch": "2.5", "tensorflow": "2.15", "jax": "0.5"}
 
 
-def require(framework: str) -> None:
-    """Import a framework, or raise FrameworkError if it is missing, broken or too old."""
+def require(framework: str, extra: str | None = None) -> None:
+    """Import a framework, or raise FrameworkError if it is missing, broken or too old.
+
+    `extra` is this package's extra that installs it, if that has another name.
+    """
+    extra = extra or framework
     try:
         module = importlib.import_module(framework)
     except (ImportError, AttributeError, OSError) as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == framework
         problem = "is not installed" if is_absent else f"fails to import ({error})"
         raise FrameworkError(
-            f"This plugin needs {framework}, which {problem}. Install byteps_like with the extra "
-            f'"{framework}". In its source folder: pip install ".[{framework}]"'
+            f"This needs {framework}, which {problem}. Install byteps_like with the extra "
+            f'"{extra}". In its source folder: pip install ".[{extra}]"'
         ) from error
     oldest = OLDEST.get(framework)
     # A vendor's build, such as 2.5.0a0, counts as its release.

@@ -3,12 +3,13 @@
 Every `import torch` of the environment calls `register`, also in programs that have nothing to do
 with this package. So this module imports no other module of ours, lets no exception out, and
 only reserves the backend's name. The plugin is loaded when a script asks for that name, and
-`byteps_like.torch._backend.registration` then does the rest.
+`byteps_like.torch._backend.registration` then does the rest. Only BYTEPS_DDP has it loaded at once.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 from contextlib import suppress
@@ -21,6 +22,10 @@ GUESSED_MASTER = "_BYTEPS_GUESSED_MASTER"
 
 def register() -> None:
     """Reserve the backend's name. PyTorch would turn any exception into a failed import."""
+    if os.environ.get("BYTEPS_DDP", "").strip().lower() not in ("", "0", "false"):
+        # The user has asked for the backend, so a failure to load it must not be hidden.
+        importlib.import_module(f"{__package__}.torch")
+        return
     with suppress(Exception):
         import torch.distributed as dist
 

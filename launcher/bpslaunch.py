@@ -28,6 +28,7 @@ from byteps_like._config.typos import warn_of_near_misses
 from byteps_like._host import network
 from byteps_like._roles import start
 
+from .local import bypass
 from .local.process import ExitResult
 from .local.ranks import rank_tasks, visible_gpus
 from .local.supervisor import announce, supervise
@@ -39,6 +40,13 @@ def _run_worker(settings: Settings, command: Sequence[str], environ: Mapping[str
         raise ConfigError("A worker needs a command, as in: bpslaunch python train.py")
     if settings.distributed:
         job_token(settings)  # A missing token gives one error here, and not one from each rank.
+    bypass.check_can_replace_backends(settings, environ)
+    has_number = settings.workers == 1 or settings.worker_id is not None
+    if settings.replaces_backends and not has_number:
+        raise ConfigError(
+            "BYTEPS_DDP needs DMLC_WORKER_ID, since trainers read their rank before they form a "
+            "group. Number the workers from 0."
+        )
     given = environ.get("BYTEPS_LOCAL_SIZE", "").strip()
     count = settings.local_size if given else max(visible_gpus(environ), 1)
 
@@ -53,6 +61,8 @@ def _run_worker(settings: Settings, command: Sequence[str], environ: Mapping[str
             result = supervise(tasks, min(settings.min_ranks, 1), tell_job)
     except Error as error:
         result = ExitResult(1, str(error))
+    if settings.replaces_backends:
+        result = bypass.judged(result, settings.workers * count, environ)
     status = announce("bpslaunch", result)
     if status and not result.known_to_job:
         tell_job(result)

@@ -12,7 +12,13 @@
 namespace bps {
 
 // The numbers are those of Python's `logging`. No line has kSilent, which is only a threshold.
-enum class Level : uint8_t { kInfo = 20, kWarning = 30, kError = 40, kSilent = 50 };
+enum class Level : uint8_t {
+  kInfo = 20,
+  kWarning = 30,
+  kWarningWithStack = 31,  // The sink adds where the script's threads are.
+  kError = 40,
+  kSilent = 50,
+};
 
 // Queues a line. If more than 1 MiB is waiting, the oldest lines are replaced by their count.
 void log(Level level, const std::string& message);

@@ -27,6 +27,7 @@ def find_job(
         attempt: How often this process has called this before. It keeps each rendezvous apart.
     """
     variables = {name: value.strip() for name, value in environ.items() if value.strip()}
+    variables = tasks.without_filled_in(variables)
     if variables.keys() & {"BYTEPS_LOCAL_SIZE", "BYTEPS_LOCAL_RANK"}:
         return read_settings(variables), None
     if settings := torchrun.worker_settings(variables, store):
@@ -34,6 +35,9 @@ def find_job(
     settings, task = read_settings(variables), tasks.claim(variables, store.size if store else None)
     scheduler = None
     if "DMLC_NUM_WORKER" in variables:
+        if store and task is None and settings.worker_id is None and settings.global_rank is None:
+            # As under Ray Train, only the store knows the ranks.
+            return hold_rendezvous(torchrun.StoreRendezvous(store, variables), settings)
         if (
             task is None
             or task.size == 1

@@ -14,6 +14,7 @@ from .._errors import ConfigError
 from .._host import network
 from .._native import core
 from .._roles import start
+from .._text import counted
 
 
 class Assignment(NamedTuple):
@@ -89,14 +90,17 @@ def _scheduler_address(arrivals: list[Arrival], settings: Settings) -> str:
 def hold_rendezvous(
     rendezvous: Rendezvous, settings: Settings
 ) -> tuple[Settings, core.Scheduler | None]:
-    """Return this rank's settings, and on rank 0 of several hosts the scheduler it has started."""
+    """Return this rank's settings, and on rank 0 of several hosts the scheduler it has started.
+
+    If the settings name a scheduler already, the rendezvous only groups the ranks into workers.
+    """
     scheduler = None
 
     def decide(arrivals: list[Arrival]) -> _Decision:
         nonlocal scheduler
         numbers = {worker: number for number, worker in enumerate(dict(arrivals))}
-        address, port = "", 0
-        if len(numbers) > 1:
+        address, port = settings.scheduler_host, settings.scheduler_port
+        if len(numbers) > 1 and not address:
             address = _scheduler_address(arrivals, settings)
             scheduler = start.start_scheduler(
                 replace(settings, workers=len(numbers), scheduler_host=address, scheduler_port=0)
@@ -117,6 +121,11 @@ def hold_rendezvous(
             f"{len(workers)} ranks. Give all the same world size."
         )
     own, sizes = workers[rendezvous.rank], Counter(workers)
+    if settings.scheduler_host and len(sizes) != settings.workers:
+        raise ConfigError(
+            f"DMLC_NUM_WORKER is {settings.workers}, but the {rendezvous.size} ranks are on "
+            f"{counted(len(sizes), 'host')}. Set it to the number of hosts."
+        )
     return replace(
         settings,
         workers=len(sizes),

@@ -5,6 +5,7 @@ Both call such a process a task. Its own children inherit its variables, but are
 
 from __future__ import annotations
 
+import json
 import multiprocessing
 import os
 import re
@@ -15,7 +16,7 @@ from typing import Protocol
 
 import psutil
 
-from .._config.settings import read_variable, whole_number
+from .._config.settings import FILLED_IN, GUESSED_MASTER, read_variable, whole_number
 from .._errors import ConfigError
 from . import pmi, pmix
 from .rendezvous import Assignment
@@ -148,12 +149,8 @@ def _of_slurm(variables: Mapping[str, str]) -> Task:
     )
 
 
-def claim(variables: Mapping[str, str], wanted_size: int | None) -> Task | None:
-    """Return the task that this process is, if any, and mark it as taken for all descendants.
-
-    A task may start ranks of its own, which inherit its variables. Those are told apart by having
-    another world size than the task, or by being children of `multiprocessing`.
-    """
+def _find(variables: Mapping[str, str]) -> Task | None:
+    """Return the task that this process is, unless an ancestor has claimed it."""
     if multiprocessing.parent_process() is not None:
         return None
     pid, _, owned = variables.get(OWNER, "").partition(" ")
@@ -165,9 +162,47 @@ def claim(variables: Mapping[str, str], wanted_size: int | None) -> Task | None:
         task = None if is_descendant else _of_hydra(variables)
     else:
         task = _of_slurm(variables) if is_slurm_task(variables) else None
-    if task is None or (is_descendant and owned == task.job.strip()):
+    return None if task is None or (is_descendant and owned == task.job.strip()) else task
+
+
+def claim(variables: Mapping[str, str], wanted_size: int | None) -> Task | None:
+    """Return the task that this process is, if any, and mark it as taken for all descendants.
+
+    A task may start ranks of its own, which inherit its variables. Those are told apart by having
+    another world size than the task, or by being children of `multiprocessing`.
+    """
+    if (task := _find(variables)) is None:
         return None
     if str(wanted_size or variables.get("WORLD_SIZE", task.size)) != str(task.size):
         return None
     os.environ[OWNER] = f"{os.getpid()} {task.job}"
     return task
+
+
+def fill_in_torchrun_variables() -> None:
+    """In a task, set the variables that torchrun would. Trainers read them before any rendezvous.
+
+    This neither claims the task nor enters a job, since the task may be a launcher itself. So rank
+    0's address is only a placeholder, which the rendezvous replaces.
+    """
+    if os.environ.keys() & {"RANK", "BYTEPS_LOCAL_SIZE"} or (task := _find(os.environ)) is None:
+        return
+    wanted = {
+        "RANK": task.assignment.rank,
+        "WORLD_SIZE": task.size,
+        "LOCAL_RANK": task.assignment.local_rank,
+        "LOCAL_WORLD_SIZE": task.assignment.local_size,
+        "MASTER_ADDR": task.first_host or "localhost",
+        "MASTER_PORT": 0,
+    }
+    filled = {name: str(value) for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(filled, **{FILLED_IN: json.dumps(filled)})
+    if filled.keys() & {"MASTER_ADDR", "MASTER_PORT"}:
+        os.environ[GUESSED_MASTER] = "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
+
+
+def without_filled_in(variables: Mapping[str, str]) -> dict[str, str]:
+    """Undo `fill_in_torchrun_variables`, unless a launcher in the task has set other values."""
+    filled = json.loads(variables.get(FILLED_IN, "{}"))
+    unwanted = filled if filled.items() <= variables.items() else ()
+    return {name: value for name, value in variables.items() if name not in unwanted}

@@ -131,6 +131,7 @@ class Settings:
     global_rank: int | None = _variable("BYTEPS_GLOBAL_RANK", whole_number(0, 1 << 30))
     force_distributed: bool = _variable("BYTEPS_FORCE_DISTRIBUTED", switch, False)
     min_ranks: int = _variable("BYTEPS_MIN_RANKS", whole_number(1, 1 << 30), 0)
+    replaces_backends: bool = _variable("BYTEPS_DDP", switch, False)
     token: str = _variable("BYTEPS_JOB_TOKEN", str, "", is_secret=True)
 
     van_choice: str = _variable("DMLC_ENABLE_RDMA", str, "0")
@@ -221,6 +222,8 @@ VARIABLES = {entry.name: entry.metadata["name"] for entry in fields(Settings)}
 
 # From a launcher that cannot know rank 0's host: what it has set MASTER_ADDR:MASTER_PORT to.
 GUESSED_MASTER = "_BYTEPS_GUESSED_MASTER"
+# From a task of srun or mpirun to itself: which of torchrun's variables it has filled in, as JSON.
+FILLED_IN = "_BYTEPS_FILLED_IN"
 # From a rank to its child processes.
 RANK_OF_PARENT = "_BYTEPS_RANK_OF_PARENT"
 

@@ -57,7 +57,7 @@ class Generation(Owner):
         self.settings = settings
         self.overrides = overrides
         self.is_newcomer = False
-        self.is_passive = False
+        self.is_passive = True
 
     def position(self) -> Position:
         """This rank's numbers. They are known once `wait_started` has returned."""

@@ -163,7 +163,10 @@ class Job(Owner):
             )
 
     def enter(
-        self, store: _bootstrap.Store | None = None, overrides: Mapping[str, str] | None = None
+        self,
+        store: _bootstrap.Store | None = None,
+        overrides: Mapping[str, str] | None = None,
+        is_passive: bool = False,
     ) -> None:
         """Enter the job unless this rank is in it, and wait until all of its roles are there.
 
@@ -172,14 +175,16 @@ class Job(Owner):
         Args:
             store: torch.distributed's store. It describes the job if the environment does not.
             overrides: Values that count in place of these environment variables.
+            is_passive: The caller needs the job only to start a group of torch.distributed, which
+                may be Gloo's. So nothing says yet that the script uses this package.
         """
         with self._transition(State.ENTERING):
             # A spawned DataLoader worker imports the script again, with its call to init().
             self._position = self._position or exports.position_of_parent()
-            if self._current is not None:
-                self._current.is_passive = False
             if self._position is None:
                 self._enter(store, overrides or {}, resumes=self.awaits_next_generation)
+            if not is_passive:
+                self._become_active()
 
     def enter_with_survivors(self) -> None:
         """After `suspend()`, enter an elastic job's next generation, whatever its size."""
@@ -187,6 +192,7 @@ class Job(Owner):
             if self._previous is None:
                 raise UsageError(_NOT_RUNNING)
             self._enter(None, self._previous.overrides, resumes=False)
+            self._become_active()
 
     def suspend(self) -> None:
         """Leave this generation. A scheduler that is a process of its own awaits the next."""
@@ -264,14 +270,6 @@ class Job(Owner):
         self.shutdown()
 
     @contextmanager
-    def entered_passively(self) -> Iterator[None]:
-        """Be a rank for a block, and remain a passive one in case the script calls `init()`."""
-        was_running = self.is_initialized
-        self.enter()
-        yield
-        self.generation.is_passive = not was_running
-
-    @contextmanager
     def receiving_elastic_state(self) -> Iterator[bool]:
         """Let even a newcomer exchange in a block. Yields whether the rank had the state."""
         had_state, self._has_elastic_state = self._has_elastic_state, True
@@ -327,10 +325,15 @@ class Job(Owner):
         self._current, self._position, self.suspension = generation, generation.position(), None
         exports.export_position(self._position, settings)
         script_exit.at_multiprocessing_exit(self.leave_at_exit)
-        greet(generation.node, settings)
         self.timeline.enter(generation.node, settings)
         for component in in_order(self):
             component.open()
+
+    def _become_active(self) -> None:
+        if (current := self._current) is not None and current.is_passive:
+            current.is_passive = False
+            current.node.announce_next_exchange()
+            greet(current.node, current.settings)
 
     def _start_generation(
         self,

@@ -59,6 +59,9 @@ class _Arrays(Collectives[Any]):
     def accept(self, tensor: Any, name: str) -> NDArray[Any]:
         return np.asarray(tensor)
 
+    def concatenate(self, vectors: Sequence[Any]) -> NDArray[Any]:
+        return np.concatenate(vectors)
+
     def lengths(self, rows: list[int]) -> NDArray[Any]:
         return np.array(rows, np.int64)
 

@@ -45,7 +45,11 @@ class Compressor(Protocol[T]):
         """Return the final result, given the exchanged tensor and the context."""
 
 
-class _Unchanged:
+class Elementwise:
+    """The base of compressors in Python that treat each value by itself."""
+
+
+class _Unchanged(Elementwise):
     def compress(self, tensor: Any, /) -> tuple[Any, Any]:
         return tensor, None
 
@@ -78,6 +82,11 @@ def with_compression(call: Call, compression: AnyCompressor) -> tuple[Call, Comp
 def is_lossy(compression: AnyCompressor) -> bool:
     """Return whether this is a codec that does more than round to 16 bits."""
     return isinstance(compression, Codec) and compression._options is not None
+
+
+def is_elementwise(compression: AnyCompressor) -> bool:
+    """Return whether tensors may be joined before they are compressed, with the same result."""
+    return isinstance(compression, Elementwise | Codec) and not is_lossy(compression)
 
 
 def has_momentum(compression: AnyCompressor) -> bool:

@@ -61,6 +61,10 @@ class Collectives(abc.ABC, Generic[T]):
         """Check or convert a script's argument, so that a compressor in Python can take it."""
 
     @abc.abstractmethod
+    def concatenate(self, vectors: Sequence[T]) -> T:
+        """Return one vector with the values of all."""
+
+    @abc.abstractmethod
     def lengths(self, rows: list[int]) -> T:
         """Return a vector of the counts of rows that `alltoall` has received."""
 

@@ -45,6 +45,7 @@ class Call(NamedTuple):
         codec: The compressor, if it runs in the core.
         lr_and_loss_scale: The learning rate and the loss scale, for the codec. 0 means unknown.
         row_ids: The ids in a sum of rows, for a plugin that makes the `Exchange` only later.
+        label: What reports show in place of a numbered name, if it is not empty.
         has_numbered_name: Whether we have made the name from a count of calls, so that the same
             line of the script has another name the next time.
 
@@ -63,6 +64,7 @@ class Call(NamedTuple):
     codec: Codec | None = None
     lr_and_loss_scale: Any = (0.0, 0.0)
     row_ids: Any = ()
+    label: str = ""
     has_numbered_name: bool = False
 
     def numbered(self) -> Call:
@@ -133,7 +135,10 @@ class Operation:
         pendings: The core's handle for each tensor.
         call: What was submitted.
         number: If the script gave no name, how many such calls came before this one.
+        after_wait: An observer's function, which is called whenever a wait has found the end.
     """
+
+    after_wait: Callable[[], None] | None = None
 
     def __init__(
         self, pendings: list[core.Pending], exchanges: Mapping[str, Exchange], call: Call
@@ -187,6 +192,8 @@ class Operation:
                 _submitted.interrupted.add(self)
                 raise
         _submitted.interrupted.discard(self)
+        if self.after_wait is not None:
+            self.after_wait()
         if self._is_staged:
             for pending, exchange in zip(self.pendings, self._exchanges.values(), strict=True):
                 if exchange.staging is not None:
@@ -275,6 +282,7 @@ class _SubmittedCalls(Component):
         interrupted: Operations whose wait was ended by a signal handler's exception, but which
             still count for the other ranks.
         naming_lock: Guards the groups' counts of calls without a name.
+        observer: See `observe`.
     """
 
     layer = Layer.OPERATIONS
@@ -285,6 +293,7 @@ class _SubmittedCalls(Component):
         self.handle_numbers = itertools.count(1)
         self.interrupted: set[Operation] = set()
         self.naming_lock = threading.RLock()
+        self.observer: Callable[[Operation], None] | None = None
 
     def close(self) -> None:
         self.interrupted.clear()
@@ -354,7 +363,14 @@ def start(call: Call, exchanges: Mapping[str, Exchange], blocks: bool = False) -
     operation = Operation(pendings, exchanges, call)
     if is_staged:
         operation.stage(call.root_rank == basics.rank() if call.kind == Kind.BROADCAST else None)
+    if _submitted.observer is not None:
+        _submitted.observer(operation)
     return operation
+
+
+def observe(observer: Callable[[Operation], None]) -> None:
+    """Have `observer` called with each operation, on the thread that has just submitted it."""
+    _submitted.observer = observer
 
 
 def _refuse_repetition(call: Call, name: str) -> None:

@@ -17,6 +17,7 @@ from .._config.settings import Settings, read_some
 from .._errors import ConfigError
 from .._log import keep_enabled, logger
 from .._native import core
+from .stacks import describe_stacks
 
 _LEVELS = {"INFO": logging.INFO, "WARNING": logging.WARNING, "SILENT": logging.ERROR}
 
@@ -38,6 +39,8 @@ def _log_line(level: int, message: str) -> None:
     _share_level()
     if not logger.isEnabledFor(level):
         return
+    if level == core.WARNING_WITH_STACK:
+        level, message = logging.WARNING, f"{message}\n{describe_stacks()}"
     _wait_until_streams_have_room()
     # On a foreign thread, `logging` would leave an entry in threading.enumerate() for good, which
     # raises when a script joins all of its threads. Thread.join() would leave one too.

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from .._errors import Error
 from .._native import core
 from .._recording.samples import Identity
@@ -80,6 +82,14 @@ def local_schedulers() -> list[Scheduler]:
         Scheduler(core.ControlAddress("shm", name, b""), f"The scheduler in process {pid}", pid)
         for pid, name in sorted(found)
     ]
+
+
+def schedulers_under(pid: int) -> list[Scheduler]:
+    """List the schedulers in this process and its descendants, such as a launcher's rank 0."""
+    family = {pid}
+    with suppress(psutil.Error):
+        family |= {child.pid for child in psutil.Process(pid).children(recursive=True)}
+    return [scheduler for scheduler in local_schedulers() if scheduler.pid in family]
 
 
 def _member_status(report: core.MemberReport) -> MemberStatus:

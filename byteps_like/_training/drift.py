@@ -8,7 +8,7 @@ on every rank if those differ by more than two kinds of processor would round.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ _SAMPLE_SIZE = 4096
 # their norm in a million steps.
 _WEIGHT_TOLERANCE = 1e-4
 _RATE_TOLERANCE = 1e-6  # A schedule that is computed in float32 may differ in its last bits.
+# The types whose values are compared. Only the epsilons of the short ones exceed the tolerance.
+EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 0.0, "float64": 0.0}
 _FLOAT = 2  # DLPack's code.
 _OPT_OUT = "If the ranks are meant to differ, wrap the optimizer with ranks_may_differ=True."
 
@@ -55,6 +57,25 @@ def fingerprint(sample: ArrayLike, epsilon: float = 0.0) -> Fingerprint:
     with np.errstate(all="ignore"):  # Infinite weights are not ours to warn about.
         projection, norm = values @ _direction()[: len(values)], np.sqrt(values @ values)
     return Fingerprint(float(projection), float(norm) * max(_WEIGHT_TOLERANCE, epsilon))
+
+
+def fingerprints_of(arrays: Mapping[str, NDArray[Any]], step: int) -> dict[str, Fingerprint]:
+    """Those of the arrays of floats, sorted by name. `step` is as for `sample_positions`."""
+    return {
+        name: fingerprint(
+            array.reshape(-1)[sample_positions(array.size, step)], EPSILONS[array.dtype.name]
+        )
+        for name, array in sorted(arrays.items())
+        if array.dtype.name in EPSILONS
+    }
+
+
+def name_rates(rates: Sequence[Any]) -> dict[str, Any]:
+    """Name the learning rates of one optimizer or several, for messages."""
+    return {
+        "the learning rate" + f" of optimizer {index + 1}" * (len(rates) > 1): rate
+        for index, rate in enumerate(rates)
+    }
 
 
 def compare(

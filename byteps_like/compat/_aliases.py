@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from .._job.state import job
+from .._training.step_counts import StepCounts
 
 _VERSIONS = {"byteps": "0.2.5", "horovod": "0.28.1"}  # The releases that are imitated.
 _TORCH, _TENSORFLOW = "byteps_like.torch", "byteps_like.tensorflow"
@@ -84,8 +85,7 @@ class _Aliases(MetaPathFinder, Loader):
         real = importlib.import_module(_MODULES[module.__name__])
         if module.__name__ in ("byteps.tensorflow", "horovod.tensorflow"):
             # Their examples broadcast only after the first step.
-            drift_check = importlib.import_module(f"{_TENSORFLOW}._drift_check")
-            job.component(drift_check.StepCounts).skips_first_comparison = True
+            job.component(StepCounts).skips_first_comparison = True
         names = getattr(real, "__all__", ())
         vars(module).update({name: getattr(real, name) for name in names}, __all__=list(names))
         vars(module)["__getattr__"] = functools.partial(_refuse, module.__name__)

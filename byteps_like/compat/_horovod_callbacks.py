@@ -5,12 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..keras import callbacks as ours  # First, since it explains a missing framework.
-
-# isort: split
-import tensorflow as tf
-
 from .._errors import UsageError
+from ..keras import callbacks as ours
+from ..keras._backends import keras
 from ..keras.callbacks import MetricAverageCallback
 
 __all__ = [
@@ -22,7 +19,7 @@ __all__ = [
 ]
 
 
-class BestModelCheckpoint(tf.keras.callbacks.ModelCheckpoint):
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
     """A `ModelCheckpoint` that keeps only the best model. Set its `filepath` before `fit()`.
 
     Args:

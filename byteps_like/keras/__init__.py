@@ -1,10 +1,12 @@
-"""byteps_like for Keras on TensorFlow. `byteps_like.tensorflow.keras` has the same names.
+"""byteps_like for Keras, on TensorFlow, PyTorch or JAX.
+
+`byteps_like.tensorflow.keras` has the same names.
 
 ```python
 import byteps_like.keras as bps
 
 bps.init()
-model.compile(bps.DistributedOptimizer(optimizer), loss, jit_compile=False)
+model.compile(bps.DistributedOptimizer(optimizer), loss)
 callbacks = [
     bps.callbacks.BroadcastGlobalVariablesCallback(0),
     bps.callbacks.MetricAverageCallback(),
@@ -13,9 +15,12 @@ model.fit(own_shard, callbacks=callbacks)
 ```
 """
 
+from typing import TYPE_CHECKING, Any
+
 from .._job.basics import (
     cross_rank,
     cross_size,
+    init,
     is_initialized,
     local_rank,
     local_size,
@@ -25,38 +30,37 @@ from .._job.basics import (
     start_timeline,
     stop_timeline,
 )
+from .._job.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
+from .._ops.calls import Adasum, Average, Max, Min, Product, Sum
 from .._training.resizing import resume, suspend
-from ..tensorflow import (
-    Adasum,
-    Average,
-    Compression,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    SyncBatchNormalization,
-    add_process_set,
-    allgather_object,
-    barrier,
-    broadcast_object,
-    broadcast_variables,
-    finish_async,
-    global_process_set,
-    init,
-    join,
-    remove_process_set,
-)
 from . import callbacks, elastic
+from ._backends import backend as _backend
 from ._ops import (
     allgather,
     allreduce,
     broadcast,
     broadcast_global_variables,
+    broadcast_variables,
     push_pull,
     reducescatter,
 )
-from ._training import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from ._training import (
+    DistributedOptimizer,
+    PartialDistributedOptimizer,
+    SyncBatchNormalization,
+    load_model,
+)
+
+# TensorFlow's versions of these calls also know of graphs and sessions.
+if TYPE_CHECKING or _backend.plugin.__name__.endswith(".tensorflow"):
+    from ..tensorflow import allgather_object, barrier, broadcast_object, finish_async, join
+else:
+    from .._ops.barriers import barrier, join
+    from .._ops.objects import allgather_object, broadcast_object
+    from .._training.asynchronous import finish_async
+
+Compression: Any = _backend.plugin.Compression
+"""The choices for a `compression` argument: those of the plugin for Keras's back end."""
 
 __all__ = [
     "Adasum",

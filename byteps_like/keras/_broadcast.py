@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import itertools
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from .._errors import MismatchError
 from .._job.process_sets import ProcessSet, global_process_set
+from .._keras import _internals
+from .._keras._internals import all_layers
+from .._keras.local_variables import LocalVariables
+from .._keras.models import shared_state_of, weights_of, wrapped_optimizers_of
+from .._keras.variables import identity_of, is_variable, notes_of
 from .._ops.calls import trains_alone
 from .._ops.objects import allgather_object, broadcast_object
 from .._training import asynchronous
-from ..tensorflow import _drift_check, _keras_internals, _sync_batch_norm, broadcast_variables
-from ..tensorflow._keras_internals import all_layers, tf_variable
-from ..tensorflow._local_variables import LocalVariables
-from ..tensorflow._variables import is_variable, notes_of
+from ._backends import backend, keras
 from ._callback_list import OrderedCallback
 from ._fit_check import Progress
 from ._learning_rates import LearningRateScheduleCallback
-from ._models import can_trace, shared_state_of, trace_again, weights_of, wrapped_optimizers_of
-from ._ops import evaluated
 
 _MADE_TOO_LATE = "The first step made them, after the broadcast. Call the model once before fit()."
 _TRAINS_ALONE = (
@@ -47,9 +45,9 @@ def _vocabularies_of(model: Any) -> list[int]:
     """Checksums of what adapt() has stored in the layers outside of their variables."""
     found = []
     for layer in all_layers(model):
-        if isinstance(layer, tf.keras.layers.StringLookup | tf.keras.layers.IntegerLookup):
+        if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
             found.append([str(word) for word in layer.get_vocabulary()])
-        elif isinstance(layer, tf.keras.layers.Discretization):
+        elif isinstance(layer, keras.layers.Discretization):
             found.append([str(float(bound)) for bound in layer.bin_boundaries or ()])
     return [zlib.crc32(repr(words).encode(errors="replace")) for words in found]
 
@@ -121,16 +119,16 @@ class BroadcastGlobalVariablesCallback(OrderedCallback):
         self.broadcast_done = asynchronous.is_enabled() and self.model is self._former_model
         if self.broadcast_done:
             return
-        is_changed = _sync_batch_norm.synchronize(self.model, self._process_set)
+        is_changed = backend.synchronize_batch_norms(self.model, self._process_set)
         if is_changed or self.model is not self._former_model:
-            trace_again(self.model)
+            backend.trace_again(self.model)
         self._share_where_to_begin()
 
     def _share_where_to_begin(self) -> None:
         """Send the root's epoch and base rates, since only the root may have restored a backup."""
-        own = _keras_internals.resumed_epoch(self.model), [one._base for one in self._schedules]
+        own = _internals.resumed_epoch(self.model), [one._base for one in self._schedules]
         epoch, bases = broadcast_object(own, self.root_rank, "the first epoch", self._process_set)
-        _keras_internals.set_resumed_epoch(self.model, epoch)
+        _internals.set_resumed_epoch(self.model, epoch)
         for schedule, base in zip(self._schedules, bases, strict=False):
             schedule._base = base
 
@@ -142,7 +140,7 @@ class BroadcastGlobalVariablesCallback(OrderedCallback):
         """Broadcast before the first batch, and check the ranks later on. Keras calls this."""
         if self.broadcast_done:
             self._check_after_batches()
-        elif self._have_same_variables() or not can_trace(self.model):
+        elif self._have_same_variables() or not backend.builds_by_tracing(self.model):
             self._broadcast()
         else:
             self._train_function = self.model.train_function
@@ -166,8 +164,8 @@ class BroadcastGlobalVariablesCallback(OrderedCallback):
         has_all_weights = model is self._former_model or all(one.built for one in all_layers(model))
         own = _RankStart(
             self._epoch,
-            len(shared_state_of(model)) if has_all_weights else None,
-            _keras_internals.is_built(model.optimizer),
+            len(shared_state_of(model, backend.unlisted_variables)) if has_all_weights else None,
+            _internals.is_built(model.optimizer),
             _vocabularies_of(model),
         )
         starts = [one for one in allgather_object(own, "the start of fit()", ranks) if one]
@@ -193,21 +191,15 @@ class BroadcastGlobalVariablesCallback(OrderedCallback):
         """
         model = self.model
         model.train_function = self._train_function
-        if hasattr(model.train_function, "get_concrete_function"):  # Keras 2's is a tf.function.
-            model.train_function.get_concrete_function(batches)
-        else:
-            first = next(batches)
-            batches = itertools.chain([first], batches)
-            try:
-                tf.function(model.train_step).get_concrete_function(first)
-            except Exception:  # The step may work only eagerly. If not, it raises this again.
-                self._build_eagerly(first)
+        batches, untraced = backend.trace(model, batches)
+        if untraced is not None:
+            self._build_eagerly(untraced)
         self._broadcast()
         return model.train_function(batches)
 
     def _build_eagerly(self, batch: Any) -> None:
         with suppress(Exception):  # A model with a step of its own need not be callable.
-            self.model(tf.keras.utils.unpack_x_y_sample_weight(batch)[0])
+            self.model(keras.utils.unpack_x_y_sample_weight(batch)[0])
         self._build_optimizer()
 
     def _build_optimizer(self) -> None:
@@ -215,20 +207,21 @@ class BroadcastGlobalVariablesCallback(OrderedCallback):
             self.model.optimizer.build(self.model.trainable_variables)
 
     def _broadcast(self) -> None:
-        model, state = self.model, shared_state_of(self.model)
+        model, state = self.model, shared_state_of(self.model, backend.unlisted_variables)
         norms = [
             (layer, layer.get_weights())
             for layer in all_layers(model)
-            if isinstance(layer, tf.keras.layers.Normalization)
+            if isinstance(layer, keras.layers.Normalization)
         ]
-        evaluated(broadcast_variables(state, self.root_rank, process_set=self._process_set))
+        backend.evaluated(backend.broadcast_variables(state, self.root_rank, "", self._process_set))
+        backend.broadcast_buffers(model, self.root_rank, self._process_set)
         # A Normalization computes with copies of its weights, which traced graphs keep.
         for layer, before in norms:
             if not all(map(np.array_equal, before, layer.get_weights())):
                 layer.finalize_state()
                 model.test_function = model.predict_function = None
-                trace_again(model)
-        self._sent = {id(tf_variable(variable)) for variable in state}
+                backend.trace_again(model)
+        self._sent = {identity_of(variable) for variable in state}
         self.broadcast_done, self._former_model = True, model
 
     def _check_after_batches(self) -> None:
@@ -236,14 +229,18 @@ class BroadcastGlobalVariablesCallback(OrderedCallback):
 
         Once would not be enough, since a schedule that starts at a rate of 0 hides a difference.
         """
-        model, ranks = self.model, self._process_set
         if self._batches.bit_count() != 1 or self._ranks_may_differ:
             return
+        model, ranks = self.model, self._process_set  # On JAX, reading `self.model` takes time.
         if asynchronous.is_enabled() or trains_alone(ranks):
             return
         if self._batches == 1:
-            new = [one for one in weights_of(model) if id(tf_variable(one)) not in self._sent]
-            _drift_check.compare_now(new, [], ranks, "the new weights", evaluated, _MADE_TOO_LATE)
+            new = [
+                one
+                for one in weights_of(model, backend.unlisted_variables)
+                if identity_of(one) not in self._sent
+            ]
+            backend.compare(new, [], ranks, "the new weights", _MADE_TOO_LATE)
         if not wrapped_optimizers_of(model) and not self._progress.trained_together():
             weights = [one for one in model.trainable_weights if not notes_of(one).may_differ]
-            _drift_check.compare_now(weights, [], ranks, "the weights", evaluated, _TRAINS_ALONE)
+            backend.compare(weights, [], ranks, "the weights", _TRAINS_ALONE)

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import tensorflow as tf
-
-from ..tensorflow._keras_internals import patch_callback_list
+from .._keras._internals import patch_callback_list
+from .._keras.models import wrapped_optimizers_of
+from ._backends import backend, keras
 from ._fit_check import FitCheck
 
 
-class OrderedCallback(tf.keras.callbacks.Callback):
+class OrderedCallback(keras.callbacks.Callback):
     """A callback that works only at a certain point of the list, and so moves itself there."""
 
     def _reorder(self, callbacks: list[Any]) -> None:
@@ -27,8 +27,10 @@ def _arrange(callbacks: list[Any], model: Any) -> None:
             callback._reorder(callbacks)
     # The check goes first, since another callback may change one rank's weights at the end.
     has_check = any(isinstance(callback, FitCheck) for callback in callbacks)
-    if isinstance(model, tf.keras.Model) and not has_check:
-        callbacks.insert(0, FitCheck())
+    if isinstance(model, keras.Model) and not has_check:
+        callbacks.insert(0, FitCheck(callbacks))
+        if wrapped_optimizers_of(model):
+            backend.before_fit(model)
 
 
 patch_callback_list(_arrange)

@@ -6,16 +6,20 @@ import array
 from collections import Counter
 from typing import Any
 
-import tensorflow as tf
-
 from .._job.process_sets import ProcessSet
 from .._job.state import job
+from .._keras import _internals
+from .._keras.models import weights_of, wrapped_optimizers_of
+from .._keras.variables import notes_of
 from .._ops.operations import Call, Exchange, Kind, start
-from ..tensorflow import _drift_check, _keras_internals, _sync_batch_norm
-from ..tensorflow._training import learning_rate
-from ..tensorflow._variables import notes_of
-from ._models import trace_again, weights_of, wrapped_optimizers_of
-from ._ops import evaluated
+from .._training.step_counts import StepCounts
+from . import _checkpoints
+from ._backends import backend, keras
+
+_HOW_TO_AGREE = (
+    "fit() needs BroadcastGlobalVariablesCallback(0). After that, every rank must change its "
+    "weights and its learning rate alike."
+)
 
 
 def _all_have_ended(ranks: ProcessSet) -> bool:
@@ -31,7 +35,7 @@ def _all_have_ended(ranks: ProcessSet) -> bool:
 
 
 def _step_counts() -> Counter[int]:
-    return job.component(_drift_check.StepCounts).by_counter
+    return job.component(StepCounts).by_counter
 
 
 class Progress:
@@ -44,7 +48,7 @@ class Progress:
         if _step_counts() == self._before:  # Leave a model that is not distributed alone.
             return []
         found: dict[str, tuple[ProcessSet, list[Any]]] = {}
-        for weight in weights_of(self._model):
+        for weight in weights_of(self._model, backend.unlisted_variables):
             if (last_check := notes_of(weight).last_check) is not None:
                 counter, ranks = last_check
                 if _step_counts()[counter] != self._before[counter]:
@@ -52,33 +56,39 @@ class Progress:
         return [found[key] for key in sorted(found)]
 
 
-class FitCheck(tf.keras.callbacks.Callback):
-    """Makes sure that the step's graph exchanges, and that the ranks end with one model."""
+class FitCheck(keras.callbacks.Callback):
+    """Sees to it that the step exchanges, that each file has one writer, and that ranks end alike.
 
-    def __init__(self) -> None:
+    Args:
+        callbacks: All callbacks of this fit().
+    """
+
+    def __init__(self, callbacks: list[Any]) -> None:
         super().__init__()
-        _keras_internals.accept_tensor_logs(self)
+        self._callbacks = callbacks
+        _internals.accept_tensor_logs(self)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._progress = Progress(self.model)
-        wrapped = [step for _, step in wrapped_optimizers_of(self.model)]
+        model = self.model
+        self._progress = Progress(model)
+        wrapped = [step for _, step in wrapped_optimizers_of(model)]
         is_stale = not all(step.is_used for step in wrapped)  # Traced before the wrapping.
         if wrapped:
-            is_stale |= _sync_batch_norm.synchronize(
-                self.model, wrapped[0].averager.call.process_set
-            )
+            is_stale |= backend.synchronize_batch_norms(model, wrapped[0].ranks)
         if is_stale:
-            trace_again(self.model)
+            backend.trace_again(model)
+        self._ranks_with_shared_files = _checkpoints.choose_writers(self._callbacks, wrapped)
 
     def on_train_end(self, logs: Any = None) -> None:
         """Compare the ranks, since the steps do so only now and then, and before their update."""
+        # After this, all have read the backup that the writer deletes, and may read its checkpoint.
+        if self._ranks_with_shared_files is not None:
+            _all_have_ended(self._ranks_with_shared_files)
         for ranks, weights in self._progress.trained_together():
             rates = [
-                learning_rate(optimizer)
+                backend.learning_rate(optimizer)
                 for optimizer, step in wrapped_optimizers_of(self.model)
-                if step.drift_check and repr(step.averager.call.process_set) == repr(ranks)
+                if step.compares_ranks and repr(step.ranks) == repr(ranks)
             ]
             if _all_have_ended(ranks):
-                _drift_check.compare_now(
-                    weights, rates, ranks, "the weights after fit()", evaluated
-                )
+                backend.compare(weights, rates, ranks, "the weights after fit()", _HOW_TO_AGREE)

@@ -6,14 +6,12 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
 from .._errors import UsageError
 from .._job.basics import size
+from .._keras._internals import momentums_of
+from .._keras.variables import innermost
 from .._log import logger
-from ..tensorflow._keras_internals import momentums_of
-from ..tensorflow._variables import innermost
-from ._ops import evaluated
+from ._backends import backend, keras
 
 
 class _BaseRate(NamedTuple):
@@ -23,7 +21,7 @@ class _BaseRate(NamedTuple):
     may_be_scheduled: bool  # The optimizer had stepped, so a schedule may have changed the rate.
 
 
-class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
+class LearningRateScheduleCallback(keras.callbacks.Callback):
     """Sets the learning rate to `initial_lr` times a multiplier, over a range of epochs.
 
     It logs the rate as `lr`. Several of these make a schedule in steps:
@@ -71,11 +69,11 @@ class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
 
     @property
     def _rate(self) -> float:
-        return float(evaluated(tf.convert_to_tensor(self.model.optimizer.learning_rate)))
+        return float(backend.to_numpy(self.model.optimizer.learning_rate))
 
     @property
     def _iterations(self) -> int:
-        return int(evaluated(tf.convert_to_tensor(self.model.optimizer.iterations)))
+        return int(backend.to_numpy(self.model.optimizer.iterations))
 
     def set_model(self, model: Any) -> None:
         """Note the rate before any callback can restore the optimizer. Keras calls this."""
@@ -133,17 +131,17 @@ class LearningRateScheduleCallback(tf.keras.callbacks.Callback):
                 "rate of the first epoch, before any multiplier."
             )
         base, before = self._base.rate if self.initial_lr is None else self.initial_lr, self._rate
-        evaluated(self.model.optimizer.learning_rate.assign(base * multiplier))
+        backend.evaluated(self.model.optimizer.learning_rate.assign(base * multiplier))
         if self.momentum_correction and before not in (0, after := self._rate):
             # This equals scaling `momentum` for one batch, but that is a constant in the graph.
             for velocity in _velocities(self.model.optimizer):
-                evaluated(velocity.assign(velocity * (after / before)))
+                backend.evaluated(velocity.assign(velocity * (after / before)))
 
 
 def _velocities(optimizer: Any) -> list[Any]:
     """The state of the optimizers that add the rate into their momentum."""
     optimizer = innermost(optimizer)
-    if not isinstance(optimizer, tf.keras.optimizers.SGD | tf.keras.optimizers.RMSprop):
+    if not isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop):
         return []
     return [velocity for velocity in momentums_of(optimizer) if velocity is not None]
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import NDArray
 
 from .._errors import UsageError
+from .._keras.library import is_tf_variable
+from ._backends import backend, keras
 
 State = list[NDArray[Any]]  # The values of a metric's variables.
 
@@ -20,7 +21,7 @@ _TOLERANCE = 1e-3  # A ratio often has a small constant in its denominator.
 
 def variables_of(metric: Any) -> list[Any]:
     """The metric's variables, including plain tf.Variables, which Keras 3 does not list."""
-    held = [value for value in vars(metric).values() if isinstance(value, tf.Variable)]
+    held = [value for value in vars(metric).values() if is_tf_variable(value)]
     return list({id(one): one for one in [*metric.variables, *held]}.values())
 
 
@@ -45,7 +46,7 @@ def restoring(metric: Any) -> Iterator[None]:
 
 def merge(metric: Any, states: Sequence[State]) -> None:
     """Overwrite the metric's state with the merged `states`. All ranks raise, or none does."""
-    of_keras = getattr(tf.keras.metrics.Metric, "merge_state", None)  # Keras 3 has none.
+    of_keras = getattr(keras.metrics.Metric, "merge_state", None)  # Keras 3 has none.
     if len(states) == 1:
         _write(metric, states[0])
     elif getattr(type(metric), "merge_state", None) is not of_keras:
@@ -93,9 +94,9 @@ def _can_be_added(metric: Any, states: Sequence[State]) -> bool:
     of sums unchanged, and makes a count grow. It makes a maximum grow too, so only a real update
     can tell a count from a maximum.
     """
-    if type(metric) is getattr(tf.keras.metrics, type(metric).__name__, None):
+    if type(metric) is getattr(keras.metrics, type(metric).__name__, None):
         return True
-    if not all(tf.TensorShape(one.shape).is_fully_defined() for one in variables_of(metric)):
+    if not all(_is_fixed(one.shape) for one in variables_of(metric)):
         return False
     # Doubling one state alone exposes a stored constant, such as a threshold. The sum of all states
     # would already have a wrong constant.
@@ -103,10 +104,15 @@ def _can_be_added(metric: Any, states: Sequence[State]) -> bool:
     return is_ratio or _is_count(metric)
 
 
+def _is_fixed(shape: Any) -> bool:
+    """A tf.Variable may leave its lengths open, and even its number of dimensions."""
+    return getattr(shape, "rank", 0) is not None and None not in tuple(shape)
+
+
 def _is_count(metric: Any) -> bool:
     """Whether a second update with a made-up batch changes the result, as adding the state does."""
-    labels = tf.constant(np.arange(_TRIAL_ROWS)[:, None] % 2, tf.float32)
-    predictions = tf.linspace([0.01], [0.99], _TRIAL_ROWS)
+    labels = backend.to_tensor(np.arange(_TRIAL_ROWS, dtype=np.float32)[:, None] % 2)
+    predictions = backend.to_tensor(np.linspace([0.01], [0.99], _TRIAL_ROWS, dtype=np.float32))
     try:
         metric.reset_state()
         metric.update_state(labels, predictions)
@@ -125,7 +131,14 @@ def _once_and_twice(metric: Any, states: Sequence[State]) -> list[NDArray[Any]]:
 
 def _result_of(metric: Any, state: State) -> NDArray[Any]:
     _write(metric, state)
-    return np.concatenate([np.ravel(part) for part in tf.nest.flatten(metric.result())])
+    return _flattened(metric.result())
+
+
+def _flattened(result: Any) -> NDArray[Any]:
+    if isinstance(result, Mapping | list | tuple):
+        parts = result.values() if isinstance(result, Mapping) else result
+        return np.concatenate([_flattened(part) for part in parts])
+    return backend.to_numpy(result).ravel()
 
 
 def _agree(first: NDArray[Any], second: NDArray[Any]) -> bool:

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 from numpy.typing import NDArray
 
 from .._errors import MismatchError
 from .._job.process_sets import ProcessSet, global_process_set
+from .._keras._internals import single_metrics
 from .._ops.objects import allgather_object
-from ..tensorflow._keras_internals import single_metrics
 from . import _metric_state
+from ._backends import backend, keras
 from ._callback_list import OrderedCallback
 from ._metric_state import State
 
@@ -22,11 +22,14 @@ Numbers = dict[str, NDArray[Any]]
 
 
 def _numbers_in(logs: dict[str, Any]) -> Numbers:
+    arrays = {
+        name: backend.to_numpy(one) if backend.is_tensor(one) else one for name, one in logs.items()
+    }
     return {
         name: np.array(value, np.float64)
-        for name, value in logs.items()
+        for name, value in arrays.items()
         if isinstance(value, numbers.Real)
-        or (_is_array(value) and np.asarray(value).dtype.kind in "fiu")
+        or (isinstance(value, np.ndarray) and value.dtype.kind in "fiu")
     }
 
 
@@ -37,10 +40,6 @@ def _results_in(results: dict[str, Any]) -> Numbers:
         if isinstance(value, dict):
             found |= _results_in(value)
     return found
-
-
-def _is_array(value: Any) -> bool:
-    return tf.is_tensor(value) or isinstance(value, np.ndarray)
 
 
 def _logged(value: NDArray[Any]) -> Any:
@@ -117,7 +116,7 @@ def _mergeable_results(model: Any, readings: list[_Reading]) -> Numbers:
     return results
 
 
-class _MergeMetrics(tf.keras.callbacks.Callback):
+class _MergeMetrics(keras.callbacks.Callback):
     """Merges the metrics. It precedes the script's callbacks, so all of them see the result."""
 
     def __init__(self, ranks: ProcessSet) -> None:
@@ -127,8 +126,7 @@ class _MergeMetrics(tf.keras.callbacks.Callback):
         self._is_in_epoch = False
 
     def _note(self, prefix: str) -> None:
-        # In a v1 graph, Keras 2 logs what it has gathered outside of the metrics.
-        if self._is_in_epoch and tf.executing_eagerly() and prefix not in self._readings:
+        if self._is_in_epoch and backend.has_own_metrics() and prefix not in self._readings:
             self._readings[prefix] = _read(self.model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

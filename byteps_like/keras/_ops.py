@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
-import tensorflow as tf
-
-from .. import tensorflow as plugin
-from .._ops.calls import Average
-from ..tensorflow import ops
-from ..tensorflow.compression import Compression, Compressor
+from .._errors import UsageError
+from .._job.process_sets import ProcessSet, global_process_set
+from .._ops.calls import UNCHANGED, AnyCompressor, Average
+from ._backends import backend, keras
 
 
-def evaluated(value: Any) -> Any:
-    """Return the value as it is, or in a v1 graph run it in the session of Keras 2."""
-    if tf.inside_function() or tf.compat.v1.executing_eagerly_outside_functions():
-        return value
-    return tf.compat.v1.keras.backend.get_session().run(value)
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    scope: str = "",
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Overwrite variables with the root's values. Ranks pair them by their order.
+
+    `fit()` has a callback for this. In a loop of your own, build the model and the optimizer on
+    every rank, and broadcast `model.weights + optimizer.variables` before the first step.
+
+    Args:
+        variables: Variables of Keras or of TensorFlow.
+        root_rank: The rank whose values count, by its number in the whole job.
+        scope: A prefix for the exchanges' names. It keeps concurrent broadcasts apart.
+        process_set: The ranks that take part.
+
+    Returns:
+        In a graph of TensorFlow, the op that broadcasts. Otherwise None.
+
+    Raises:
+        UsageError: An item is not a variable, or the root is not in the process set.
+        MismatchError: The ranks differ in the number of variables, or in a shape or a type.
+    """
+    return backend.broadcast_variables(variables, root_rank, scope, process_set)
 
 
 def broadcast_global_variables(root_rank: int) -> None:
@@ -28,7 +47,12 @@ def broadcast_global_variables(root_rank: int) -> None:
     Raises:
         UsageError: Eager execution is on. Use `BroadcastGlobalVariablesCallback` then.
     """
-    evaluated(plugin.broadcast_global_variables(root_rank))
+    if keras.backend.backend() != "tensorflow":
+        raise UsageError(
+            "Only a v1 graph of TensorFlow has global variables. Use broadcast_variables(), or "
+            "BroadcastGlobalVariablesCallback under fit()."
+        )
+    backend.evaluated(backend.plugin.broadcast_global_variables(root_rank))
 
 
 def push_pull(value: Any, name: str | None = None, average: bool = True) -> Any:
@@ -43,7 +67,7 @@ def push_pull(value: Any, name: str | None = None, average: bool = True) -> Any:
         UsageError: An argument is invalid.
         MismatchError: The ranks disagree on the shape, the type or the operation.
     """
-    return evaluated(ops.allreduce(value, average, name=name))
+    return backend.evaluated(backend.plugin.allreduce(backend.to_tensor(value), average, name=name))
 
 
 def allreduce(
@@ -53,7 +77,7 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     op: str | None = None,
-    compression: Compressor = Compression.none,
+    compression: AnyCompressor = UNCHANGED,
 ) -> Any:
     """Return the ranks' values combined element by element, by default into their average.
 
@@ -70,8 +94,8 @@ def allreduce(
         UsageError: An argument is invalid.
         MismatchError: The ranks disagree on the shape, the type or the operation.
     """
-    result = ops.allreduce(
-        value,
+    result = backend.plugin.allreduce(
+        backend.to_tensor(value),
         average,
         compression=compression,
         op=op,
@@ -79,7 +103,7 @@ def allreduce(
         postscale_factor=postscale_factor,
         name=name,
     )
-    return evaluated(result)
+    return backend.evaluated(result)
 
 
 def allgather(value: Any, name: str | None = None) -> Any:
@@ -93,7 +117,7 @@ def allgather(value: Any, name: str | None = None) -> Any:
         UsageError: An argument is invalid.
         MismatchError: The ranks disagree on the shape, the type or the operation.
     """
-    return evaluated(ops.allgather(value, name))
+    return backend.evaluated(backend.plugin.allgather(backend.to_tensor(value), name=name))
 
 
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
@@ -108,7 +132,9 @@ def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
         UsageError: An argument is invalid.
         MismatchError: The ranks disagree on the shape, the type or the operation.
     """
-    return evaluated(ops.broadcast(value, root_rank, name=name))
+    return backend.evaluated(
+        backend.plugin.broadcast(backend.to_tensor(value), root_rank, name=name)
+    )
 
 
 def reducescatter(value: Any, name: str | None = None, op: str = Average) -> Any:
@@ -123,4 +149,6 @@ def reducescatter(value: Any, name: str | None = None, op: str = Average) -> Any
         UsageError: An argument is invalid.
         MismatchError: The ranks disagree on the shape, the type or the operation.
     """
-    return evaluated(ops.reducescatter(value, op=op, name=name))
+    return backend.evaluated(
+        backend.plugin.reducescatter(backend.to_tensor(value), op=op, name=name)
+    )

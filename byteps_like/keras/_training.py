@@ -1,25 +1,15 @@
-"""DistributedOptimizer, for a new optimizer or a saved one."""
+"""DistributedOptimizer, for a new optimizer or a saved one, and SyncBatchNormalization."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import tensorflow as tf
-
-from .. import tensorflow as plugin
-from .._errors import FrameworkError, UsageError
+from .._errors import UsageError
 from .._job.process_sets import ProcessSet, global_process_set
-from .._ops.calls import Average
-from ..tensorflow import _sync_batch_norm
-from ..tensorflow._keras_optimizer import distributed_step_of
-from ..tensorflow.compression import Compression, Compressor
-
-if tf.keras.backend.backend() != "tensorflow":
-    raise FrameworkError(
-        f"byteps_like.keras needs Keras to run on TensorFlow, not on {tf.keras.backend.backend()}. "
-        "Set KERAS_BACKEND=tensorflow."
-    )
+from .._keras.optimizers import distributed_step_of
+from .._ops.calls import UNCHANGED, AnyCompressor, Average
+from ._backends import backend, keras
 
 
 def DistributedOptimizer(
@@ -27,7 +17,7 @@ def DistributedOptimizer(
     name: str | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Compressor = Compression.none,
+    compression: AnyCompressor = UNCHANGED,
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
     op: str = Average,
@@ -43,11 +33,14 @@ def DistributedOptimizer(
 ) -> Any:
     """Make a Keras optimizer train as one process would on all ranks' batches.
 
-        model.compile(bps.DistributedOptimizer("adam"), loss, jit_compile=False)
+        model.compile(bps.DistributedOptimizer("adam"), loss)
 
-    This is `byteps_like.tensorflow.DistributedOptimizer`, with the arguments in the order that
-    Keras scripts use. Every rank must take equally many steps. If the ranks' weights or learning
-    rates differ, every rank gets an error, at the latest when `fit()` ends.
+    Gradients are averaged over the ranks before the optimizer clips, scales or accumulates them.
+    Every rank must take equally many steps. If the ranks' weights or learning rates differ, every
+    rank gets an error, at the latest when `fit()` ends.
+
+    The optimizer gains the method `register_local_var(variable)`. Such a local variable has its own
+    values on each rank, and its gradient is not sent.
 
     Args:
         optimizer: A Keras optimizer, or its name.
@@ -56,7 +49,7 @@ def DistributedOptimizer(
         device_dense: Has no effect.
         device_sparse: Has no effect.
         compression: How gradients are encoded for sending, such as `Compression.fp16`.
-        sparse_as_dense: Whether to send an `IndexedSlices` as a whole tensor.
+        sparse_as_dense: Whether to send an `IndexedSlices` of TensorFlow as a whole tensor.
         gradient_predivide_factor: Gradients are divided by it before the sum, and multiplied after.
         op: `Average`, or `Sum` for the gradient of the sum of the ranks' losses.
         backward_passes_per_step: With n, only every n-th batch sends gradients and updates the
@@ -76,9 +69,10 @@ def DistributedOptimizer(
     Raises:
         UsageError: An argument is invalid, or the optimizer is wrapped already with other ones.
     """
-    return plugin.DistributedOptimizer(
-        tf.keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer,
-        name,
+    optimizer = keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
+    backend.distribute(
+        optimizer,
+        name=name,
         compression=compression,
         sparse_as_dense=sparse_as_dense,
         backward_passes_per_step=backward_passes_per_step,
@@ -90,6 +84,7 @@ def DistributedOptimizer(
         scale_local_gradients=scale_local_gradients,
         ranks_may_differ=ranks_may_differ,
     )
+    return optimizer
 
 
 def PartialDistributedOptimizer(
@@ -110,7 +105,7 @@ def PartialDistributedOptimizer(
     optimizer = DistributedOptimizer(optimizer, *arguments, **options)
     if (step := distributed_step_of(optimizer)) is None:
         raise UsageError(f"optimizer must be a Keras optimizer, not {optimizer!r}.")
-    step.averager.local.add_layers(local_layers)
+    step.local.add_layers(local_layers)
     return optimizer
 
 
@@ -118,7 +113,7 @@ def load_model(
     filepath: Any,
     custom_optimizers: Iterable[type] | None = None,
     custom_objects: Mapping[str, Any] | None = None,
-    compression: Compressor = Compression.none,
+    compression: AnyCompressor = UNCHANGED,
     **options: Any,
 ) -> Any:
     """Load a saved model, and make its optimizer a `DistributedOptimizer`.
@@ -137,8 +132,29 @@ def load_model(
         The model.
     """
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
-    model = tf.keras.models.load_model(filepath, custom_objects=known)
+    model = keras.models.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, compression=compression, **options)
-    _sync_batch_norm.synchronize(model, options.get("process_set", global_process_set))
+    backend.synchronize_batch_norms(model, options.get("process_set", global_process_set))
     return model
+
+
+def SyncBatchNormalization(process_set: ProcessSet = global_process_set, **options: Any) -> Any:
+    """Return a Keras BatchNormalization that takes its statistics from all ranks' batches.
+
+    The layer is saved as the plain one with `synchronized=True`. By that, this package's
+    `load_model` and a distributed `fit()` recognise it, in a clone too.
+
+    Args:
+        process_set: The ranks whose batches count. All of them must run the layer in training.
+        **options: The arguments of `keras.layers.BatchNormalization`.
+
+    Raises:
+        UsageError: Keras does not run on TensorFlow.
+    """
+    if keras.backend.backend() != "tensorflow":
+        raise UsageError(
+            "Keras has synchronized batch normalisation only on TensorFlow. Use "
+            "BatchNormalization, which takes each rank's own batch, or GroupNormalization."
+        )
+    return backend.plugin.SyncBatchNormalization(process_set, **options)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import tensorflow as tf
-
 from .._errors import UsageError
+from .._job.process_sets import global_process_set
+from .._keras.states import ModelState
 from ..elastic import HostsUpdatedInterrupt, ObjectState, State, run
-from ..tensorflow.elastic import TensorFlowKerasState
+from ._backends import backend, keras
 from ._callback_list import OrderedCallback
 
 __all__ = [
@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 
-class KerasState(TensorFlowKerasState):
+class KerasState(ModelState):
     """An elastic state that consists of a model, its optimizer, and any other values.
 
         state = bps.elastic.KerasState(model, epoch=0, batch=0)
@@ -37,6 +37,16 @@ class KerasState(TensorFlowKerasState):
     Raises:
         UsageError: The model has no weights yet, or there is no optimizer.
     """
+
+    def _all_variables(self) -> list[Any]:
+        backend.fetch_state(self.model)
+        return super()._all_variables()
+
+    def _copy_of(self, variable: Any) -> Any:
+        return backend.snapshot_of(variable)
+
+    def _broadcast(self, variables: list[Any], scope: str) -> None:
+        backend.broadcast_variables(variables, 0, scope, global_process_set)
 
 
 def _with_attribute(state: State, name: str) -> Any:
@@ -86,7 +96,7 @@ class CommitStateCallback(OrderedCallback):
         self.state.commit()
 
 
-class UpdateBatchStateCallback(tf.keras.callbacks.Callback):
+class UpdateBatchStateCallback(keras.callbacks.Callback):
     """Keeps in `state.batch` how many batches of the current epoch are done.
 
     Args:
@@ -114,7 +124,7 @@ class UpdateBatchStateCallback(tf.keras.callbacks.Callback):
         self.state.batch = 0
 
 
-class UpdateEpochStateCallback(tf.keras.callbacks.Callback):
+class UpdateEpochStateCallback(keras.callbacks.Callback):
     """Keeps in `state.epoch` how many epochs are done.
 
     Args:

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._compression.compressors import Compression
 from .._ops import buckets
-from .._ops.calls import AnyCompressor
+from .._ops.calls import AnyCompressor, is_elementwise
 from .._ops.operations import Call
 from . import _internals
 from ._ndarrays import classic, overwrite
@@ -65,7 +65,7 @@ class Buckets:
         is_same = len(before) == len(now) and all(map(operator.is_, before, now))
         if is_same and compression is self._compression:
             return
-        may_join = compression in (Compression.none, Compression.fp16, Compression.bf16)
+        may_join = is_elementwise(compression)
         self._gradients, self._compression = gradients, compression
         self._planned = buckets.plan([_candidate(one, may_join) for one in gradients])
         sharing = [index for bucket in self._planned if len(bucket) > 1 for index in bucket]

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from .._errors import UsageError
 from .._job.process_sets import ProcessSet
+from .._keras._internals import tf_variable
+from .._keras.variables import names_of
 from .._training import asynchronous
+from . import _internals
 from ._graph import graphs
-from ._keras_internals import tf_variable
-from ._variables import names_of
 
 _session: ContextVar[Any] = ContextVar("session", default=None)
 
@@ -63,6 +64,8 @@ class AsyncUpdates:
 
     def share(self, variables: Sequence[Any], step: Callable[[], Any]) -> Any:
         """Call `step`, add its change to the servers' weights, and take over those weights."""
+        if _internals.is_in_xla_function():
+            raise UsageError("XLA cannot compile an asynchronous step. Set jit_compile=False.")
         if not tf.executing_eagerly():
             graphs.check_can_exchange(tf.compat.v1.get_default_graph())
         names, variables = names_of(variables), [tf_variable(variable) for variable in variables]

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from .._errors import UsageError
 from .._job.process_sets import ProcessSet, global_process_set
+from .._keras._internals import tf_variable
+from .._keras.local_variables import without_local
+from .._keras.variables import path_of
 from .._ops.collectives import TensorGroup
 from .._ops.operations import Call, Kind
 from ._exchange import accept, exchange, unconverted
 from ._graph.graphs import Request
-from ._keras_internals import tf_variable
-from ._local_variables import without_local
-from ._variables import path_of
 
 _COUNT_HINT = (
     "The second length is the number of variables. Build the model and the optimizer on every "

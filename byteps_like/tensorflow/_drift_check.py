@@ -1,17 +1,14 @@
 """Compares the ranks' weights and learning rates as they train, eagerly or in a graph.
 
-A comparison comes before steps 0, 1, 2, 4 and so on to 128, and then before every 128th. The steps
-are counted in Python, so that join() and a change of ranks can restart every count. In a graph, one
-op counts the step. A second op compares, in a branch that runs only when a comparison is due.
+In a graph, one op counts the step. A second op compares, in a branch that runs only when a
+comparison is due.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,20 +16,17 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from .._job.components import Component
 from .._job.process_sets import ProcessSet, global_process_set, in_this_order
 from .._job.state import job
+from .._keras._internals import tf_variable
+from .._keras.variables import is_variable, names_of, notes_of
 from .._training import drift
+from .._training.step_counts import NOT_DUE, StepCounts
 from . import _internals
-from ._graph import c_api, graphs
+from ._graph import c_api, graphs, xla
 from ._graph.c_api import KernelRun
-from ._keras_internals import tf_variable
-from ._variables import is_variable, names_of, notes_of
 
 _COUNT, _COMPARE = "BytepsLikeCountStep", "BytepsLikeCompare"
-_PERIOD = 128
-_NOT_DUE = -1
-_EPSILONS = {tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
 _HOW_TO_BROADCAST = (
     "Build the model and the optimizer, and call broadcast_variables(model.weights + "
     "optimizer.variables, 0) before the first step and after a restore. fit() needs "
@@ -47,37 +41,6 @@ class _Weight(NamedTuple):
     name: str
     size: int
     epsilon: float  # Of its type.
-
-
-class StepCounts(Component):
-    """The steps since the generation began or since the last join(), which all ranks count alike.
-
-    Attributes:
-        by_counter: The steps. Each wrapper has one counter for each list of variables.
-        skips_first_comparison: Set for scripts that import Horovod or BytePS, whose examples
-            broadcast only after the first step.
-    """
-
-    def __init__(self) -> None:
-        self.by_counter: Counter[int] = Counter()
-        self.skips_first_comparison = False
-        self.optimizer_ids = itertools.count()
-
-    def count(self, counter: int) -> int:
-        """Count a step. Return the number of the comparison that is due, or `_NOT_DUE`."""
-        step = self.by_counter[counter]
-        self.by_counter[counter] += 1
-        if step == 0 and self.skips_first_comparison:
-            return _NOT_DUE
-        if step >= _PERIOD:
-            return _NOT_DUE if step % _PERIOD else step // _PERIOD + _PERIOD.bit_length() - 1
-        return step.bit_length() if step.bit_count() <= 1 else _NOT_DUE
-
-    def flush(self) -> None:
-        self.by_counter.clear()
-
-    def close(self) -> None:
-        self.by_counter.clear()
 
 
 def _size_of(variable: Any) -> int:
@@ -99,7 +62,9 @@ def _comparable(variables: Sequence[Any]) -> dict[str, Any]:
 
 def _layout_of(variables: Mapping[str, Any]) -> list[_Weight]:
     return [
-        _Weight(name, _size_of(one), _EPSILONS.get(tf_variable(one).dtype.base_dtype, 0.0))
+        _Weight(
+            name, _size_of(one), drift.EPSILONS.get(tf_variable(one).dtype.base_dtype.name, 0.0)
+        )
         for name, one in variables.items()
     ]
 
@@ -135,11 +100,7 @@ def _compare(
     for key, size, epsilon in layout:
         length = len(range(size)[drift.sample_positions(size, number)])
         weights[key], values = drift.fingerprint(values[:length], epsilon), values[length:]
-    rates = {
-        "the learning rate" + f" of optimizer {index + 1}" * (len(values) > 1): float(rate)
-        for index, rate in enumerate(values)
-    }
-    drift.compare(weights, rates, ranks, name, advice)
+    drift.compare(weights, drift.name_rates(values.tolist()), ranks, name, advice)
 
 
 def _values(
@@ -156,7 +117,7 @@ def compare_now(
     ranks: ProcessSet,
     name: str,
     evaluate: Callable[[Any], Any],
-    advice: str = _HOW_TO_BROADCAST,
+    advice: str,
 ) -> None:
     """Raise MismatchError on all of `ranks` if they differ. `evaluate` gives a tensor's value."""
     if named := _comparable(variables):
@@ -192,7 +153,7 @@ class DriftCheck:
             named = _comparable(variables)
             return self._add_to_graph(counter, gradients, tables, named) if named else []
         number = job.component(StepCounts).count(counter)
-        if number != _NOT_DUE and (named := _comparable(variables)):
+        if number != NOT_DUE and (named := _comparable(variables)):
             values = _values(named, number, tables, self._rates())
             _compare(_layout_of(named), number, values.numpy(), self._ranks, self._name_for(named))
         return []
@@ -215,6 +176,9 @@ class DriftCheck:
         name = graphs.unique_name(
             self._name_for(compared), graphs.outermost_unordered(graph) or graph
         )
+        if _internals.is_in_xla_function():
+            self._add_to_xla(counter, name, compared)
+            return []
         ranks = None if self._ranks is global_process_set else self._ranks.ranks
         description = np.frombuffer(json.dumps([name, ranks, _layout_of(compared)]).encode(), "u1")
         # The count waits for a gradient. Otherwise a run that finds the end of its data might
@@ -229,8 +193,26 @@ class DriftCheck:
             with tf.control_dependencies([graphs.add_op(_COMPARE, [description, number, values])]):
                 return tf.constant(True)
 
-        done = tf.cond(number > _NOT_DUE, compare, lambda: tf.constant(False))
+        done = tf.cond(number > NOT_DUE, compare, lambda: tf.constant(False))
         return [] if _internals.keeps_program_order(graph) else [done]
+
+    def _add_to_xla(self, counter: int, name: str, compared: Mapping[str, Any]) -> None:
+        """The host takes the samples, since XLA cannot compile slices whose lengths vary."""
+        ranks, names = self._ranks, list(compared)
+
+        def on_host(inputs: list[NDArray[Any]], _: Any) -> None:
+            number, *values = inputs
+            weights = drift.fingerprints_of(dict(zip(names, values, strict=False)), int(number))
+            rates = drift.name_rates([float(rate.mean()) for rate in values[len(names) :]])
+            drift.compare(weights, rates, ranks, name, _HOW_TO_BROADCAST)
+
+        def compare() -> None:
+            xla.call_on_host(
+                on_host, [number, *map(tf_variable, compared.values()), *self._rates()]
+            )
+
+        number = graphs.number_from_python(lambda: job.component(StepCounts).count(counter))
+        tf.cond(number > NOT_DUE, compare, lambda: None)
 
 
 def _tables(gradients: Sequence[Any], variables: Sequence[Any]) -> set[int]:

@@ -13,7 +13,8 @@ from .._job.process_sets import group_state
 from .._ops.autodiff import Adjoint
 from .._ops.collectives import TensorGroup
 from .._ops.operations import Call, Exchange, Kind, Operation, check_numbers, declare, start_named
-from ._graph import graphs, kernels
+from . import _internals
+from ._graph import graphs, kernels, xla_collectives
 from ._graph.graphs import Reply, Request
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -87,7 +88,12 @@ def exchange(requests: Sequence[Request], differentiable: bool = False) -> list[
         check_numbers(request.call._replace(table_rows=0))
         if request.name is not None:
             declare(request.name)
-    replies = _eagerly(requests) if tf.executing_eagerly() else graphs.add_collectives(requests)
+    if tf.executing_eagerly():
+        replies = _eagerly(requests)
+    elif _internals.is_in_xla_function():
+        replies = xla_collectives.add_collectives(requests)
+    else:
+        replies = graphs.add_collectives(requests)
     return list(map(_with_gradient, requests, replies)) if differentiable else replies
 
 

@@ -1,7 +1,7 @@
 """Every private or undocumented name of TensorFlow that the plugins use, and why.
 
 No other module may use one. A test checks that, and that each name exists in the oldest and in the
-newest supported TensorFlow. Keras's private names are in `_keras_internals.py`.
+newest supported TensorFlow. Keras's private names are in `byteps_like/_keras/_internals.py`.
 
 Importing this module patches one method, `StructuredFunctionWrapper.__init__`.
 """
@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from .._errors import Error
 
@@ -50,6 +51,28 @@ def is_in_xla_function() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+# `xla::ffi::GetXlaFfiApi()`. The C function that XLA's header declares for this is not exported.
+XLA_API_SYMBOL = "_ZN3xla3ffi12GetXlaFfiApiEv"
+
+
+def new_counter() -> tf.Variable:
+    """Make an int32 variable on the CPU. `tf.Variable` is refused in all but a first trace."""
+    with tf.init_scope(), tf.device("/cpu:0"):
+        return ResourceVariable(0, trainable=False)
+
+
+def call_stablehlo(text: str, inputs: list[tf.Tensor], outputs: list[tf.TensorSpec]) -> Any:
+    """Add an op that XLA replaces with a StableHLO module. No public op makes a custom call."""
+    from tensorflow.compiler.mlir.stablehlo import stablehlo
+    from tensorflow.compiler.tf2xla.python import xla
+
+    module = stablehlo.serialize_portable_artifact_str(text, stablehlo.get_current_version())
+    types, shapes = [spec.dtype for spec in outputs], [spec.shape for spec in outputs]
+    return xla.call_module(
+        inputs, version=9, module=module, Tout=types, Sout=shapes, platforms=["CPU"]
+    )
+
+
 def is_in_parallel_v1_loop(graph: tf.Graph) -> bool:
     """Whether new ops land in a v1 `while_loop` whose iterations may run at the same time."""
     context = graph._get_control_flow_context()
@@ -79,13 +102,3 @@ def learning_rate_of_v1(optimizer: Any) -> Any:
     """What a v1 optimizer was given as its rate, or None. These classes have no getter for it."""
     rate = getattr(optimizer, "_learning_rate", None)
     return getattr(optimizer, "_lr", None) if rate is None else rate
-
-
-def unique_id_of(variable: tf.Variable) -> str | None:
-    """The key under which a legacy optimizer of Keras 2 keeps the variable's state."""
-    return getattr(variable, "_unique_id", None)
-
-
-def is_tracking_attribute(name: str) -> bool:
-    """Whether checkpointing keeps this attribute, which repeats what an object's others hold."""
-    return name.startswith("_self_")

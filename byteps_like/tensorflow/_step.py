@@ -8,12 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._job.process_sets import ProcessSet
+from .._keras.local_variables import LocalVariables, without_local
 from .._ops.calls import check_passes
 from ._async import AsyncUpdates
 from ._drift_check import DriftCheck
 from ._gradients.accumulation import Accumulator
 from ._gradients.averager import Averager
-from ._local_variables import without_local
 
 
 class DistributedStep:
@@ -40,6 +41,18 @@ class DistributedStep:
         self._passes_per_step, self._async_updates = passes_per_step, async_updates
         self._factor = 1 / passes_per_step if averages_passes else 1
         self._accumulators: dict[tuple[int, ...], Accumulator] = {}  # By their variables' ids.
+
+    @property
+    def ranks(self) -> ProcessSet:
+        return self.averager.call.process_set
+
+    @property
+    def local(self) -> LocalVariables:
+        return self.averager.local
+
+    @property
+    def compares_ranks(self) -> bool:
+        return self.drift_check is not None
 
     def add_gradients(
         self, gradients: Sequence[Any], variables: Sequence[Any], averager: Averager | None = None

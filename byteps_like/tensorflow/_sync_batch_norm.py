@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from .._job.process_sets import ProcessSet, global_process_set
+from .._keras import _internals as _keras_internals
 from .._ops.calls import Sum
-from . import _keras_internals
 from ._exchange import unconverted
 from ._graph.graphs import trains_alone
 from .ops import allreduce

@@ -11,18 +11,17 @@ import tensorflow as tf
 from .._errors import UsageError
 from .._job.basics import rank
 from .._job.process_sets import ProcessSet, global_process_set, group_state
+from .._keras import optimizers
+from .._keras.variables import notes_of
 from .._ops.calls import Average, gradient_call
 from .._training import asynchronous
-from . import _internals, _keras_optimizer, _v1_optimizer
+from . import _internals, _v1_optimizer
 from ._async import AsyncUpdates
 from ._drift_check import DriftCheck
 from ._exchange import unconverted
 from ._gradients.averager import Averager
 from ._step import DistributedStep
-from ._variables import innermost, notes_of
 from .compression import Compression, Compressor
-
-_OPTIONS = "_byteps_like_options"
 
 
 def learning_rate(optimizer: Any) -> Any:
@@ -36,20 +35,8 @@ def learning_rate(optimizer: Any) -> Any:
 
 
 def _rate_and_loss_scale(optimizer: Any) -> tf.Tensor:
-    both = learning_rate(optimizer), _keras_optimizer.loss_scale()
+    both = learning_rate(optimizer), optimizers.loss_scale()
     return tf.stack([tf.cast(one, tf.float64) for one in both])
-
-
-def _is_wrapped_with(optimizer: Any, options: dict[str, Any]) -> bool:
-    """Whether the optimizer is wrapped already. Raises UsageError if its options were others."""
-    former = vars(innermost(optimizer)).get(_OPTIONS)
-    if former is not None and former != options:
-        differing = " and ".join(name for name in options if options[name] != former[name])
-        raise UsageError(
-            f"This optimizer is a DistributedOptimizer already, with another {differing}. "
-            "Wrap it only once."
-        )
-    return former is not None
 
 
 def DistributedOptimizer(
@@ -133,7 +120,7 @@ def DistributedOptimizer(
         "scale_local_gradients": scale_local_gradients,
         "ranks_may_differ": ranks_may_differ,
     }
-    if _is_wrapped_with(optimizer, options):
+    if optimizers.is_wrapped_with(optimizer, options):
         return optimizer
     async_updates, check = None, None
     if asynchronous.applies(process_set, compression):
@@ -143,7 +130,7 @@ def DistributedOptimizer(
         )
     elif not ranks_may_differ:
         check = DriftCheck(process_set, name, functools.partial(learning_rate, optimizer))
-    merges = (is_v1 or _keras_optimizer.is_linear(optimizer)) if merge_rows is None else merge_rows
+    merges = (is_v1 or optimizers.is_linear(optimizer)) if merge_rows is None else merge_rows
     factors = functools.partial(_rate_and_loss_scale, optimizer)
     averager = Averager(
         call=call,
@@ -166,9 +153,8 @@ def DistributedOptimizer(
         for_the_script = dataclasses.replace(averager, merges_rows=bool(merge_rows))
         _v1_optimizer.distribute(optimizer, step, for_the_script)
     else:
-        _keras_optimizer.distribute(optimizer, step)
-    vars(innermost(optimizer))[_OPTIONS] = options
-    vars(innermost(optimizer))["register_local_var"] = unconverted(averager.local.add)
+        optimizers.distribute(optimizer, step, unconverted)
+    optimizers.mark_as_wrapped(optimizer, options, unconverted(averager.local.add))
     return optimizer
 
 

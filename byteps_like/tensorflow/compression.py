@@ -19,7 +19,7 @@ Your own needs `compress(tensor)`, which returns the tensor to send and a contex
 """
 
 
-class _Cast:
+class _Cast(calls.Elementwise):
     def __init__(self, dtype: tf.DType) -> None:
         self._dtype = dtype
 

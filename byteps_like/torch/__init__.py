@@ -17,7 +17,8 @@ from .. import _frameworks
 
 _frameworks.require("torch")
 
-from . import _pickles, elastic, ops, parallel
+from .._ops.operations import observe as _observe
+from . import _pickles, _profiling, elastic, ops, parallel
 from ._backend import registration as _registration
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
 from ._cross_barrier import CrossBarrier
@@ -41,3 +42,4 @@ __all__ += ops.__all__
 SyncBatchNorm.__module__ = __name__  # The path that a saved model names.
 _pickles.provide_old_names()
 _registration.install()
+_observe(_profiling.record)

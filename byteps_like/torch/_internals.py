@@ -141,6 +141,11 @@ accumulation_hooks_of: Callable[[torch.Tensor], dict[int, Any]]
 accumulation_hooks_of = attrgetter("_post_accumulate_grad_hooks")
 
 
+def is_accumulating_gradient() -> bool:
+    """Whether this thread runs a hook on a parameter's finished gradient, as DDP's reducer has."""
+    return isinstance(_torch._C._current_autograd_node(), _torch._C._functions.AccumulateGrad)
+
+
 def at_end_of_pass(callback: Callable[[], None]) -> None:
     """Call `callback` just before the script's backward() returns, unless the pass fails."""
 
@@ -167,6 +172,17 @@ def register_hooks_again(parameter: torch.Tensor) -> None:
     """
     parameter._backward_hooks = parameter._backward_hooks
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+# The profiler.
+
+# Whether the profiler records this thread.
+is_profiling: Callable[[], bool] = _torch._C._autograd._profiler_enabled
+
+
+def end_event_with(event: Any, future: torch.futures.Future[Any]) -> None:
+    """Let a `record_function` last until the future is done, on whichever thread that happens."""
+    event._call_end_callbacks_on_future(future)
 
 
 # Compilers and function transforms.

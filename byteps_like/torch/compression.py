@@ -19,7 +19,7 @@ the result.
 """
 
 
-class _Cast:
+class _Cast(calls.Elementwise):
     """Sends floating-point tensors in another type, and converts the result back."""
 
     def __init__(self, dtype: torch.dtype) -> None:

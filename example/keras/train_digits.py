@@ -2,7 +2,8 @@
 
     bps run -np 2 python example/keras/train_digits.py
 
-The lines marked "byteps_like" are all that differs from a script for one process.
+KERAS_BACKEND may be tensorflow, torch or jax. The lines marked "byteps_like" are all that
+differs from a script for one process.
 """
 
 from __future__ import annotations
@@ -37,12 +38,7 @@ def main() -> None:
     hidden = [keras.layers.Dense(units, "tanh") for units in (256, 128)]
     model = keras.Sequential([keras.Input([64]), *hidden, keras.layers.Dense(10, "softmax")])
     optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(args.lr, 0.9))  # byteps_like
-    model.compile(
-        optimizer,
-        "sparse_categorical_crossentropy",
-        metrics=["accuracy"],
-        jit_compile=False,  # byteps_like
-    )
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
     callbacks = [
         bps.callbacks.BroadcastGlobalVariablesCallback(root_rank=0),  # byteps_like
         bps.callbacks.MetricAverageCallback(),  # byteps_like

@@ -19,6 +19,7 @@ from ..agent.channel import HEARTBEAT_SECONDS, Message
 from ..agent.recordings import Receiver
 from ..agent.runner import RoleSpec
 from ..hostfile import fill
+from ..local import bypass
 from ..local.process import ExitResult
 from ..local.signals import (
     KEYBOARD_SIGNALS,
@@ -383,6 +384,13 @@ class ClusterJob:
                 status=result.status or 1, message=result.message + self._remark
             )
         result = self._own_cause or result
+        if self._spec.starts_ranks:
+            ended = [role.result for role in self._workers() if role.result]
+            result = result._replace(
+                has_entered=any(one.has_entered for one in ended),
+                has_exchanged=any(one.has_exchanged for one in ended),
+            )
+            result = bypass.judged(result, self._ranks_started, self._variables)
         if (copies := self._recordings) is not None and copies.sizes:
             outcome = f"failed: {copies.problem}" if copies.problem else "is done"
             logger.info("Copying the hosts' recordings to %s %s.", copies.folder, outcome)

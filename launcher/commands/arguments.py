@@ -64,3 +64,9 @@ def quantity(
         return value and value * units[match[2]]
 
     return _for_argparse(read)
+
+
+def listening_address(text: str) -> tuple[str, int]:
+    """Read [HOST:]PORT. Without a host it is the loopback."""
+    host, _, port = text.rpartition(":")
+    return host.strip("[]") or "127.0.0.1", count(1, 65535)(port)

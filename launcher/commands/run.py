@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -13,17 +14,20 @@ from byteps_like import ConfigError
 from byteps_like._config.settings import read_settings
 from byteps_like._config.typos import warn_of_near_misses
 from byteps_like._roles import start
+from byteps_like._roles.status_client import schedulers_under
 
 from ..hostfile import MAX_SLOTS
+from ..local import bypass
 from ..local.process import ExitResult
 from ..local.ranks import job_environment, rank_tasks
 from ..local.supervisor import Supervisor, announce, only_wait, supervise
 from . import horovod_flags, host_flags
-from .arguments import count, seconds
+from .arguments import count, listening_address, seconds
 
 EPILOG = """\
 examples:
   bps run -np 4 python train.py
+  bps run --ddp -np 4 python train_with_ddp.py
   bps run -H a:4,b:4,c:4,d:4 --servers e,f python train.py --epochs 3
   bps run -np 4 --min-np 2 --max-np 16 --host-discovery-script ./hosts.sh python train.py"""
 
@@ -67,6 +71,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=ranks,
         metavar="N",
         help="the number of ranks [one for each slot of the hosts]",
+    )
+    add(
+        "--ddp",
+        action="store_true",
+        help="run a script for torch.distributed on byteps_like, whichever backend it names",
+    )
+    add(
+        "--metrics",
+        type=listening_address,
+        metavar="[HOST:]PORT",
+        help="serve the job's metrics to Prometheus, on the loopback unless HOST is given",
     )
     add(
         "-x",
@@ -201,6 +216,8 @@ def main(arguments: argparse.Namespace) -> int:
     if not arguments.command:
         raise ConfigError("A command is needed, as in: bps run -np 2 python train.py")
     chosen = dict(arguments.env) | horovod_flags.variables(arguments)
+    if arguments.ddp:
+        chosen["BYTEPS_DDP"] = "1"
     environ = job_environment(os.environ | chosen)
     environ |= warn_of_near_misses(environ)
     environ |= {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": "1"}
@@ -210,10 +227,16 @@ def main(arguments: argparse.Namespace) -> int:
     settings = read_settings(_ON_LOOPBACK | environ)
     if settings.van_problem:
         raise ConfigError(settings.van_problem)
+    bypass.check_can_replace_backends(settings, environ)
     if not arguments.num_proc and all(getattr(arguments, n) is None for n in _WORKER_FLAGS):
         raise ConfigError("Say how many ranks to start with -np, or where with -H.")
+    if arguments.metrics:
+        from ..diagnostics import metrics
+
+        metrics.serve(arguments.metrics, functools.partial(schedulers_under, os.getpid()))
     if all(getattr(arguments, name) is None for name in _AGENT_FLAGS):
-        return announce("bps", _run_here(arguments, environ, min_ranks))
+        result = _run_here(arguments, environ, min_ranks)
+        return announce("bps", bypass.judged(result, arguments.num_proc, environ))
     from .run_on_hosts import launch
 
     return announce("bps", launch(arguments, environ, chosen, settings))

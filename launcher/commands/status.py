@@ -26,6 +26,7 @@ from ..diagnostics import rank_rules
 from ..diagnostics.findings import Finding, rate_text
 from ..diagnostics.live_status import Status, watch
 from ..diagnostics.verdict import verdict_of
+from .arguments import listening_address
 
 EPILOG = """\
 Without JOB, it asks the scheduler at DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT. If those are not set,
@@ -50,18 +51,29 @@ def _seconds(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("job", nargs="?", metavar="JOB", help="the scheduler's HOST:PORT, or its process id")
+    add(
+        "job",
+        nargs="?",
+        metavar="JOB",
+        help="the scheduler's HOST:PORT, or the process id of it or of `bps run`",
+    )
     add("--interval", type=_seconds, default=2, metavar="S", help="seconds to watch the job [2]")
     add(
         "--timeout", type=_seconds, default=3, metavar="S", help="seconds to wait for an answer [3]"
     )
     add("--json", action="store_true", help="print the result as JSON")
+    add(
+        "--metrics",
+        type=listening_address,
+        metavar="[HOST:]PORT",
+        help="keep serving the job's metrics to Prometheus, on the loopback unless HOST is given",
+    )
 
 
 def _schedulers(job: str | None) -> list[Scheduler]:
     """Find the scheduler that JOB or the environment names, or else all of the user's here."""
     if job is not None and re.fullmatch(r"[0-9]{1,10}", job):
-        if found := [one for one in status_client.local_schedulers() if one.pid == int(job)]:
+        if found := status_client.schedulers_under(int(job)):
             return found
         raise UsageError(f"Process {job} has no scheduler of yours. `bps status` lists them.")
     settings = read_some(os.environ, "scheduler_host", "scheduler_port", "token")
@@ -205,8 +217,20 @@ def _print_jobs(jobs: list[dict[str, Any]]) -> None:
     _print_table([["JOB", "Stage", "Ranks", "Servers", "Step"], *rows], 2)
 
 
+def _serve_metrics(arguments: argparse.Namespace, schedulers: list[Scheduler]) -> int:
+    """Serve until the user ends this command. JOB is looked up again for each scrape."""
+    from ..diagnostics import metrics
+
+    if len(schedulers) > 1:
+        raise UsageError("You have several jobs here. Name one of those that `bps status` lists.")
+    metrics.serve(arguments.metrics, lambda: _schedulers(arguments.job), arguments.timeout).join()
+    return 0
+
+
 def main(arguments: argparse.Namespace) -> int:
     schedulers = _schedulers(arguments.job)
+    if arguments.metrics:
+        return _serve_metrics(arguments, schedulers)
     if len(schedulers) > 1:
         answer = {"jobs": [_job_entry(one, arguments.timeout) for one in schedulers]}
     else:

@@ -51,6 +51,11 @@ def watch(scheduler: Scheduler, seconds: float, timeout: float) -> Status:
         last = ask(scheduler, timeout)
     except Error as error:
         raise type(error)(f"{error} It did a moment ago, so the job may just have ended.") from None
+    return status_between(first, last)
+
+
+def status_between(first: Snapshot, last: Snapshot) -> Status:
+    """The state of `last`, with what the roles have done since `first`."""
     earlier = {role.name: role for role in first.roles if role.sample}
     usages = {}
     for role in last.roles:

@@ -58,11 +58,13 @@ class ExitResult(NamedTuple):
 
     Attributes:
         status: The exit status for the launcher. 0 is success.
-        message: The cause of a failure, for the user.
+        message: The cause of a failure, or a remark on a success, for the user.
         known_to_job: The scheduler has heard of the failure already, so it need not be told.
         label: The label of the task at fault, if that is known.
         is_secondary: The message is the error that the job gave its ranks. The cause may be on
             another host.
+        has_entered: Some rank has entered the job.
+        has_exchanged: Some rank has exchanged a tensor through this package.
     """
 
     status: int
@@ -70,6 +72,8 @@ class ExitResult(NamedTuple):
     known_to_job: bool = False
     label: str = ""
     is_secondary: bool = False
+    has_entered: bool = False
+    has_exchanged: bool = False
 
 
 @dataclass

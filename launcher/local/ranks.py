@@ -123,8 +123,10 @@ def _rank_variables(
     }
     if settings.workers > 1 and not environ.get("MASTER_ADDR"):
         shared[GUESSED_MASTER] = f"{address}:{shared['MASTER_PORT']}"
-    variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(count)]
     worker = 0 if settings.workers == 1 else settings.worker_id
+    if worker is not None:  # Lightning computes its rank from these.
+        shared |= {"NODE_RANK": str(worker), "GROUP_RANK": str(worker)}
+    variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(count)]
     first = position.first_rank if position else settings.global_rank
     if first is None and worker is not None:
         first = worker * count

@@ -40,6 +40,7 @@ class Notice(str, enum.Enum):
 
     ENTERING = "J"  # The rank has called init(). The text is its local rank and its process id.
     STARTED = "S"  # A generation has begun. The text is its number.
+    EXCHANGING = "T"  # The rank has submitted its first tensor.
     ALIVE = "A"  # A heartbeat. The text is the rank's timeout, in milliseconds.
     LEFT = "L"  # The rank has left its job, and sends no more heartbeats.
     JOB_FAILED = "F"  # The text is the job's error.
@@ -76,6 +77,7 @@ class Supervisor:
         self._failed: list[Child] = []  # Those that have failed without our signal, in order.
         self._entered: set[int] = set()  # The local ranks that have called init().
         self._has_started = False  # A generation has begun.
+        self._has_exchanged = False
         self._job_error = ""  # The first error that the job has given any rank.
         self._exited_before_init: Child | None = None
         self._has_too_few_ranks = False
@@ -228,6 +230,8 @@ class Supervisor:
                 self._job_error = self._job_error or text
             elif kind == Notice.STARTED:
                 self._has_started = True
+            elif kind == Notice.EXCHANGING:
+                self._has_exchanged = True
             # The sender is unknown if a wrapper around the rank has started a session of its own.
             if (child := by_session.get(session)) is not None:
                 self._on_notice(child, kind, text)
@@ -296,7 +300,11 @@ class Supervisor:
             text = f"{result.message} That leaves fewer than {self.min_ranks} ranks (--min-np)."
             result = ExitResult(result.status or 1, text)
         has_heard = bool(self._job_error) or len(self._entered) == len(self.children)
-        return result._replace(known_to_job=has_heard or self._tell_job is None)
+        return result._replace(
+            known_to_job=has_heard or self._tell_job is None,
+            has_entered=bool(self._entered),
+            has_exchanged=self._has_exchanged,
+        )
 
     def _label_at_fault(self) -> str:
         """Return the label of a child that has caused the job's error, if one here has.
@@ -349,7 +357,9 @@ def supervise(
 
 
 def announce(program: str, result: ExitResult) -> int:
-    """Log the cause of a failure, if there was one. Returns the exit status."""
+    """Log the cause of a failure, or a remark on a success. Returns the exit status."""
     if result.status:
         logger.error(result.message, extra={"program": program})
+    elif result.message:
+        logger.warning(result.message, extra={"program": program})
     return result.status

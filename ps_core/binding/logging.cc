@@ -36,6 +36,7 @@ void bind_logging(py::module_& module) {
   module.def("set_log_level", [](int level) {
     set_log_level(static_cast<Level>(std::clamp(level, 0, static_cast<int>(Level::kSilent))));
   });
+  module.attr("WARNING_WITH_STACK") = static_cast<int>(Level::kWarningWithStack);
   module.def("close_log_sink", close_log_sink, py::call_guard<py::gil_scoped_release>());
 }
 

@@ -158,6 +158,7 @@ void bind_node(py::module_& module) {
       .def_property_readonly("regrouping_cause",
                              [](Node& node) { return py::bytes(node.regrouping_cause()); })
       .def_property_readonly("has_newcomers", &Node::has_newcomers)
+      .def("announce_next_exchange", &Node::announce_next_exchange)
       .def("finish", &Node::finish)
       .def("abandon", &Node::abandon)
       .def_property_readonly("member", &Node::self)

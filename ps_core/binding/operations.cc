@@ -154,6 +154,7 @@ Request read_call(py::handle call) {
   static const Attribute<std::vector<int64_t>> splits("splits");
   static const Attribute<int64_t> table_rows("table_rows");
   static const Attribute<bool> has_numbered_name("has_numbered_name");
+  static const Attribute<std::string> label("label");
   Request request;
   request.signature.kind = kind.of(call);
   request.signature.op = op.of(call);
@@ -164,6 +165,7 @@ Request read_call(py::handle call) {
   request.splits = splits.of(call);
   request.table_rows = table_rows.of(call);
   request.has_numbered_name = has_numbered_name.of(call);
+  if (request.has_numbered_name) request.label = label.of(call);
   return request;
 }
 

@@ -11,7 +11,7 @@
 namespace bps {
 
 // Roles with different versions refuse each other. Raise the version with any change to a message.
-constexpr uint32_t kProtocolVersion = 7;
+constexpr uint32_t kProtocolVersion = 8;
 
 // The type of a control message. Each comment gives the sender, and then the message's fields.
 // M is a member (a rank or a server), S the scheduler, and C a status client such as `bps status`.
@@ -46,6 +46,7 @@ enum class Control : uint8_t {
   // member's tag, and that string.
   kSample,
   kMemberStatus,  // S to C: MemberStatus
+  kHoldingUp,     // S, to a rank that a stall waits for: the tensor's name
   kStatus = 31,   // C: protocol version. S: its own version, and an Overview if they are equal
 };
 

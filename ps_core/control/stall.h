@@ -25,11 +25,14 @@ struct Stall {
   StallKind kind = StallKind::kFinishedRankCheck;
   // The wait is no stall while a missing rank has submitted anything within this many seconds.
   double idle_threshold = 0;
+  std::string label;  // The operation's, if it has one.
+
+  const std::string& shown_name() const { return label.empty() ? tensor : label; }
 
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.group, self.ranks, self.tensor, self.waited, self.kind,
-                    self.idle_threshold);
+                    self.idle_threshold, self.label);
   }
 };
 

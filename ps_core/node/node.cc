@@ -106,6 +106,7 @@ Operations Node::submit(std::vector<Request> requests, bool blocks) {
     operations.push_back(std::make_shared<Operation>(std::move(request), *topology_, self().rank));
   }
   operation_table_.open(operations);
+  if (announces_exchange_ && announces_exchange_.exchange(false)) launcher_.tell_exchanging();
   std::vector<std::vector<IoTask>> tasks(io_threads_.size());
   for (const auto& operation : operations) {
     if (operation->supplied < operation->bytes) continue;

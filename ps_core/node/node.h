@@ -72,6 +72,8 @@ class Node final : IoThreadOwner {
   // Fails the job for everybody, unless the job can do without this member. The message is this
   // member's name, followed by `what_happened`.
   void abandon(const std::string& what_happened);
+  // Has the next submission tell the launcher that the script exchanges through this job.
+  void announce_next_exchange() { announces_exchange_ = true; }
 
  private:
   static constexpr std::chrono::milliseconds kDiskTimeout{2000};
@@ -115,6 +117,7 @@ class Node final : IoThreadOwner {
 
   NodeConfig config_;
   LauncherPipe launcher_;
+  std::atomic<bool> announces_exchange_{false};
   OperationTable operation_table_;
   StallWatch stalls_{operation_table_, config_.timeouts};
   Outcome outcome_;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "ps_core/node/node.h"
+#include "ps_core/text.h"
 #include "ps_core/thread.h"
 #include "transports/log.h"
 
@@ -96,6 +97,9 @@ void Node::on_control(Control type, Reader& reader) {
     }
     case Control::kWarning:
       return log(Level::kWarning, reader.get<std::string>());
+    case Control::kHoldingUp:
+      return log(Level::kWarningWithStack, self().name() + " keeps others waiting for " +
+                                               quoted(reader.get<std::string>()) + ".");
     case Control::kPeerFinished:
       return stalls_.note_finished_peer();
     case Control::kRelease:

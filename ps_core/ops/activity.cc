@@ -60,7 +60,7 @@ void Activity::on_ended(const Operation& operation) {
   if (!progress.is_recorded) return;
   journal_.add(Record::kOperation, operation.submitted_at, matched_at, time, progress.step,
                uint64_t{operation.bytes}, progress.plan, operation.signature.kind,
-               operation.failure.has_value(), operation.name);
+               operation.failure.has_value(), operation.shown_name());
   if (--recorded_ == 0) journal_.close_if_closing();
 }
 

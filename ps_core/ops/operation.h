@@ -22,6 +22,7 @@ struct Request {
   std::string name;
   // The name contains a count of calls, so the same tensor has another name in the next step.
   bool has_numbered_name = false;
+  std::string label;    // If it is not empty, reports show it in place of the name. It is not sent.
   Signature signature;  // Its shape is the input's, until Operation's constructor generalises it.
   std::shared_ptr<const Group> group;
   std::vector<int64_t> splits;  // The rows for each member of an all-to-all or a reduce-scatter.
@@ -72,6 +73,7 @@ struct Operation : Request {
   }
   // The offset in the whole sum at which this rank's rows of a reduce-scatter start.
   size_t own_part() const;
+  const std::string& shown_name() const { return label.empty() ? name : label; }
   double threshold() const { return signature.coding ? signature.coding->threshold : 0; }
 
   // Whether a van may use the tensor's memory directly. Otherwise the next two must copy it.

@@ -57,7 +57,7 @@ void OperationTable::count(const Operation& operation, uint64_t name_hash) {
   } else {
     ++calls_of(group, name_hash);
   }
-  last_name_ = operation.name;
+  last_name_ = operation.shown_name();
 }
 
 void OperationTable::queue_completion(const Operation& operation, int64_t piece) {
@@ -102,6 +102,10 @@ void OperationTable::fill(Operation& operation, size_t offset, size_t size) {
 }
 
 void OperationTable::complete(Operation& operation, std::optional<Failure> failure) {
+  if (failure && !operation.label.empty()) {
+    failure = Failure(failure->cause(), std::string(failure->what()) + " On this rank it is " +
+                                            quoted(operation.label) + ".");
+  }
   std::unique_lock lock(mutex_);
   operation.failure = std::move(failure);
   activity_.on_ended(operation);
@@ -157,9 +161,9 @@ void OperationTable::close(const Failure& failure) {
   refusal_ = failure;
   ended_ = true;
   for (const auto& [sequence, operation] : pending_) {
-    operation->failure.emplace(
-        failure.cause(),
-        std::string(failure.what()) + " This rank was exchanging " + quoted(operation->name) + ".");
+    operation->failure.emplace(failure.cause(), std::string(failure.what()) +
+                                                    " This rank was exchanging " +
+                                                    quoted(operation->shown_name()) + ".");
     operation->done = true;
     operation->ended.notify_all();
     queue_completion(*operation, kEnded);
@@ -190,7 +194,7 @@ OperationStatus OperationTable::status_of(uint64_t group, const std::string& nam
       status.joined = true;
     } else if (!operation->matched && operation->awaited_since != 0 &&
                time - operation->awaited_since > kLastingWaitSeconds) {
-      status.waiting_for = operation->name;
+      status.waiting_for = operation->shown_name();
     }
   }
   return status;
@@ -209,7 +213,7 @@ Sample OperationTable::sample() {
       const Group& group = *operation->group;
       const bool is_listed = group.key() != Group::kWholeJob && group.size() <= kMaxRanksShown;
       sample.pending.push_back({operation->submitted_at, operation->bytes, operation->matched,
-                                operation->name,
+                                operation->shown_name(),
                                 is_listed ? group.ranks() : std::vector<int32_t>()});
     } else if (needs_others) {
       break;

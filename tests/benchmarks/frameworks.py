@@ -1,4 +1,4 @@
-"""The sections on TensorFlow and MXNet."""
+"""The sections on TensorFlow, Keras, JAX and MXNet."""
 
 import sys
 
@@ -50,6 +50,31 @@ def plugins(options):
                 *(f"{above:.1%}", table.judge("10%", above <= 0.1)),
                 *(f"{added:.1%}", table.judge("5%", added < 0.05)),
             )
+    return table
+
+
+def keras_and_jax(options):
+    """At 500 Mbit/s, with n=k=4."""
+    headings = "Step of a 35 MB MLP", "Exchange alone, ms", "Computing alone, ms", "Step, ms"
+    table = Table(*headings, "Above their sum", "Target")
+    with Cluster(8, 500) as lab:
+        (exchange,) = contestants.ours(lab, Work(4, (MLP,), (9,), task="exchanges"), 4)
+        for label, script, backend, jit_compile in (
+            ("Keras on TensorFlow", "rank_keras.py", "tensorflow", False),
+            ("Keras on TensorFlow with XLA", "rank_keras.py", "tensorflow", True),
+            ("Keras on PyTorch", "rank_keras.py", "torch", False),
+            ("Keras on JAX", "rank_keras.py", "jax", True),
+            ("JAX with optax", "rank_jax.py", None, True),
+        ):
+            work = Work(4, (MLP,), (15,), task="steps", warm_up=3, script=script)
+            settings = {"variables": {"KERAS_BACKEND": backend}, "jit_compile": jit_compile}
+            (computing,), (step,) = (
+                contestants.ours(lab, work, 4, library, **settings)
+                for library in ("unwrapped", "ours")
+            )
+            above = step.median / (exchange.median + computing.median) - 1
+            timings = map(time_text, (exchange, computing, step))
+            table.add(label, *timings, f"{above:.1%}", table.judge("10%", above <= 0.1))
     return table
 
 

@@ -36,6 +36,18 @@ def autocast_step(options):
     return table
 
 
+def trainer_step(options):
+    """One script for Transformers' Trainer, at 500 Mbit/s with n=4, on Gloo and with --ddp."""
+    _distilgpt2("autocast")
+    table, work = Comparisons(), each_of(4, "steps", [32], 5, script="rank_trainer.py")
+    with Cluster(8, 500) as lab:
+        gloo = contestants.gloo(lab, work, tries_bbr=False)
+        for spares, target in ((0, 1.5), (4, 2)):
+            ours = contestants.ours(lab, work, spares, variables={"BYTEPS_DDP": 1})
+            table.compare(f"Step of distilgpt2 with bf16, k={spares}", ours, "Gloo", gloo, target)
+    return table
+
+
 def lossy_step(options):
     """The same step, beside DDP with the hook that rounds gradients to bfloat16."""
     table, work = Comparisons(), _distilgpt2("autocast")

@@ -25,6 +25,8 @@ def test_a_server_imports_no_framework():
         ("byteps_like.tensorflow", "tensorflow"),
         ("byteps_like.keras", "tensorflow"),
         ("byteps_like.tensorflow.keras", "tensorflow"),
+        ("byteps_like.keras", "keras"),
+        ("byteps_like.jax", "jax"),
         ("byteps_like.mxnet", "mxnet"),
         ("horovod.torch", "torch"),
         ("horovod.tensorflow", "tensorflow"),

@@ -20,7 +20,7 @@ from needs import mxnet_python
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted({*DOCS.rglob("*.md")} - {*DOCS.glob("internals/*")})]
-PLUGINS = ["numpy", "torch", "tensorflow", "keras", "mxnet"]
+PLUGINS = ["numpy", "torch", "tensorflow", "keras", "jax", "mxnet"]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w+)\n(.*?)^```$", re.M | re.S)
 
 # Runs each program as a script, in a job of its own.

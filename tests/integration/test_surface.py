@@ -17,7 +17,7 @@ MODULES = """
     byteps_like byteps_like.numpy byteps_like.elastic byteps_like.ray
     byteps_like.torch byteps_like.torch.elastic byteps_like.torch.parallel
     byteps_like.tensorflow byteps_like.tensorflow.elastic
-    byteps_like.keras byteps_like.keras.callbacks byteps_like.keras.elastic
+    byteps_like.jax byteps_like.keras byteps_like.keras.callbacks byteps_like.keras.elastic
     byteps.torch.ops byteps.torch.cross_barrier byteps.tensorflow.ops
     horovod.common horovod.torch horovod.tensorflow horovod.keras horovod.keras.callbacks
 """.split()  # noqa: SIM905

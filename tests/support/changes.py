@@ -22,10 +22,10 @@ def change_membership(step):
         wait_until(lambda: state.job.node.has_newcomers)
 
 
-def run(function):
+def run(function, **variables):
     """Runs the job, and returns what `function` returned on the survivor and on the new rank."""
     program = Program(function)
-    with Job(2, 1, BYTEPS_MIN_RANKS=1, BYTEPS_STALL_TIMEOUT=200) as job:
+    with Job(2, 1, BYTEPS_MIN_RANKS=1, BYTEPS_STALL_TIMEOUT=200, **variables) as job:
         victim, survivor = job.start_all(program.command).workers
         survivor.wait_for_output("alone")
         job.start("worker", program.command, DMLC_WORKER_ID=1)

@@ -9,7 +9,14 @@ from jobs import ROOT
 PACKAGE = ROOT / "byteps_like"
 # Names without an underscore that are private all the same, and private modules.
 UNDOCUMENTED = {"__internal__", "ag_pass_through", "control_outputs", "experimental_acd_manager"}
-PRIVATE_MODULES = ("tensorflow.python", "keras.src", "tf_keras.src", "mxnet.base")
+PRIVATE_MODULES = (
+    "tensorflow.python",
+    "tensorflow.compiler",
+    "keras.src",
+    "tf_keras.src",
+    "mxnet.base",
+    "jax._src",
+)
 OF_PYTHON = {"_replace", "_asdict", "_fields_"}  # Of NamedTuple and ctypes.
 
 

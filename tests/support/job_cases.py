@@ -33,15 +33,18 @@ def _run_on_rank(names, directory, cases):
 
 
 def _selected(request):
+    """If the fixture has a parameter, only the tests with its present value count."""
     items = (item for item in request.session.items if item.path == request.path)
     parameters = (item.callspec.params for item in items if hasattr(item, "callspec"))
-    return list(dict.fromkeys(each["case"] for each in parameters if "case" in each))
+    own = getattr(request, "param", None)
+    chosen = (each for each in parameters if each.get(request.fixturename) == own)
+    return list(dict.fromkeys(each["case"] for each in chosen if "case" in each))
 
 
 class Results:
     """The selected cases' results. `function` gets `run` and the arguments, as in `jobs.run`."""
 
-    def __init__(self, request, function, *arguments, ranks=2):
+    def __init__(self, request, function, *arguments, ranks=2, **variables):
         self._results, self._failures = {}, {}
         size = ranks if isinstance(ranks, int) else sum(ranks)
         names = _selected(request)
@@ -49,7 +52,7 @@ class Results:
             with tempfile.TemporaryDirectory() as directory:
                 run, failure = functools.partial(_run_on_rank, names, directory), None
                 try:
-                    jobs.run(function, run, *arguments, ranks=ranks)
+                    jobs.run(function, run, *arguments, ranks=ranks, **variables)
                 except AssertionError as error:
                     failure = error
                 names = self._record(names, Path(directory), size, failure)

@@ -55,7 +55,7 @@ if __name__ == "__main__":
     source, name, directory = sys.argv[1:]
     function = getattr(load(source), name)
     gc.freeze()
-    if sys.modules.keys() & {"torch", "tensorflow"}:
+    if sys.modules.keys() & {"torch", "tensorflow", "jax"}:
         # These go on importing and tracing, which makes millions of objects that stay alive.
         gc.set_threshold(50_000)
     gc.enable()

@@ -16,8 +16,8 @@ MAX_MODULES_IN_A_FOLDER = 20
 ORDER = {
     "byteps_like": """
         _errors _text _log _frameworks _native _config _host _recording _roles _bootstrap _job _ops
-        _compression _training elastic server numpy ray torch _torch_autoload tensorflow keras mxnet
-        compat
+        _compression _training elastic server numpy ray torch _torch_autoload _keras tensorflow jax
+        keras mxnet compat
     """,
     "launcher": "log hostfile local diagnostics bench agent cluster commands",
     "ps_core": """
@@ -30,7 +30,8 @@ ORDER = {
 FRAMEWORKS_OF_PLUGINS = {
     "torch": {"torch"},
     "tensorflow": {"tensorflow", "keras"},
-    "keras": {"tensorflow", "keras"},
+    "jax": {"jax"},
+    "keras": {"tensorflow", "keras", "torch", "jax"},
     "mxnet": {"mxnet"},
     "ray": {"ray"},
     "compat": {"torch", "tensorflow", "keras", "mxnet"},
@@ -165,10 +166,8 @@ def files_with(pattern):
 
 
 def test_nothing_reads_frames_or_walks_the_garbage_collector():
-    assert (
-        files_with(r"_getframe|currentframe|_current_frames|inspect\.stack|f_back|\bgc\.get_")
-        == set()
-    )
+    pattern = r"_getframe|currentframe|_current_frames|inspect\.stack|f_back|\bgc\.get_"
+    assert files_with(pattern) == {"byteps_like/_roles/stacks.py"}  # It only prints them.
 
 
 def test_the_environment_is_written_only_for_other_programs():
@@ -179,5 +178,6 @@ def test_the_environment_is_written_only_for_other_programs():
         "byteps_like/_job/exports.py",  # For the script and its children.
         "byteps_like/compat/__main__.py",  # For the script's interpreter.
         "byteps_like/ray/_actors.py",  # There it does what a launcher does for a new process.
+        "byteps_like/torch/_backend/replacement.py",  # For Accelerate.
         "byteps_like/torch/_backend/rendezvous.py",  # For torch.distributed.
     }

@@ -49,7 +49,7 @@ def test_unit_tests_start_no_job_and_need_only_what_the_quick_check_installs():
         ("integration/numpy/test_numpy.py::test_handles", "pytest"),
         ("integration/core/test_lost_servers.py", "netlab pytest"),
         ("integration/keras/test_fit.py", "pytest tensorflow"),
-        ("system/cluster_managers/test_ray.py", "netlab pytest ray"),
+        ("system/cluster_managers/test_ray.py", "netlab pytest ray ray-train torch"),
     ],
 )
 def test_a_file_gets_only_its_own_requirements(path, wanted):

@@ -15,7 +15,7 @@ import tensorflow as tf
 from ..._errors import UsageError
 from ..._job.components import Component
 from ..._job.state import job
-from .._variables import path_of
+from ..._keras.variables import path_of
 
 
 def _variable(make: Callable[[], tf.Tensor], shape: Sequence[int | None]) -> tf.Variable:

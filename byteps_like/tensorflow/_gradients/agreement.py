@@ -21,13 +21,13 @@ from numpy.typing import NDArray
 
 from ..._errors import MismatchError
 from ..._job.process_sets import ProcessSet, global_process_set, in_this_order
+from ..._keras._internals import tf_variable
+from ..._keras.variables import is_variable
 from ..._ops.arrays import arrays
 from ..._ops.operations import Call, Kind, Op
 from ..._ops.ordered_calls import OrderedCall
-from .._graph import c_api, graphs, kernels
+from .._graph import c_api, graphs, kernels, xla
 from .._graph.c_api import KernelRun
-from .._keras_internals import tf_variable
-from .._variables import is_variable
 
 _AGREE = "BytepsLikeAgree"
 _FIXED = "Const", "Fill", "ZerosLike"  # The ops that give an unconnected variable its zeros.
@@ -124,6 +124,24 @@ def _name_for(layouts: Sequence[Layout]) -> str:
     return f"{min(layouts).name} and the rest: their formats"
 
 
+def _largest(table: _Table, name: str, ranks: ProcessSet) -> Any:
+    try:
+        return arrays.run(Call(Kind.ALLREDUCE, ranks, Op.MAX), name, [table.values])[0][0]
+    except MismatchError as error:
+        raise kernels.with_hint(error, _HINT) from None
+
+
+def agree_in_xla(gradients: Sequence[Any], layouts: Sequence[Layout], ranks: ProcessSet) -> None:
+    """Add a call that fails the run unless the ranks agree. All later exchanges wait for it."""
+    table = _Table(_rows(gradients, layouts), merges_rows=False)
+    name = graphs.name_in_graph(_name_for(layouts))
+
+    def agree(*_: Any) -> None:
+        table.judge(_largest(table, name, ranks), can_widen=False)
+
+    xla.call_on_host(agree)
+
+
 def agree_eagerly(
     gradients: Sequence[Any],
     variables: Sequence[Any],
@@ -133,12 +151,7 @@ def agree_eagerly(
 ) -> list[Any]:
     """Give each gradient the widest format that it has on any rank. None may become zeros."""
     table = _Table(_rows(gradients, layouts), merges_rows)
-    call = Call(Kind.ALLREDUCE, ranks, Op.MAX)
-    try:
-        (largest,), _ = arrays.run(call, _name_for(layouts), [table.values])
-    except MismatchError as error:
-        raise kernels.with_hint(error, _HINT) from None
-    formats = table.judge(largest, can_widen=True)
+    formats = table.judge(_largest(table, _name_for(layouts), ranks), can_widen=True)
     widest = {layout.name: form for layout, form in zip(table.layouts, formats, strict=True)}
     return [
         _widen(gradient, variable, widest[layout.name])

@@ -7,23 +7,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from ..._errors import UsageError
 from ..._job.components import Component
 from ..._job.process_sets import GroupState, group_state
 from ..._job.state import job
-from ..._ops.calls import check_compressor
+from ..._keras.local_variables import LocalVariables
+from ..._keras.variables import is_variable, names_of, notes_of, path_of
+from ..._ops.calls import check_compressor, is_elementwise
 from ..._ops.codecs import Codec
 from ..._ops.operations import Call, Kind, Op
+from .. import _internals
 from .._exchange import accept, exchange
 from .._graph import graphs
-from .._local_variables import LocalVariables
 from .._sums import Term, combine
-from .._variables import is_variable, names_of, notes_of, path_of
-from ..compression import Compression, Compressor
-from .agreement import Layout, add_agreement, agree_eagerly, layout_of
+from ..compression import Compressor
+from .agreement import Layout, add_agreement, agree_eagerly, agree_in_xla, layout_of
 from .buckets import combine_in_buckets
 
 # An attribute of a combined gradient. It tells over which ranks and by which op it was combined.
@@ -101,7 +101,7 @@ class Averager:
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """Return the combined gradients. One that another wrapper has combined is not sent."""
         results = self.densify_if_asked(gradients)
-        local = self.local.indices_in(variables)
+        local = self._local_indices(variables)
         if graphs.trains_alone(self.call.process_set, self.compression):
             return results
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
@@ -123,7 +123,20 @@ class Averager:
         return results
 
     def densify_if_asked(self, gradients: Sequence[Any]) -> list[Any]:
-        if not self.sparse_as_dense:
+        """Under XLA, rows become whole tensors too, if that changes no result."""
+        has_rows = any(isinstance(one, tf.IndexedSlices) for one in gradients)
+        is_forced = (
+            has_rows
+            and _internals.is_in_xla_function()
+            and not graphs.trains_alone(self.call.process_set, self.compression)
+        )
+        if is_forced and not (self.sparse_as_dense or self.merges_rows):
+            raise UsageError(
+                "XLA cannot know the shape of a gradient that is an IndexedSlices, since each rank "
+                "has rows of its own. Give the wrapper sparse_as_dense=True, or set "
+                "jit_compile=False."
+            )
+        if not (self.sparse_as_dense or is_forced):
             return list(gradients)
         return [one if one is None else tf.convert_to_tensor(one) for one in gradients]
 
@@ -139,7 +152,7 @@ class Averager:
         if graphs.trains_alone(self.call.process_set, self.compression):
             return
         group = group_state(self.call.process_set)
-        local = self.local.indices_in(variables) if self.scales_local else set()
+        local = self._local_indices(variables) if self.scales_local else set()
         for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             notes = notes_of(variable)
             is_from_tape, notes.combined_by_tape = notes.combined_by_tape is group, None
@@ -155,6 +168,9 @@ class Averager:
                     "Wrap only the tape, or only the optimizer."
                 )
 
+    def _local_indices(self, variables: Sequence[Any]) -> set[int]:
+        return self.local.indices_in(variables, is_traced=not tf.executing_eagerly())
+
     def _is_combined(self, gradient: Any, group: GroupState) -> bool:
         over, op = getattr(_marked_tensor(gradient), _COMBINED, (None, None))
         return over is group and self.call.op in (op, Op.AVERAGE)
@@ -169,7 +185,7 @@ class Averager:
         ranks = self.call.process_set
         size = ranks.size()
         if not tf.executing_eagerly() and graphs.may_change_size(ranks):
-            size = tf.reshape(tf.numpy_function(lambda: np.int64(ranks.size()), [], tf.int64), [])
+            size = graphs.number_from_python(ranks.size)
         if isinstance(gradient, tf.IndexedSlices):
             values = gradient.values / tf.cast(size, gradient.dtype)
             return tf.IndexedSlices(values, tf.identity(gradient.indices), gradient.dense_shape)
@@ -190,8 +206,7 @@ class Averager:
             serials = (notes_of(variable).serial for variable in variables)
             names = list(map(graphs.name_for_owner, names, serials))
         gradients = list(map(_accepted, gradients, names))
-        # Gradients can be joined only if the compressor treats each value by itself.
-        may_join = self.compression in (Compression.none, Compression.fp16, Compression.bf16)
+        may_join = is_elementwise(self.compression)
         layouts = [
             layout_of(gradient, variable, name, may_join)
             for gradient, variable, name in zip(gradients, variables, names, strict=True)
@@ -199,6 +214,8 @@ class Averager:
         ranks, gate = self.call.process_set, None
         if tf.executing_eagerly():
             gradients = agree_eagerly(gradients, variables, layouts, ranks, self.merges_rows)
+        elif _internals.is_in_xla_function():
+            agree_in_xla(gradients, layouts, ranks)
         else:
             gate = add_agreement(gradients, layouts, ranks, self.merges_rows)
         return self._exchange(gradients, variables, layouts, gate)

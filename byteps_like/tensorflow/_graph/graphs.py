@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ..._ops import calls
 from ..._ops.calls import RESHAPING, UNCHANGED, AnyCompressor
 from ..._ops.operations import Call, Kind, check_needs_no_name
 from .. import _internals
-from . import c_api, kernels
+from . import c_api, kernels, xla
 
 # The name of each Start and gate. If XLA meets a function that was traced earlier, without XLA,
 # TensorFlow's own error quotes this name, and so tells the user what to do.
@@ -88,9 +88,10 @@ def trains_alone(ranks: ProcessSet, compression: AnyCompressor = UNCHANGED) -> b
     """Whether a training step can leave out its exchanges.
 
     A graph keeps the answer. So if other ranks may come, even a job's only rank traces exchanges.
-    Under XLA it does not: XLA could not compile them, and any newcomer's graph is refused anyway.
+    It does not where XLA could not compile them, since any newcomer's graph is refused anyway.
     """
-    is_traced = not tf.executing_eagerly() and not _internals.is_in_xla_function()
+    is_refused = _internals.is_in_xla_function() and xla.obstacle() is not None
+    is_traced = not tf.executing_eagerly() and not is_refused
     return calls.trains_alone(ranks, compression) and not (is_traced and may_change_size(ranks))
 
 
@@ -127,11 +128,7 @@ def name_for_owner(name: str, owner: int) -> str:
 def check_can_exchange(graph: tf.Graph) -> None:
     """Raise UsageError if an exchange cannot work at this point of the graph."""
     if _internals.is_in_xla_function():
-        raise UsageError(
-            "XLA cannot compile an exchange between ranks. Set jit_compile=False in "
-            'model.compile(), where the default "auto" means True on a host with a GPU, or in '
-            "tf.function. A function inside it that only computes may keep jit_compile=True."
-        )
+        xla.check_can_exchange()
     if _internals.is_in_dataset_function():
         raise UsageError("A dataset's functions run in any order, and so cannot exchange.")
     while graph is not None:
@@ -141,6 +138,14 @@ def check_can_exchange(graph: tf.Graph) -> None:
                 "up. Set parallel_iterations=1, or use tf.compat.v1.enable_control_flow_v2()."
             )
         graph = graph.outer_graph if graph.building_function else None
+
+
+def number_from_python(function: Callable[[], int]) -> tf.Tensor:
+    """Add an op that calls `function` in each run."""
+    if _internals.is_in_xla_function():
+        spec = tf.TensorSpec([], tf.int64)
+        return xla.call_on_host(lambda _, outputs: outputs[0].fill(function()), [], [spec])[0]
+    return tf.reshape(tf.numpy_function(lambda: np.int64(function()), [], tf.int64), [])
 
 
 def add_op(

@@ -12,6 +12,7 @@ from . import lifetime
 from .group import Group
 from .mixed import MixedGroup, OtherBackends
 from .rendezvous import check_position
+from .replacement import let_accelerate_use_cpus
 
 
 def create_group(options: Any, backend_options: Any) -> Group:
@@ -27,6 +28,7 @@ def create_group(options: Any, backend_options: Any) -> Group:
         job.enter(Store(options.store, options.group_rank, options.group_size))
         check_position(options.group_rank, options.group_size)
         ranks = list(range(options.group_size))
+        let_accelerate_use_cpus()
     else:  # The default group may be another backend's.
         has_all_ranks = len(ranks) == dist.get_world_size()
         job.enter(Store(options.store, dist.get_rank(), len(ranks)) if has_all_ranks else None)

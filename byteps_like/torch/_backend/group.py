@@ -100,6 +100,7 @@ class Group(_ProcessGroup):
         self._messages = Messages(name, ranks, rank)
         self._lock = threading.Lock()
         self._calls = 0
+        self._last_bucket = _internals.NO_PASS, 0  # Its backward pass, and its index in that.
         self._unfinished: dict[Work, _Purpose] = {}
         self._sweep_at = 1  # With this many unfinished calls, the next looks for ended ones.
         self._failure: Error | None = None
@@ -211,6 +212,18 @@ class Group(_ProcessGroup):
             operation = self._in_order(lambda: begin(name))
             self._calls += 1
         return operation
+
+    def _label_if_bucket(self, tensor: Tensor) -> str:
+        """A name for reports, if DDP sums this tensor. It sends its buckets in their order."""
+        number = _internals.current_pass()
+        if number == _internals.NO_PASS or not _internals.is_accumulating_gradient():
+            return ""
+        if not tensor.is_floating_point():  # DDP's map of the parameters that were used.
+            return ""
+        last_pass, last_index = self._last_bucket
+        index = last_index + 1 if number == last_pass else 0
+        self._last_bucket = number, index
+        return f"DDP bucket {index}" + f" in process group {self._name}" * (self._name != "0")
 
     def _in_order(self, begin: Callable[[], _Begun]) -> _Begun:
         """Call `begin`. If the core refuses, finish the earlier calls and try once more.
@@ -330,8 +343,10 @@ class Group(_ProcessGroup):
         tensor = only_item(tensors)
         details = reduction(opts, tensor.dtype)
         if not tensor.is_sparse:
-            operands = [(summable(tensor),)]
-            operation = self._start(Kind.ALLREDUCE, dense.in_place, operands, **details)
+            operands, label = [(summable(tensor),)], self._label_if_bucket(tensor)
+            operation = self._start(
+                Kind.ALLREDUCE, dense.in_place, operands, label=label, **details
+            )
             return self._work(operation, timeout or opts, tensors)
         operation = self._start_numbered(
             lambda name: sparse.begin(

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..._config.settings import setting
 from .. import _internals
-from . import BACKEND, rendezvous
+from . import BACKEND, rendezvous, replacement
 
 
 def install() -> None:
@@ -30,6 +31,10 @@ def install() -> None:
         _wrap_in_place(getattr(owner, name), _new_group)
     if not hasattr(dist, "set_timeout"):  # From 2.14 on, that function calls the group's own.
         _wrap_in_place(getattr(*_internals.TIMEOUT_SETTER), _set_timeout)
+    if setting("replaces_backends"):
+        _wrap_in_place(dist.init_process_group, replacement.init_process_group)
+        _wrap_in_place(dist.new_group, replacement.new_group)
+        replacement.prepare_for_trainers()
     rendezvous.install()
 
 

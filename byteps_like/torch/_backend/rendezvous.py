@@ -60,7 +60,8 @@ def check_position(rank: int, size: int) -> None:
         raise ConfigError(
             f"init_process_group was given rank {rank} of {size}, but this is rank "
             f"{basics.rank()} of {basics.size()}. Leave out rank and world_size, or call init() "
-            "before you read RANK and WORLD_SIZE."
+            "before you read RANK and WORLD_SIZE. In Lightning, set devices to the number of ranks "
+            "on each host, and num_nodes to the number of hosts."
         )
 
 
@@ -73,21 +74,21 @@ def correct_variables(url: str, rank: int, world_size: int) -> None:
     rank, world_size = int(query.get("rank", rank)), int(query.get("world_size", world_size))
     if _are_variables_right(is_rank_given=rank != -1):
         return
-    with job.entered_passively():
-        check_position(
-            basics.rank() if rank == -1 else rank, basics.size() if world_size == -1 else world_size
-        )
-        master = _open_store() if basics.rank() == 0 else None
-        address, port = broadcast_object(master, 0, "the store")
-        # These are PyTorch's variables, which it takes from nowhere else.
-        os.environ.update(
-            MASTER_ADDR=address,
-            MASTER_PORT=str(port),
-            RANK=str(basics.rank()),
-            WORLD_SIZE=str(basics.size()),
-            LOCAL_RANK=str(basics.local_rank()),
-        )
-        os.environ.pop(GUESSED_MASTER, None)
+    job.enter(is_passive=True)
+    check_position(
+        basics.rank() if rank == -1 else rank, basics.size() if world_size == -1 else world_size
+    )
+    master = _open_store() if basics.rank() == 0 else None
+    address, port = broadcast_object(master, 0, "the store")
+    # These are PyTorch's variables, which it takes from nowhere else.
+    os.environ.update(
+        MASTER_ADDR=address,
+        MASTER_PORT=str(port),
+        RANK=str(basics.rank()),
+        WORLD_SIZE=str(basics.size()),
+        LOCAL_RANK=str(basics.local_rank()),
+    )
+    os.environ.pop(GUESSED_MASTER, None)
 
 
 def _are_variables_right(is_rank_given: bool) -> bool:

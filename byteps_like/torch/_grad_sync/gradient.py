@@ -18,9 +18,9 @@ import torch
 from ..._errors import UsageError
 from ..._job.process_sets import ProcessSet
 from ..._ops.buckets import bytes_in_list
-from ..._ops.calls import UNCHANGED, check_compressor, has_momentum, is_lossy
+from ..._ops.calls import UNCHANGED, check_compressor, has_momentum, is_elementwise, is_lossy
 from .._internals import base_of, shares_memory
-from ..compression import Compression, Compressor
+from ..compression import Compressor
 from . import access_hooks
 from .snapshot import Snapshot, checksum
 
@@ -54,7 +54,7 @@ class Policy:
     @cached_property
     def is_elementwise(self) -> bool:
         """Whether the compressor treats each value by itself, so that gradients can be joined."""
-        return self.compression in (Compression.none, Compression.fp16, Compression.bf16)
+        return is_elementwise(self.compression)
 
 
 def _is_part_of_buffer(tensor: torch.Tensor) -> bool:

@@ -20,6 +20,9 @@ class _TorchCollectives(Collectives[torch.Tensor]):
         dense.check(tensor, name)
         return tensor  # type: ignore[no-any-return]
 
+    def concatenate(self, vectors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(vectors))
+
     def lengths(self, rows: list[int]) -> torch.Tensor:
         return torch.tensor(rows, dtype=torch.int32 if max(rows) < 2**31 else None, device="cpu")
 

@@ -1,5 +1,5 @@
 // A rank's pipe to the launcher that started it, if one did. launcher/local/supervisor.py reads it.
-// Once the control thread has started, only that thread writes.
+// Any thread may write, since each record is one atomic write.
 //
 // A record is a letter, the process's session id, a space, and a text that ends with a zero byte.
 #pragma once
@@ -24,6 +24,7 @@ class LauncherPipe {
     tell('J', std::to_string(local_rank) + ' ' + std::to_string(getpid()));
   }
   void tell_started(uint32_t generation) const { tell('S', std::to_string(generation)); }
+  void tell_exchanging() const { tell('T', ""); }
   // A frozen rank cannot report the job's failure, so its launcher watches for these to stop.
   void tell_alive(double timeout) const { tell('A', std::to_string(std::lround(1000 * timeout))); }
   void tell_left() const { tell('L', ""); }

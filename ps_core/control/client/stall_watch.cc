@@ -12,8 +12,10 @@ constexpr double kFirstCheckSeconds = 0.15;
 
 Stall stall_of(const Operation& operation, double waited, StallKind kind) {
   const Group& group = *operation.group;
-  return {group.key(), group.key() == Group::kWholeJob ? std::vector<int32_t>() : group.ranks(),
-          operation.name, waited, kind};
+  return {group.key(),    group.key() == Group::kWholeJob ? std::vector<int32_t>() : group.ranks(),
+          operation.name, waited,
+          kind,           0,
+          operation.label};
 }
 
 }  // namespace
@@ -41,9 +43,9 @@ void StallWatch::check_progress() {
   if (oldest == nullptr || limits_.stall == 0 ||
       standstill <= std::max(limits_.stall, 3 * limits_.peer))
     return;
-  throw Failure(Cause::kStall, "Every rank has submitted " + quoted(oldest->name) + ", but rank " +
-                                   std::to_string(oldest->rank) + " has had no result for " +
-                                   seconds_text(standstill) +
+  throw Failure(Cause::kStall, "Every rank has submitted " + quoted(oldest->shown_name()) +
+                                   ", but rank " + std::to_string(oldest->rank) +
+                                   " has had no result for " + seconds_text(standstill) +
                                    " (BYTEPS_STALL_TIMEOUT). Check for a GPU that hangs.");
 }
 

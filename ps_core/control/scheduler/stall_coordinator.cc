@@ -8,6 +8,8 @@ namespace {
 // Routine inquiries are this far apart. Each takes two messages for each rank, and in a large job
 // some rank is always reporting.
 constexpr double kPauseSecondsPerRank = 1e-4;
+// If many ranks are missing, they are likely all at the same line.
+constexpr int kMaxStacks = 4;
 
 }  // namespace
 
@@ -17,7 +19,10 @@ bool StallCoordinator::has_warned_of(const Stall& stall) const {
 }
 
 void StallCoordinator::on_stalled(const Peer& peer, Stall stall) {
-  if (peer.member.is_server || stall.tensor.size() > kMaxNameBytes) throw Garbled();
+  if (peer.member.is_server || stall.tensor.size() > kMaxNameBytes ||
+      stall.label.size() > kMaxNameBytes) {
+    throw Garbled();
+  }
   if (has_warned_of(stall)) return;
   // A rank soon repeats a routine check, so those are dropped and cannot crowd out other reports.
   const bool is_routine = stall.kind != StallKind::kWarning && stall.kind != StallKind::kFatal;
@@ -38,6 +43,15 @@ void StallCoordinator::send_to_involved_ranks(const StallInquiry& inquiry, Contr
   for (const auto& peer : roster_) {
     if (!inquiry.involves(peer->member)) continue;
     peer->send(type, inquiry.stall().group, inquiry.stall().tensor);
+  }
+}
+
+void StallCoordinator::ask_for_stacks(const StallInquiry& inquiry) const {
+  int asked = 0;
+  for (const auto& peer : roster_) {
+    if (!inquiry.waits_for(peer->member)) continue;
+    peer->send(Control::kHoldingUp, inquiry.stall().shown_name());
+    if (++asked == kMaxStacks) return;
   }
 }
 
@@ -64,6 +78,7 @@ void StallCoordinator::conclude(const StallInquiry& inquiry) {
   }
   if (inquiry.needs_finished_rank()) throw Failure(Cause::kPeerLost, inquiry.report());
   if (inquiry.others_at_work()) return;
+  if (kind == StallKind::kFatal || kind == StallKind::kWarning) ask_for_stacks(inquiry);
   if (kind == StallKind::kFatal) {
     throw Failure(Cause::kStall,
                   inquiry.report() + " If the wait is meant, raise BYTEPS_STALL_TIMEOUT.");

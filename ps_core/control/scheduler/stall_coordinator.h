@@ -21,6 +21,7 @@ class StallCoordinator {
   bool has_warned_of(const Stall& stall) const;
   void start_inquiry(const Peer& peer, Stall stall);
   void conclude(const StallInquiry& inquiry);
+  void ask_for_stacks(const StallInquiry& inquiry) const;
   void send_to_involved_ranks(const StallInquiry& inquiry, Control type) const;
 
   const Peers& roster_;

@@ -58,17 +58,21 @@ bool StallInquiry::needs_finished_rank() const {
                                      std::min(stall_.waited, finished_for_) >= timeout_);
 }
 
+bool StallInquiry::waits_for(const Member& member) const {
+  return !member.is_server && missing_.count(member.rank) != 0;
+}
+
 std::string StallInquiry::report() const {
   if (needs_finished_rank()) {
     return finished_rank_ + " has finished, but " + waiting_rank_ + " still needs it for " +
-           quoted(stall_.tensor) +
+           quoted(stall_.shown_name()) +
            ". Every rank must make the same calls. If some run out of data first, let all of "
            "them call join() at the end.";
   }
   std::vector<std::string> lines;
   lines.reserve(missing_.size());
   for (const auto& [rank, line] : missing_) lines.push_back(line);
-  return quoted(stall_.tensor) + " has waited " + seconds_text(stall_.waited) + " for " +
+  return quoted(stall_.shown_name()) + " has waited " + seconds_text(stall_.waited) + " for " +
          std::to_string(missing_.size()) + " of " + std::to_string(ranks_) +
          " ranks to submit it: " + listed(lines) + ". Every rank must make the same calls.";
 }

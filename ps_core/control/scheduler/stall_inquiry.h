@@ -28,6 +28,7 @@ class StallInquiry {
   bool needs_finished_rank() const;
   bool deadlocked() const { return blocked_ || needs_finished_rank(); }
   bool others_at_work() const { return at_work_; }
+  bool waits_for(const Member& member) const;
   std::string report() const;
 
  private:

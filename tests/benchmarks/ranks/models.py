@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 GUIDES = Path(__file__).resolve().parents[3] / "docs/guides"
+_DISTILGPT2 = "distilbert/distilgpt2"
 # ImageNet's nearest classes to scikit-learn's two photographs: a palace and a daisy.
 _LABELS = {"china.jpg": 698, "flower.jpg": 985}
 
@@ -59,19 +60,25 @@ def _autocast(precision):
     return torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast")
 
 
-def distilgpt2(precision, tokens):
-    """The pretrained model, on the prose of this manual's guides."""
+def passages(tokens):
+    """The prose of this manual's guides, in rows of so many of distilgpt2's tokens."""
     import transformers
 
-    name = "distilbert/distilgpt2"
-    model, _ = _pretrained(transformers.AutoModelForCausalLM, name, precision)
     blocks = [b for page in sorted(GUIDES.glob("*.md")) for b in page.read_text().split("\n\n")]
     prose = " ".join(b.replace("\n", " ") for b in blocks if b[:1].isupper() and b.endswith("."))
-    text = transformers.AutoTokenizer.from_pretrained(name)(prose, verbose=False)["input_ids"]
-    passages = torch.tensor(text).unfold(0, tokens, tokens)
+    text = transformers.AutoTokenizer.from_pretrained(_DISTILGPT2)(prose, verbose=False)
+    return torch.tensor(text["input_ids"]).unfold(0, tokens, tokens)
+
+
+def distilgpt2(precision, tokens):
+    """The pretrained model, on those passages."""
+    import transformers
+
+    model, _ = _pretrained(transformers.AutoModelForCausalLM, _DISTILGPT2, precision)
+    rows = passages(tokens)
 
     def loss(model):
-        words = passages[torch.randint(len(passages), (1,))]
+        words = rows[torch.randint(len(rows), (1,))]
         with _autocast(precision):
             return model(words, labels=words).loss
 

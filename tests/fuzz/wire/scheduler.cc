@@ -36,7 +36,8 @@ Writer some_fields(Script& script, Control type, const JobConfig& config) {
       return Writer(Cause::kSystem, std::string("why"));
     case Control::kStalled:
       return Writer(Stall{0, script.one_of<std::vector<int32_t>>({{}, {0}, {1, 0}}), "tensor",
-                          script.one_of({1.0, 100.0}), static_cast<StallKind>(script.below(4)), 1});
+                          script.one_of({1.0, 100.0}), static_cast<StallKind>(script.below(4)), 1,
+                          ""});
     case Control::kReply:
       return Writer(OperationStatus{script.flag(), script.flag(), script.flag(), script.below(3),
                                     script.one_of({0.0, 9.0}), script.one_of({"", "last"}),

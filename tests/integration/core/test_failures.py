@@ -345,6 +345,8 @@ def test_each_stall_is_reported_once_for_the_job(netlab):
     with Job(3, 0, netlab(3), BYTEPS_STALL_WARNING=1.5) as job:
         job.start_all(program.command).succeed()
         assert job.count("has waited") == 2
+        assert job.workers[2].output.count("in be_late_twice\n    time.sleep(3.5)") == 2
+        assert job.count("keeps others waiting") == 2
         for number in range(2):
             assert job.count(f'"{number}.0" has waited') == 1
             assert job.count(f'rank 2 (host2, 198.18.0.3) last submitted "before {number}"') == 1

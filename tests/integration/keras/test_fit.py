@@ -249,8 +249,6 @@ def interface():
 
     with pytest.raises(byteps_like.UsageError, match="broadcast_variables"):
         bps.broadcast_global_variables(0)
-    with pytest.raises(byteps_like.UsageError, match="Set jit_compile=False"):
-        fit(mlp(True), K.SGD(), True, jit_compile=True)
     with pytest.raises(byteps_like.MismatchError, match="number of variables"):
         fit(mlp(True, [L.Dense(5)] * rank), K.SGD(), True)
 
@@ -289,7 +287,7 @@ def save_for_plain_keras(directory):
 
 
 def distributed_and_plain(case):
-    return case(True), case(False)
+    return case(True), case(False) if bps.rank() == 0 else None
 
 
 def all_cases(run, directory):

@@ -14,8 +14,7 @@ OF_TENSORFLOW = {
     "_get_control_flow_context": ("graph", "graph"),
     "_learning_rate": ("v1_sgd", "v1_sgd"),
     "_lr": ("v1_adam", "v1_adam"),
-    "_self_": ("module", "module"),
-    "_unique_id": ("variable", "variable"),
+    "_ZN3xla3ffi12GetXlaFfiApiEv": (None, None),  # A symbol. The tests of XLA need it.
     "ag_pass_through": (None, None),  # AutoGraph reads it from our errors. SCRIPT tries that.
     "control_outputs": ("graph", "graph"),
     "experimental_acd_manager": ("graph", "graph"),
@@ -29,10 +28,13 @@ OF_KERAS = {
     "_moments": ("norm", "norm"),
     "_momentums": ("rmsprop", "rmsprop"),
     "_reduction_axes": (None, "norm"),
+    "_save_model": ("checkpoint", "checkpoint"),
+    "_self_": ("module", "module"),
     "_slots": ("legacy", None),
     "_supports_tf_logs": ("callback", None),
     "_trainable_variables": (None, "sgd"),
     "_trainable_variables_indices": (None, "sgd"),
+    "_unique_id": ("variable", "variable"),
     "_value": (None, "weight"),
     "_var_key": ("sgd", "sgd"),
     "_variables": ("sgd", "sgd"),
@@ -40,12 +42,13 @@ OF_KERAS = {
 
 SCRIPT = """
 import sys, numpy as np, tensorflow as tf, byteps_like
-from byteps_like.tensorflow import _internals, _keras_internals
+from byteps_like._keras import _internals as _keras_internals
+from byteps_like.tensorflow import _internals
 
 K, v1 = tf.keras.optimizers, tf.compat.v1.train
 v1_sgd, v1_adam = v1.GradientDescentOptimizer(0.1), v1.AdamOptimizer()
 variable, module, callback = tf.Variable(0.0), tf.Module(), tf.keras.callbacks.Callback()
-module.variable = variable
+module.variable, checkpoint = variable, tf.keras.callbacks.ModelCheckpoint("best.keras")
 norm, sgd, rmsprop = tf.keras.layers.BatchNormalization(), K.SGD(), K.RMSprop(momentum=0.9)
 legacy = None if hasattr(tf.keras, "ops") else K.legacy.SGD()
 model = tf.keras.Sequential([tf.keras.Input([1]), norm])
@@ -91,11 +94,11 @@ except Unusual:
 
 def test_the_modules_use_just_these_names():
     assert framework_names.listed_in("tensorflow/_internals.py") == OF_TENSORFLOW.keys()
-    assert framework_names.listed_in("tensorflow/_keras_internals.py") == OF_KERAS.keys()
+    assert framework_names.listed_in("_keras/_internals.py") == OF_KERAS.keys()
 
 
 def test_no_other_module_uses_a_private_name():
-    plugins = ["tensorflow", "keras", "compat"]
+    plugins = ["tensorflow", "keras", "_keras", "jax", "compat"]
     found = framework_names.used_outside(plugins, OF_TENSORFLOW | OF_KERAS)
     assert found == ["compat/__main__.py: _path"]  # The name of a folder of ours.
 

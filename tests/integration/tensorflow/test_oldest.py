@@ -132,12 +132,16 @@ np.testing.assert_allclose(tape.gradient(total, inputs), np.ones(8), 1e-4)
 independent = lambda _: [bps.allreduce(value) for value in staggered(threads)]
 np.testing.assert_array_equal(in_session(independent), wanted[:threads])
 
-try:
-    tf.data.Dataset.range(3).map(bps.push_pull)
-except ValueError as error:
-    assert "dataset's functions" in str(error)
-else:
-    raise AssertionError("a dataset's function may exchange")
+for call, text in (
+    (lambda: tf.data.Dataset.range(3).map(bps.push_pull), "dataset's functions"),
+    (lambda: tf.function(bps.push_pull, jit_compile=True)(1.0), "with TensorFlow 2.15"),
+):
+    try:
+        call()
+    except ValueError as error:
+        assert text in str(error), error
+    else:
+        raise AssertionError(text)
 """
 
 DEADLOCK = """

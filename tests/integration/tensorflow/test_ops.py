@@ -1,5 +1,6 @@
 """The collectives: eagerly, in a tf.function and in a v1 session."""
 
+import functools
 import os
 import random
 import time
@@ -218,8 +219,27 @@ def functions():
 
     compiled = tf.function(lambda x: x * 3, jit_compile=True)
     assert tf.function(lambda: bps.push_pull(compiled(tf.constant(float(rank)))))() == 3
-    with pytest.raises(byteps_like.UsageError, match="Set jit_compile=False"):
-        tf.function(bps.push_pull, jit_compile=True)(tf.ones([1]))
+    in_xla = functools.partial(tf.function, jit_compile=True)
+    assert_allclose(in_xla(control_flow.python_function)(tf.constant(0.0)), 20 / 3)
+
+    @in_xla
+    def independent_calls(x):
+        """Nothing but their order pairs them, and the ranks compile different programs."""
+        late = tf.reduce_sum(tf.sin(tf.fill([400, 400], tf.stop_gradient(x)))) * 0 if rank else 0.0
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            square = bps.push_pull(x * x + late)
+        others = bps.broadcast(tf.cast([rank], tf.bfloat16), 2), bps.push_pull(rank, op=bps.Sum)
+        return square, tape.gradient(square, x), *others
+
+    assert_allclose(
+        [float(tf.squeeze(one)) for one in independent_calls(tf.constant(1.0))], [1, 2, 2, 3]
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match="MismatchError"):
+        in_xla(bps.push_pull)(tf.ones([1 + rank]))
+    for unknown in (bps.allgather, lambda x: bps.push_pull(x[x > 0])):
+        with pytest.raises(byteps_like.UsageError, match="XLA cannot know the shape"):
+            in_xla(unknown)(tf.ones([1]))
     step(tf.ones([1]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="needs_jit_compile_False"):
         tf.function(lambda x: step(x), jit_compile=True)(tf.ones([1]))

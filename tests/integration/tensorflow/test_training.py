@@ -298,9 +298,6 @@ def refusals():
             bps.DistributedOptimizer(*arguments, **options)
     with pytest.raises(byteps_like.UsageError, match="GradientTape"):
         bps.DistributedGradientTape(K.SGD())
-    weight, optimizer = tf.Variable(1.0), bps.DistributedOptimizer(K.SGD())
-    with pytest.raises(byteps_like.UsageError, match="Set jit_compile=False"):
-        tf.function(lambda: optimizer.apply([weight * 2], [weight]), jit_compile=True)()
 
 
 def threads():

@@ -110,6 +110,18 @@ def backend():
     assert torch.get_num_threads() <= int(os.environ["OMP_NUM_THREADS"])
 
 
+def as_a_trainer():
+    """With BYTEPS_DDP. It reads torchrun's variables, and only then forms a group."""
+    import torch
+    import torch.distributed as dist
+
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    assert os.environ.keys() >= {"LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+    dist.init_process_group("gloo", rank=rank, world_size=size)
+    dist.all_reduce(total := torch.ones(1))
+    assert (dist.get_backend(), rank, total) == ("byteps", TASK, size)
+
+
 taken = []
 for step in sys.argv[1:]:
     globals()[step]()

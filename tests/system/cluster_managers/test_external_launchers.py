@@ -156,8 +156,24 @@ def test_two_jobs_of_srun_share_hosts(slurm):
     assert [line["threads"] for line in found] == thread_shares(found)
 
 
-def test_srun_and_the_torch_backend(slurm):
-    process = srun(slurm, "-n2", "-N2", "-w", "host[1-2]", *RANK, "backend", "report")
+@pytest.mark.parametrize(("step", "ddp"), [("backend", 0), ("as_a_trainer", 1)])
+def test_srun_and_the_torch_backend(slurm, step, ddp):
+    process = srun(slurm, "-n2", "-N2", "-w", "host[1-2]", *RANK, step, "report", BYTEPS_DDP=ddp)
+    check(process, [[0, "host1", 0, 1], [1, "host2", 0, 1]])
+
+
+def test_byteps_ddp_under_a_torchrun_that_srun_has_started(slurm):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes",
+        2,
+        "--master-addr",
+        "host1",
+    ]
+    command = ["sh", "-c", '"$@" --node-rank "$SLURM_NODEID" "$0" as_a_trainer report', RANK[1]]
+    process = srun(slurm, "-n2", "-N2", "-w", "host[1-2]", *command, *torchrun, BYTEPS_DDP=1)
     check(process, [[0, "host1", 0, 1], [1, "host2", 0, 1]])
 
 

@@ -482,7 +482,7 @@ TEST_F(Scheduling, ALateRankThatFinishesAtOnceIsBlamedOnlyAfterItsResultHadTimeT
   settle();
   waiting.operation.submitted = true;
   waiting.operation.calls = late.operation.calls = 1;
-  const Stall stall{0, {}, "x", 2 * kPeerTimeout, StallKind::kFinishedRankCheck};
+  const Stall stall{0, {}, "x", 2 * kPeerTimeout, StallKind::kFinishedRankCheck, 0, ""};
   late.send(Control::kFinished);
   waiting.send(Control::kStalled, stall);
   run_for(kPeerTimeout + 1);

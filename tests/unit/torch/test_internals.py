@@ -386,3 +386,28 @@ def test_the_count_of_references_from_cpp(gloo):
     assert _internals.cpp_references_to(work) == 1
     ddp.reducer._set_forward_pass_work_handle(work, True)
     assert _internals.cpp_references_to(work) == 2
+
+
+def test_only_a_hook_after_the_accumulation_counts_as_accumulating():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    weight.register_post_accumulate_grad_hook(
+        lambda _: seen.append(_internals.is_accumulating_gradient())
+    )
+    (doubled := 2 * weight).register_hook(
+        lambda _: seen.append(_internals.is_accumulating_gradient())
+    )
+    doubled.backward()
+    assert seen == [False, True] and not _internals.is_accumulating_gradient()
+
+
+def test_an_event_of_the_profiler_lasts_until_its_future_is_done():
+    ended = torch.futures.Future()
+    with torch.profiler.profile() as profile:
+        assert _internals.is_profiling()
+        with torch.profiler.record_function("ours") as event:
+            _internals.end_event_with(event, ended)
+        with torch.profiler.record_function("later"):
+            pass
+        ended.set_result(None)
+    ends = {event.name: event.time_range.end for event in profile.events()}
+    assert ends["ours"] >= ends["later"] and not _internals.is_profiling()

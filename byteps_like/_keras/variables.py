@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import tensorflow as tf
-
 from .._job.process_sets import GroupState, ProcessSet
 from .._ops.names import without_serials
-from ._keras_internals import tf_variable
+from ._internals import tf_variable
+from .library import is_tf_variable
 
 _SERIAL = re.compile(r"_(\d+)(?=/|$)")
 _NOTES = "_byteps_like_notes"
@@ -32,14 +31,26 @@ class Notes:
 
 
 def is_variable(value: Any) -> bool:
-    return isinstance(tf_variable(value), tf.Variable)
+    return hasattr(value, "path") or is_tf_variable(value)
+
+
+def _holder(value: Any) -> Any:
+    """What stands for a variable. On TensorFlow, Keras's own is only one of its two faces."""
+    inner = tf_variable(value)
+    return inner if is_tf_variable(inner) else value
+
+
+def identity_of(value: Any) -> int:
+    """As `id`, but the same for a variable of Keras and the tf.Variable inside it."""
+    return id(_holder(value))
 
 
 def notes_of(variable: Any) -> Notes:
     """Return the variable's notes. A tape's source may be a tensor, which gets blank ones."""
-    notes: Notes | None = getattr(tf_variable(variable), _NOTES, None)
+    holder = _holder(variable)
+    notes: Notes | None = getattr(holder, _NOTES, None)
     if notes is None and is_variable(variable):
-        notes = vars(tf_variable(variable)).setdefault(_NOTES, Notes())
+        notes = vars(holder).setdefault(_NOTES, Notes())
     return notes or Notes(serial=-1)
 
 
@@ -47,7 +58,7 @@ def path_of(variable: Any) -> str:
     """The variable's name, for messages."""
     if hasattr(variable, "path"):
         return str(variable.path)
-    return str(variable.name).removesuffix(":0") if isinstance(variable, tf.Variable) else "tensor"
+    return str(variable.name).removesuffix(":0") if is_tf_variable(variable) else "tensor"
 
 
 def names_of(variables: Sequence[Any]) -> list[str]:
@@ -66,4 +77,4 @@ def state_of(optimizer: Any) -> list[Any]:
     """The optimizer's variables and its learning rate, which Keras 2 does not list among them."""
     state = list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
     rate = getattr(optimizer, "learning_rate", None)
-    return [*state, rate] if isinstance(rate, tf.Variable) else state
+    return [*state, rate] if is_tf_variable(rate) else state

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from .._errors import UsageError
-from ._keras_internals import optimizer_state_of, tf_variable
-from ._variables import innermost, is_variable, notes_of, path_of
+from ._internals import optimizer_state_of
+from .library import is_tf_tensor, load_keras
+from .variables import identity_of, innermost, is_variable, notes_of, path_of
 
 
 class LocalVariables:
@@ -26,7 +25,7 @@ class LocalVariables:
         Raises:
             UsageError: It is no variable, or a graph that sends its gradient has been traced.
         """
-        if not tf.is_tensor(tf_variable(variable)):
+        if not is_variable(variable) and not is_tf_tensor(variable):
             raise UsageError(f"A local variable must be a variable, not {variable!r}.")
         if notes_of(variable).serial in self._traced:
             raise UsageError(
@@ -39,7 +38,7 @@ class LocalVariables:
     def add_layers(self, layers: Any) -> None:
         """Add the weights of one layer, of several or of None, also those that are made later."""
         for layer in layers if isinstance(layers, Iterable) else [layers] * (layers is not None):
-            if not isinstance(layer, tf.keras.layers.Layer):
+            if not isinstance(layer, load_keras().layers.Layer):
                 raise UsageError(f"local_layers must be Keras layers, and one is {layer!r}.")
             self._layers.append(layer)
 
@@ -50,13 +49,11 @@ class LocalVariables:
             notes_of(variable).is_local = True
         return found
 
-    def indices_in(self, variables: Sequence[Any]) -> set[int]:
+    def indices_in(self, variables: Sequence[Any], is_traced: bool) -> set[int]:
         """Return the indices of the local variables. The others' gradients are about to be sent."""
-        own = {id(tf_variable(variable)) for variable in self.mark()}
-        indices = {
-            index for index, one in enumerate(variables) if own and id(tf_variable(one)) in own
-        }
-        if not tf.executing_eagerly():
+        own = {identity_of(variable) for variable in self.mark()}
+        indices = {index for index, one in enumerate(variables) if own and identity_of(one) in own}
+        if is_traced:
             sent = [one for i, one in enumerate(variables) if i not in indices and is_variable(one)]
             self._traced.update(notes_of(one).serial for one in sent)
         return indices
@@ -70,5 +67,5 @@ def without_local(variables: Sequence[Any], optimizers: Iterable[Any]) -> list[A
     """Leave out the local variables, and what these optimizers keep for them."""
     local = [variable for variable in variables if notes_of(variable).is_local]
     state = [kept for one in optimizers for variable in local for kept in _state_for(one, variable)]
-    left_out = {id(tf_variable(variable)) for variable in local + state}
-    return [variable for variable in variables if id(tf_variable(variable)) not in left_out]
+    left_out = {identity_of(variable) for variable in local + state}
+    return [variable for variable in variables if identity_of(variable) not in left_out]

@@ -1,8 +1,7 @@
 """Every private name of Keras that the plugins use, and every patch of its classes, and why.
 
 No other module may use one. A test checks that, and that each name exists in Keras 2, in Keras 3,
-or in both, as stated here. This module is in the TensorFlow plugin because that plugin wraps Keras
-optimizers, and the Keras plugin builds on it. Importing it patches nothing.
+or in both, as stated here. Importing this module patches nothing.
 """
 
 from __future__ import annotations
@@ -12,15 +11,13 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
-
-from . import _internals
+from .library import load_keras
 
 Method = Callable[..., Any]
 
 
 def tf_variable(variable: Any) -> Any:
-    """The tf.Variable inside a variable of Keras 3. Any other value is returned as it is.
+    """On TensorFlow, the tf.Variable inside a variable of Keras 3. Another value stays as it is.
 
     The public `value` is slower, and may return a cast.
     """
@@ -49,7 +46,7 @@ def optimizer_state_of(optimizer: Any, variable: Any) -> list[Any]:
     The public `variables` lists all state, but does not say which variable each belongs to.
     """
     if hasattr(optimizer, "_slots"):  # A legacy optimizer of Keras 2.
-        key = _internals.unique_id_of(tf_variable(variable))
+        key = getattr(variable, "_unique_id", None)
         return list(optimizer._slots.get(key, {}).values())
     # The other optimizers keep lists, in the order of the variables that they were built for.
     of_keras_2 = getattr(optimizer, "_index_dict", {})
@@ -106,6 +103,32 @@ def single_metrics(model: Any) -> list[Any]:
     return [one for top in model.metrics for one in (top.metrics if top is container else [top])]
 
 
+def is_tracking_attribute(name: str) -> bool:
+    """Whether checkpointing keeps this attribute, which repeats what an object's others hold."""
+    return name.startswith("_self_")
+
+
+def can_keep_from_saving(callback: Any) -> bool:
+    """Whether `set_saving` works on this ModelCheckpoint or BackupAndRestore."""
+    return hasattr(callback, "_save_model")
+
+
+def set_saving(callback: Any, saves: bool) -> None:
+    """Let such a callback write its files, or have it do all but that."""
+    if saves:
+        vars(callback).pop("_save_model", None)
+    else:
+        vars(callback)["_save_model"] = lambda *_, **__: None
+
+
+def keep_from_ddp(model: Any) -> None:
+    """On PyTorch, keep fit() from wrapping the model in DDP, as it does whenever a group exists.
+
+    Keras makes `ddp_model` only if it is None, and uses it only if it is true.
+    """
+    vars(model)["ddp_model"] = False
+
+
 def accept_tensor_logs(callback: Any) -> None:
     """Keep Keras 2 from copying every batch's logs to NumPy for this callback."""
     callback._supports_tf_logs = True
@@ -138,11 +161,11 @@ def patch_callback_list(arrange: Callable[[list[Any], Any], None]) -> None:
     Keras shows a callback neither the list nor its neighbours. So this wraps
     `CallbackList.set_model`, which Keras calls first, and on its own copy of the script's list.
     """
-    plain = tf.keras.callbacks.CallbackList.set_model
+    plain = load_keras().callbacks.CallbackList.set_model
 
     @functools.wraps(plain)
     def set_model(callback_list: Any, model: Any) -> None:
         arrange(callback_list.callbacks, model)
         plain(callback_list, model)
 
-    tf.keras.callbacks.CallbackList.set_model = set_model
+    load_keras().callbacks.CallbackList.set_model = set_model

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
+from ._internals import all_layers, is_tracking_attribute
+from .local_variables import without_local
+from .optimizers import Step, distributed_step_of
+from .variables import identity_of, is_variable, state_of
 
-from ..tensorflow._internals import is_tracking_attribute
-from ..tensorflow._keras_internals import all_layers, tf_variable
-from ..tensorflow._keras_optimizer import distributed_step_of
-from ..tensorflow._local_variables import without_local
-from ..tensorflow._step import DistributedStep
-from ..tensorflow._variables import is_variable, state_of
+# Returns the variables in an attribute of a layer that Keras does not count among its weights.
+Unlisted = Callable[[Any], list[Any]]
 
 
 def _leaves(value: Any, seen: set[int]) -> Iterator[Any]:
@@ -47,44 +46,28 @@ def optimizers_of(model: Any) -> list[Any]:
     return list({id(one): one for one in _attributes(model) if _is_optimizer(one)}.values())
 
 
-def wrapped_optimizers_of(model: Any) -> list[tuple[Any, DistributedStep]]:
+def wrapped_optimizers_of(model: Any) -> list[tuple[Any, Step]]:
     return [(one, step) for one in optimizers_of(model) if (step := distributed_step_of(one))]
 
 
-def weights_of(model: Any) -> list[Any]:
+def weights_of(model: Any, unlisted: Unlisted) -> list[Any]:
     """The model's weights, without its metrics and without dropout's seeds, which must differ."""
     weights = list(filter(is_variable, model.weights))  # Keras 2 lists vocabularies there too.
-    if hasattr(tf.keras, "ops"):  # Keras 3 leaves out TensorFlow's own variables.
-        for value in _attributes(model):
-            if isinstance(value, tf.Variable):
-                weights.append(value)
-            elif isinstance(value, tf.Module):
-                weights += value.variables
-    of_metrics = {id(tf_variable(one)) for metric in model.metrics for one in metric.variables}
-    return [one for one in _distinct(weights) if id(tf_variable(one)) not in of_metrics]
+    weights += [one for value in _attributes(model) for one in unlisted(value)]
+    of_metrics = {identity_of(one) for metric in model.metrics for one in metric.variables}
+    return [one for one in _distinct(weights) if identity_of(one) not in of_metrics]
 
 
-def shared_state_of(model: Any) -> list[Any]:
+def shared_state_of(model: Any, unlisted: Unlisted) -> list[Any]:
     """The model's weights and its optimizers' state, without what is local to this rank."""
     for _, step in wrapped_optimizers_of(model):
-        step.averager.local.mark()
+        step.local.mark()
     optimizers = optimizers_of(model)
-    state = weights_of(model) + [one for optimizer in optimizers for one in state_of(optimizer)]
+    state = weights_of(model, unlisted) + [
+        one for optimizer in optimizers for one in state_of(optimizer)
+    ]
     return without_local(_distinct(state), optimizers)
 
 
 def _distinct(variables: list[Any]) -> list[Any]:
-    return list({id(tf_variable(one)): one for one in variables}.values())
-
-
-def can_trace(model: Any) -> bool:
-    """Whether the step can be traced: not in a v1 graph, nor if the script has its own loop."""
-    is_eager = bool(tf.compat.v1.executing_eagerly_outside_functions())
-    return is_eager and model.train_function is not None
-
-
-def trace_again(model: Any) -> None:
-    """Replace the graph of the training step, which would miss a change. fit() may be running."""
-    if can_trace(model):
-        model.train_function = None
-        model.train_function = model.make_train_function() or model.train_function
+    return list({identity_of(one): one for one in variables}.values())

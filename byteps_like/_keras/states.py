@@ -1,0 +1,71 @@
+"""Elastic states that hold variables. A plugin says how a variable is copied and broadcast."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._errors import UsageError
+from ..elastic import ObjectState
+from ._internals import is_built
+from .local_variables import without_local
+from .variables import state_of
+
+
+class VariablesState(ObjectState):
+    """Variables, and any other values."""
+
+    def _all_variables(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _optimizers(self) -> list[Any]:
+        return []
+
+    def _copy_of(self, variable: Any) -> Any:
+        raise NotImplementedError
+
+    def _broadcast(self, variables: list[Any], scope: str) -> None:
+        raise NotImplementedError
+
+    def save(self) -> None:
+        """Keep a copy of the variables and the other values. Raises UsageError inside a graph."""
+        self._values = [(one, self._copy_of(one)) for one in self._all_variables()]
+        super().save()
+
+    def restore(self) -> None:
+        """Go back to the copy that `save` has kept."""
+        for variable, value in self._values:
+            variable.assign(self._copy_of(value))  # JAX gives a variable's memory to the next step.
+        super().restore()
+
+    def sync(self) -> None:
+        """Give every rank the values of rank 0, except for local variables."""
+        self._broadcast(without_local(self._all_variables(), self._optimizers()), "State.")
+        super().sync()
+
+
+class ModelState(VariablesState):
+    """A Keras model, its optimizer, and any other values."""
+
+    def __init__(
+        self, model: Any, optimizer: Any = None, backend: Any = None, **values: Any
+    ) -> None:
+        if not model.built:
+            raise UsageError("The model has no weights yet. Give it an Input, or call it once.")
+        self.model = model
+        self.optimizer = optimizer or getattr(model, "optimizer", None)
+        if self.optimizer is None:
+            raise UsageError("The model has no optimizer. Compile it first, or give optimizer=...")
+        # A newcomer receives the optimizer's state before its first step, so that must exist.
+        if not is_built(self.optimizer):
+            self.optimizer.build(model.trainable_variables)
+        super().__init__(**values)
+
+    def _all_variables(self) -> list[Any]:
+        return [*self.model.weights, *state_of(self.optimizer)]
+
+    def _optimizers(self) -> list[Any]:
+        return [self.optimizer]
+
+    def reset(self) -> None:
+        """Have the model trace its steps again, since its graphs may hold the former job's size."""
+        self.model.train_function = self.model.test_function = None

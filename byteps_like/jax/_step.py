@@ -1,0 +1,64 @@
+"""Compares the ranks and combines their gradients, from inside a step that may be compiled."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._job.state import job
+from .._training import drift
+from .._training.blocking_step import BlockingStep, Exceptions
+from .._training.step_counts import NOT_DUE
+from . import _host
+
+
+def _has_nobody(step: BlockingStep) -> bool:
+    """Whether the step can leave out its exchanges. A trace keeps the answer."""
+    return step.is_alone and not job.may_change_size
+
+
+def compare_if_due(
+    step: BlockingStep, weights: dict[str, Any], rates: dict[str, Any], how_to_broadcast: str
+) -> None:
+    """Count a step. Only if a comparison is due do the weights leave their device."""
+    if not step.compares or _has_nobody(step):
+        return
+
+    def on_host(number: Any, weights: dict[str, Any], rates: dict[str, Any]) -> None:
+        fingerprints = drift.fingerprints_of(weights, int(number))
+        as_floats = {key: float(rate) for key, rate in rates.items()}
+        name = f"{step.name}: the comparison"
+        drift.compare(fingerprints, as_floats, step.ranks, name, how_to_broadcast)
+
+    def compare() -> None:
+        _host.call(on_host, None, number, weights, rates)
+
+    number = _host.call(lambda: np.int32(step.count()), np.int32(0))
+    if isinstance(number, jax.core.Tracer):
+        jax.lax.cond(number != NOT_DUE, compare, lambda: None)
+    elif number != NOT_DUE:
+        compare()
+
+
+def combine(
+    step: BlockingStep,
+    gradients: dict[str, Any],
+    exceptions: Exceptions,
+    lr_and_loss_scale: tuple[Any, Any] = (0.0, 0.0),
+) -> tuple[Any, dict[str, Any]]:
+    """Return whether an update is due, which may be an array, and if so the combined gradients."""
+    if step.passes == 1 and _has_nobody(step):
+        return True, gradients
+
+    def on_host(own: dict[str, Any], factors: Any) -> tuple[Any, dict[str, Any]]:
+        combined = step.combine(own, exceptions, (float(factors[0]), float(factors[1])))
+        # NumPy widens bfloat16 when it meets a number of Python's.
+        results = {key: np.asarray((combined or own)[key], one.dtype) for key, one in own.items()}
+        return np.bool_(combined is not None), results
+
+    factors = jnp.array(lr_and_loss_scale, jnp.float32)
+    is_due, combined = _host.call(on_host, (np.False_, gradients), gradients, factors)
+    return step.passes == 1 or is_due, combined
