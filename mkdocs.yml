@@ -69,10 +69,16 @@ nav:
           - DDP and FSDP2: guides/torch-distributed.md
           - TensorFlow: guides/tensorflow.md
           - Keras: guides/keras.md
+          - JAX: guides/jax.md
           - MXNet: guides/mxnet.md
           - Collectives: guides/collectives.md
           - Checkpoints and preemption: guides/checkpoints.md
           - Moving over: guides/migration.md
+      - Trainers:
+          - Transformers: guides/transformers.md
+          - Accelerate: guides/accelerate.md
+          - Lightning: guides/lightning.md
+          - DeepSpeed: guides/deepspeed.md
       - Launching:
           - bps run: guides/bps-run.md
           - bpslaunch: guides/bpslaunch.md
@@ -81,6 +87,7 @@ nav:
           - Security: guides/security.md
       - Speed:
           - Slow jobs: guides/slow-jobs.md
+          - Prometheus and other tools: guides/monitoring.md
           - Sending less: guides/sending-less.md
           - Asynchronous training: guides/asynchronous.md
           - RDMA: guides/rdma.md
@@ -97,6 +104,7 @@ nav:
           - PyTorch: reference/api/torch.md
           - TensorFlow: reference/api/tensorflow.md
           - Keras: reference/api/keras.md
+          - JAX: reference/api/jax.md
           - MXNet: reference/api/mxnet.md
           - NumPy: reference/api/numpy.md
           - Elastic: reference/api/elastic.md
