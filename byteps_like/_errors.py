@@ -7,7 +7,8 @@ the name that a script can import.
 # The launchers and the ranks both give this advice.
 NO_GROUP_ADVICE = (
     "With --ddp or BYTEPS_DDP=1, the script or its trainer must call "
-    'torch.distributed.init_process_group. Give Lightning strategy="ddp", devices and num_nodes.'
+    'torch.distributed.init_process_group, and use that group. Give Lightning strategy="ddp", '
+    "devices and num_nodes. On CPUs, give Accelerate's PartialState cpu=True."
 )
 
 

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from ._errors import FrameworkError
 
-OLDEST = {"torch": "2.5", "tensorflow": "2.15", "jax": "0.5"}
+OLDEST = {"torch": "2.5", "tensorflow": "2.15", "jax": "0.7"}
 
 
 def require(framework: str, extra: str | None = None) -> None:

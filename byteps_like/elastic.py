@@ -80,6 +80,7 @@ class State:
         Raises:
             HostsUpdatedInterrupt: New workers are waiting. Let it through to `run`.
         """
+        job.settle_components()
         self.save()
         self.check_host_updates()
 

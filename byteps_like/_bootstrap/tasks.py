@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from .rendezvous import Assignment
 # From a task to its descendants, which inherit the launcher's variables: "PID JOB".
 OWNER = "_BYTEPS_OWNER_OF_TASK"
 _MAX_RANKS = 1 << 30
+_MASTER = {"MASTER_ADDR", "MASTER_PORT"}
+_MASTER_PORTS = range(30_000, 32_000)  # Above those of our rendezvous, and below the kernel's.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps lie above.
 
 
@@ -183,9 +186,10 @@ def fill_in_torchrun_variables() -> None:
     """In a task, set the variables that torchrun would. Trainers read them before any rendezvous.
 
     This neither claims the task nor enters a job, since the task may be a launcher itself. So rank
-    0's address is only a placeholder, which the rendezvous replaces.
+    0's address is only a guess, which the rendezvous replaces.
     """
-    if os.environ.keys() & {"RANK", "BYTEPS_LOCAL_SIZE"} or (task := _find(os.environ)) is None:
+    task = None if os.environ.keys() & {"RANK", "BYTEPS_LOCAL_SIZE"} else _find(os.environ)
+    if task is None or task.size == 1:  # A single task may start its ranks in any way.
         return
     wanted = {
         "RANK": task.assignment.rank,
@@ -193,16 +197,18 @@ def fill_in_torchrun_variables() -> None:
         "LOCAL_RANK": task.assignment.local_rank,
         "LOCAL_WORLD_SIZE": task.assignment.local_size,
         "MASTER_ADDR": task.first_host or "localhost",
-        "MASTER_PORT": 0,
+        "MASTER_PORT": _MASTER_PORTS[zlib.crc32(os.fsencode(task.job)) % len(_MASTER_PORTS)],
     }
     filled = {name: str(value) for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(filled, **{FILLED_IN: json.dumps(filled)})
-    if filled.keys() & {"MASTER_ADDR", "MASTER_PORT"}:
+    os.environ.update(filled, **{FILLED_IN: json.dumps([os.getpid(), filled])})
+    if filled.keys() & _MASTER:
         os.environ[GUESSED_MASTER] = "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
 
 
 def without_filled_in(variables: Mapping[str, str]) -> dict[str, str]:
-    """Undo `fill_in_torchrun_variables`, unless a launcher in the task has set other values."""
-    filled = json.loads(variables.get(FILLED_IN, "{}"))
-    unwanted = filled if filled.items() <= variables.items() else ()
+    """Undo `fill_in_torchrun_variables`, unless a launcher in the task has numbered this rank."""
+    pid, filled = json.loads(variables.get(FILLED_IN, "[0, {}]"))
+    unchanged = {name for name, value in filled.items() if variables.get(name) == value}
+    numbers = filled.keys() - _MASTER
+    unwanted = unchanged | numbers if pid == os.getpid() or numbers <= unchanged else set()
     return {name: value for name, value in variables.items() if name not in unwanted}

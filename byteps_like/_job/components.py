@@ -35,6 +35,9 @@ class Component:
     def open(self) -> None:
         """Take part in the generation that the rank has just entered, of this job or a new one."""
 
+    def settle(self) -> None:
+        """Before a commit, wait for work that the script takes for done, and raise its failure."""
+
     def flush(self) -> None:
         """Submit every call that the script has made so far. This precedes `join()`."""
 

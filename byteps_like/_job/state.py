@@ -248,6 +248,11 @@ class Job(Owner):
             logger.error(str(error) or "Interrupted.")
             core.turn_success_into_failure()
 
+    def settle_components(self) -> None:
+        """Raise if a step that has returned to the script fails after all."""
+        for component in in_order(self):
+            component.settle()
+
     def flush_components(self) -> None:
         """Have the other ranks hear of every call that the script has made so far."""
         for component in in_order(self, self.generation):

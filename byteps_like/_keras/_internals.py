@@ -114,19 +114,28 @@ def can_keep_from_saving(callback: Any) -> bool:
 
 
 def set_saving(callback: Any, saves: bool) -> None:
-    """Let such a callback write its files, or have it do all but that."""
+    """Let such a callback write its files, or only have it keep track of the best value."""
+
+    def judge(epoch: int = 0, batch: int | None = None, logs: Any = None) -> None:
+        if hasattr(callback, "_should_save_model"):  # Only Keras 3's ModelCheckpoint has it.
+            callback._should_save_model(epoch, batch, logs, callback.filepath)
+
     if saves:
         vars(callback).pop("_save_model", None)
     else:
-        vars(callback)["_save_model"] = lambda *_, **__: None
+        vars(callback)["_save_model"] = judge
 
 
-def keep_from_ddp(model: Any) -> None:
-    """On PyTorch, keep fit() from wrapping the model in DDP, as it does whenever a group exists.
+def allow_ddp(model: Any, is_allowed: bool) -> None:
+    """On PyTorch, say whether Keras may wrap the model in DDP, as it does if a group exists.
 
-    Keras makes `ddp_model` only if it is None, and uses it only if it is true.
+    Keras makes `ddp_model` only if it is None, and uses it only if it is true. False also keeps
+    torch.compile from tracing the backward pass, as DDP does.
     """
-    vars(model)["ddp_model"] = False
+    if not is_allowed:
+        vars(model)["ddp_model"] = False
+    elif vars(model).get("ddp_model") is False:
+        vars(model)["ddp_model"] = None
 
 
 def accept_tensor_logs(callback: Any) -> None:

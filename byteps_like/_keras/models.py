@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ._internals import all_layers, is_tracking_attribute
+from .library import load_keras
 from .local_variables import without_local
 from .optimizers import Step, distributed_step_of
 from .variables import identity_of, is_variable, state_of
@@ -46,8 +47,16 @@ def optimizers_of(model: Any) -> list[Any]:
     return list({id(one): one for one in _attributes(model) if _is_optimizer(one)}.values())
 
 
+def has_stock_step(model: Any) -> bool:
+    """Whether the model has Keras's own `train_step`, which uses `model.optimizer` alone."""
+    return getattr(model.train_step, "__func__", None) is load_keras().Model.train_step
+
+
 def wrapped_optimizers_of(model: Any) -> list[tuple[Any, Step]]:
-    return [(one, step) for one in optimizers_of(model) if (step := distributed_step_of(one))]
+    """Those that the model's step may use. An inner model may have one from its own training."""
+    own = [model.optimizer] if _is_optimizer(getattr(model, "optimizer", None)) else []
+    used = own if has_stock_step(model) else optimizers_of(model)
+    return [(one, step) for one in used if (step := distributed_step_of(one))]
 
 
 def weights_of(model: Any, unlisted: Unlisted) -> list[Any]:
@@ -60,9 +69,9 @@ def weights_of(model: Any, unlisted: Unlisted) -> list[Any]:
 
 def shared_state_of(model: Any, unlisted: Unlisted) -> list[Any]:
     """The model's weights and its optimizers' state, without what is local to this rank."""
-    for _, step in wrapped_optimizers_of(model):
-        step.local.mark()
     optimizers = optimizers_of(model)
+    for step in filter(None, map(distributed_step_of, optimizers)):
+        step.local.mark()
     state = weights_of(model, unlisted) + [
         one for optimizer in optimizers for one in state_of(optimizer)
     ]

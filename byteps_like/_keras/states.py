@@ -17,10 +17,14 @@ class VariablesState(ObjectState):
     def _all_variables(self) -> list[Any]:
         raise NotImplementedError
 
+    def _own_variables(self) -> list[Any]:
+        """More variables to save and restore, which are not broadcast."""
+        return []
+
     def _optimizers(self) -> list[Any]:
         return []
 
-    def _copy_of(self, variable: Any) -> Any:
+    def _snapshot_of(self, variable: Any) -> Any:
         raise NotImplementedError
 
     def _broadcast(self, variables: list[Any], scope: str) -> None:
@@ -28,13 +32,14 @@ class VariablesState(ObjectState):
 
     def save(self) -> None:
         """Keep a copy of the variables and the other values. Raises UsageError inside a graph."""
-        self._values = [(one, self._copy_of(one)) for one in self._all_variables()]
+        variables = self._all_variables() + self._own_variables()
+        self._values = [(one, self._snapshot_of(one)) for one in variables]
         super().save()
 
     def restore(self) -> None:
         """Go back to the copy that `save` has kept."""
         for variable, value in self._values:
-            variable.assign(self._copy_of(value))  # JAX gives a variable's memory to the next step.
+            variable.assign(self._snapshot_of(value))  # On JAX, the next step uses this memory up.
         super().restore()
 
     def sync(self) -> None:
@@ -62,6 +67,11 @@ class ModelState(VariablesState):
 
     def _all_variables(self) -> list[Any]:
         return [*self.model.weights, *state_of(self.optimizer)]
+
+    def _own_variables(self) -> list[Any]:
+        """The seeds of dropout. On JAX, a step that fails leaves them unusable."""
+        weights = set(map(id, self.model.weights))
+        return [variable for variable in self.model.variables if id(variable) not in weights]
 
     def _optimizers(self) -> list[Any]:
         return [self.optimizer]

@@ -55,7 +55,9 @@ def _buffer(array: NDArray[Any], code: int) -> NDArray[Any]:
     return array.view(np.uint16) if code == BFLOAT16 else array
 
 
-class _Arrays(Collectives[Any]):
+class Arrays(Collectives[Any]):
+    """Gives the framework-neutral collectives what they need to know of NumPy's arrays."""
+
     def accept(self, tensor: Any, name: str) -> NDArray[Any]:
         return np.asarray(tensor)
 
@@ -125,4 +127,4 @@ class _Arrays(Collectives[Any]):
         return merged, compressor.decompress(rows, context)
 
 
-arrays = _Arrays()
+arrays = Arrays()

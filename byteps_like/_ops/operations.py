@@ -135,10 +135,7 @@ class Operation:
         pendings: The core's handle for each tensor.
         call: What was submitted.
         number: If the script gave no name, how many such calls came before this one.
-        after_wait: An observer's function, which is called whenever a wait has found the end.
     """
-
-    after_wait: Callable[[], None] | None = None
 
     def __init__(
         self, pendings: list[core.Pending], exchanges: Mapping[str, Exchange], call: Call
@@ -192,8 +189,6 @@ class Operation:
                 _submitted.interrupted.add(self)
                 raise
         _submitted.interrupted.discard(self)
-        if self.after_wait is not None:
-            self.after_wait()
         if self._is_staged:
             for pending, exchange in zip(self.pendings, self._exchanges.values(), strict=True):
                 if exchange.staging is not None:

@@ -10,7 +10,6 @@ import jax
 from .._errors import UsageError
 from .._job.process_sets import ProcessSet, global_process_set, group_state
 from .._ops import named_tensors
-from .._ops.arrays import arrays
 from .._ops.calls import (
     UNCHANGED,
     AnyCompressor,
@@ -37,10 +36,10 @@ def _title(call: Call, name: str | None) -> str:
 def _same_shapes(call: Call, title: str, tree: Any, compression: AnyCompressor) -> Any:
     def exchange(leaves: dict[str, Any]) -> dict[str, Any]:
         named_tensors.agree(title, call.process_set, leaves)
-        return named_tensors.exchange(arrays, call, leaves, compression)
+        return named_tensors.exchange(_host.arrays, call, leaves, compression)
 
     leaves = _host.named_leaves(tree, title)
-    return _host.rebuilt(tree, leaves, _host.call(exchange, leaves, leaves))
+    return _host.rebuilt(tree, leaves, _host.transform(exchange, leaves)[1])
 
 
 def _other_rows(call: Call, name: str | None, tree: Any, rows_for: Callable[[int], int]) -> Any:
@@ -54,7 +53,7 @@ def _other_rows(call: Call, name: str | None, tree: Any, rows_for: Callable[[int
     }
 
     def exchange(given: dict[str, Any]) -> dict[str, Any]:
-        exchanges = {key: arrays.reshaped(one, key) for key, one in given.items()}
+        exchanges = {key: _host.arrays.reshaped(one, key) for key, one in given.items()}
         operation = start(call, exchanges)
         results = dict(zip(given, operation.wait_or_cancel(), strict=True))
         for key, pending in zip(given, operation.pendings, strict=True):

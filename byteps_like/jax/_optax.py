@@ -7,7 +7,6 @@ from typing import Any
 from .. import _frameworks
 from .._errors import UsageError
 from .._job.process_sets import ProcessSet, global_process_set
-from .._ops.arrays import arrays
 from .._ops.calls import UNCHANGED, AnyCompressor, Average, gradient_call
 from .._training import asynchronous
 from .._training.blocking_step import BlockingStep, Exceptions
@@ -60,7 +59,7 @@ def DistributedOptimizer(
     if not isinstance(optimizer, optax.GradientTransformation):
         raise UsageError(f"optimizer must be a transformation of optax, not {optimizer!r}.")
     call = gradient_call(op, gradient_predivide_factor, process_set)
-    step = BlockingStep(arrays, call, compression, name, compares=not ranks_may_differ)
+    step = BlockingStep(_host.arrays, call, compression, name, compares=not ranks_may_differ)
     plain = optax.with_extra_args_support(optimizer)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:

@@ -53,12 +53,9 @@ def combine(
     if step.passes == 1 and _has_nobody(step):
         return True, gradients
 
-    def on_host(own: dict[str, Any], factors: Any) -> tuple[Any, dict[str, Any]]:
-        combined = step.combine(own, exceptions, (float(factors[0]), float(factors[1])))
-        # NumPy widens bfloat16 when it meets a number of Python's.
-        results = {key: np.asarray((combined or own)[key], one.dtype) for key, one in own.items()}
-        return np.bool_(combined is not None), results
+    def on_host(own: dict[str, Any], factors: Any) -> dict[str, Any] | None:
+        return step.combine(own, exceptions, (float(factors[0]), float(factors[1])))
 
     factors = jnp.array(lr_and_loss_scale, jnp.float32)
-    is_due, combined = _host.call(on_host, (np.False_, gradients), gradients, factors)
+    is_due, combined = _host.transform(on_host, gradients, factors)
     return step.passes == 1 or is_due, combined

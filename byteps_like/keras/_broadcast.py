@@ -111,6 +111,9 @@ class BroadcastGlobalVariablesCallback(OrderedCallback):
             one for one in callbacks if isinstance(one, LearningRateScheduleCallback)
         ]
 
+    def _ranks_with_one_model(self) -> ProcessSet | None:
+        return None if self._ranks_may_differ else self._process_set
+
     def on_train_begin(self, logs: Any = None) -> None:
         """Take over the epoch at which the root begins. Keras calls this."""
         self._epoch = self._batches = 0

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._job.process_sets import ProcessSet
 from .._keras._internals import patch_callback_list
-from .._keras.models import wrapped_optimizers_of
 from ._backends import backend, keras
 from ._fit_check import FitCheck
 
@@ -20,6 +20,10 @@ class OrderedCallback(keras.callbacks.Callback):
         """Edit the list, which contains this callback. A second call must change nothing."""
         raise NotImplementedError
 
+    def _ranks_with_one_model(self) -> ProcessSet | None:
+        """The ranks that are meant to train one model, if this callback tells that."""
+        return None
+
 
 def _arrange(callbacks: list[Any], model: Any) -> None:
     for callback in list(callbacks):
@@ -28,9 +32,10 @@ def _arrange(callbacks: list[Any], model: Any) -> None:
     # The check goes first, since another callback may change one rank's weights at the end.
     has_check = any(isinstance(callback, FitCheck) for callback in callbacks)
     if isinstance(model, keras.Model) and not has_check:
-        callbacks.insert(0, FitCheck(callbacks))
-        if wrapped_optimizers_of(model):
-            backend.before_fit(model)
+        ours = (one for one in callbacks if isinstance(one, OrderedCallback))
+        ranks = next(filter(None, (callback._ranks_with_one_model() for callback in ours)), None)
+        callbacks.insert(0, FitCheck(callbacks, ranks))
+        backend.before_fit(model)
 
 
 patch_callback_list(_arrange)

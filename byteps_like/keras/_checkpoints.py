@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .._errors import UsageError
 from .._job.process_sets import ProcessSet
 from .._keras import _internals
-from .._keras.optimizers import Step
+from .._keras.variables import notes_of
 from .._ops.calls import trains_alone
 from .._ops.objects import allgather_object
 from .._training import asynchronous
@@ -43,13 +43,17 @@ def _path_of(callback: Any) -> Any:
     return callback.backup_dir if isinstance(callback, keras.callbacks.BackupAndRestore) else None
 
 
-def _claim(path: Any, markers: ExitStack) -> _Claim:
-    if "://" in str(path):
-        return _Claim(str(path), None)
-    resolved = Path(path).resolve()
-    folder = next(one for one in (resolved, *resolved.parents) if one.is_dir())
-    marker = markers.enter_context(tempfile.NamedTemporaryFile(prefix=".byteps_like-", dir=folder))  # noqa: SIM115
-    return _Claim(str(resolved), marker.name)
+def _resolved(path: Any) -> str:
+    return str(path) if "://" in str(path) else str(Path(path).resolve())
+
+
+def _marker_for(path: str, markers: ExitStack) -> str | None:
+    if "://" in path:
+        return None
+    folder = next(one for one in (Path(path), *Path(path).parents) if one.is_dir())
+    return markers.enter_context(
+        tempfile.NamedTemporaryFile(prefix=".byteps_like-", dir=folder)
+    ).name
 
 
 def _set_writing(callback: Any, writes: bool) -> None:
@@ -62,37 +66,61 @@ def _set_writing(callback: Any, writes: bool) -> None:
             vars(callback)[_DELETED_BEFORE] = deletes
 
 
-def choose_writers(callbacks: Sequence[Any], steps: Sequence[Step]) -> ProcessSet | None:
-    """At the start of fit(), keep all but the lowest rank from writing each file.
+class Sharing(NamedTuple):
+    """The outcome of `choose_writers`.
 
-    Args:
-        callbacks: This rank's. Other ranks may have others.
-        steps: Those of the model's wrapped optimizers.
+    Attributes:
+        ranks: The ranks that train together.
+        written_for_others: The paths that this rank writes, and higher ranks do not.
+    """
 
-    Returns:
-        The ranks that train together, if several of them have the same path. Otherwise None.
+    ranks: ProcessSet
+    written_for_others: list[str]
+
+    def check_can_end_early(self) -> None:
+        """Raise UsageError if the ranks that train on would be left without a writer."""
+        if self.written_for_others:
+            raise UsageError(
+                f"This rank has ended fit() before the others, but it saves to "
+                f"{self.written_for_others[0]} for them too. Give the lowest rank the most steps, "
+                "or put the rank into the callback's path."
+            )
+
+
+def choose_writers(
+    callbacks: Sequence[Any], model: Any, ranks: ProcessSet | None
+) -> Sharing | None:
+    """At the start of fit(), keep all but the lowest of `ranks` from writing each file.
+
+    The ranks may have different callbacks. Returns None if no two of them have the same path.
     """
     savers = [callback for callback in callbacks if _path_of(callback)]
     for callback in savers:
         _set_writing(callback, True)
     # Asynchronous ranks wait for no other, and need not even call fit() equally often.
-    if not steps or asynchronous.is_enabled() or trains_alone(ranks := steps[0].ranks):
+    if ranks is None or asynchronous.is_enabled() or trains_alone(ranks):
+        return None
+    # This also waits for a writer that is still deleting the last fit()'s backup.
+    paths = [_resolved(_path_of(callback)) for callback in savers]
+    everybodys = [path for own in _gather(set(paths), "paths", ranks) for path in own]
+    if len(set(everybodys)) == len(everybodys):
         return None
     with ExitStack() as markers:
-        own = [_claim(_path_of(callback), markers) for callback in savers]
-        of_ranks = [one or [] for one in allgather_object(own, "the files of fit()", ranks)]
-        paths = [path for claims in of_ranks for path in {claim.path for claim in claims}]
-        if len(set(paths)) == len(paths):
-            return None
-        lower = [claim for claims in of_ranks[: ranks.rank()] for claim in claims]
-        taken = [claim for claim in own if any(map(claim.is_same_file_as, lower))]
+        own = [_Claim(path, _marker_for(path, markers)) for path in paths]
+        lower = [one for claims in _gather(own, "markers", ranks)[: ranks.rank()] for one in claims]
+        left = [claim.path for claim in own if any(map(claim.is_same_file_as, lower))]
         # This also keeps the markers until every rank has looked for them.
-        shared = allgather_object([claim.path for claim in taken], "the shared files", ranks)
-    if (first := next(filter(None, shared), None)) and any(step.local.mark() for step in steps):
+        shared = [path for theirs in _gather(left, "shared files", ranks) for path in theirs]
+    if shared and any(notes_of(weight).is_local for weight in model.weights):
         raise UsageError(
-            f"Several ranks would save to {first[0]}, but each has local variables of its own. "
+            f"Several ranks would save to {shared[0]}, but each has local variables of its own. "
             "Put the rank into the callback's path."
         )
-    for callback, claim in zip(savers, own, strict=True):
-        _set_writing(callback, claim not in taken)
-    return ranks
+    for callback, path in zip(savers, paths, strict=True):
+        _set_writing(callback, path not in left)
+    return Sharing(ranks, [path for path in paths if path in shared and path not in left])
+
+
+def _gather(items: Collection[Any], what: str, ranks: ProcessSet) -> list[Collection[Any]]:
+    """A rank that waits in join() has none."""
+    return [one or () for one in allgather_object(items, f"the {what} of fit()", ranks)]

@@ -61,11 +61,12 @@ class FitCheck(keras.callbacks.Callback):
 
     Args:
         callbacks: All callbacks of this fit().
+        ranks: The ranks that train together, in case no wrapped optimizer tells.
     """
 
-    def __init__(self, callbacks: list[Any]) -> None:
+    def __init__(self, callbacks: list[Any], ranks: ProcessSet | None) -> None:
         super().__init__()
-        self._callbacks = callbacks
+        self._callbacks, self._ranks = callbacks, ranks
         _internals.accept_tensor_logs(self)
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -77,13 +78,16 @@ class FitCheck(keras.callbacks.Callback):
             is_stale |= backend.synchronize_batch_norms(model, wrapped[0].ranks)
         if is_stale:
             backend.trace_again(model)
-        self._ranks_with_shared_files = _checkpoints.choose_writers(self._callbacks, wrapped)
+        for step in wrapped:
+            step.local.mark()
+        ranks = wrapped[0].ranks if wrapped else self._ranks
+        self._sharing = _checkpoints.choose_writers(self._callbacks, model, ranks)
 
     def on_train_end(self, logs: Any = None) -> None:
         """Compare the ranks, since the steps do so only now and then, and before their update."""
         # After this, all have read the backup that the writer deletes, and may read its checkpoint.
-        if self._ranks_with_shared_files is not None:
-            _all_have_ended(self._ranks_with_shared_files)
+        if self._sharing and not _all_have_ended(self._sharing.ranks):
+            self._sharing.check_can_end_early()
         for ranks, weights in self._progress.trained_together():
             rates = [
                 backend.learning_rate(optimizer)

@@ -42,7 +42,7 @@ class KerasState(ModelState):
         backend.fetch_state(self.model)
         return super()._all_variables()
 
-    def _copy_of(self, variable: Any) -> Any:
+    def _snapshot_of(self, variable: Any) -> Any:
         return backend.snapshot_of(variable)
 
     def _broadcast(self, variables: list[Any], scope: str) -> None:

@@ -64,7 +64,7 @@ class DistributedStep:
         """
         average, self.is_used = averager or self.averager, True
         accumulates = self._passes_per_step > 1
-        gradients = average.densify_if_asked(gradients)
+        gradients = average.densify_if_asked(gradients, variables)
         average.refuse_to_combine_twice(gradients, variables, are_accumulated=accumulates)
         if not accumulates:
             return True, average(gradients, variables)

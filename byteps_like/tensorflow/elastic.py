@@ -30,7 +30,7 @@ def snapshot_of(variable: Any) -> tf.Tensor:
 
 
 class _WithVariables(VariablesState):
-    def _copy_of(self, variable: Any) -> Any:
+    def _snapshot_of(self, variable: Any) -> Any:
         return snapshot_of(variable)
 
     def _broadcast(self, variables: list[Any], scope: str) -> None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import threading
+from typing import Any
 
 import torch
 
+from .._job.components import Component
+from .._job.state import job
 from .._ops.operations import Kind, Operation
 from . import _internals
 
 # As in the names of Gloo's events.
-_EVENTS = {
+_NAMES = {
     Kind.ALLREDUCE: "all_reduce",
     Kind.ROWS: "sparse_all_reduce",
     Kind.REDUCESCATTER: "reduce_scatter",
@@ -21,23 +25,43 @@ _EVENTS = {
 }
 
 
+class _OpenEvents(Component):
+    """The events that have not ended. Any thread may end one.
+
+    Ending an event after its profiler has stopped would write to freed memory. So when the first
+    event begins, the profiler's class is patched to end all of them before it stops.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._futures: set[torch.futures.Future[None]] = set()
+        profiler: Any = torch.autograd.profiler.profile
+        plain_stop = profiler.__exit__
+
+        @functools.wraps(plain_stop)
+        def stop(*arguments: Any) -> Any:
+            with self._lock:
+                for future in list(self._futures):
+                    self._end(future)
+            return plain_stop(*arguments)
+
+        profiler.__exit__ = stop
+
+    def begin(self, operation: Operation) -> None:
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        with torch.profiler.record_function(f"byteps:{_NAMES[operation.call.kind]}") as event:
+            _internals.end_event_with(event, ended)
+        self._futures.add(ended)
+        operation.when_ended(functools.partial(self._end, ended))
+
+    def _end(self, future: torch.futures.Future[None]) -> None:
+        with self._lock:
+            if future in self._futures:
+                self._futures.remove(future)
+                future.set_result(None)
+
+
 def record(operation: Operation) -> None:
     """Begin the operation's event, if this thread is being profiled."""
     if _internals.is_profiling():
-        _begin_event(operation)
-
-
-def _begin_event(operation: Operation) -> None:
-    ended: torch.futures.Future[None] = torch.futures.Future()
-    with torch.profiler.record_function(f"byteps:{_EVENTS[operation.call.kind]}") as event:
-        _internals.end_event_with(event, ended)
-    lock = threading.RLock()
-
-    def end() -> None:
-        with lock:
-            if not ended.done():
-                ended.set_result(None)
-
-    # A wait may return before the completion thread runs, and the script may then stop profiling.
-    operation.after_wait = end
-    operation.when_ended(end)
+        job.component(_OpenEvents).begin(operation)

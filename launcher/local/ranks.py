@@ -126,6 +126,8 @@ def _rank_variables(
     worker = 0 if settings.workers == 1 else settings.worker_id
     if worker is not None:  # Lightning computes its rank from these.
         shared |= {"NODE_RANK": str(worker), "GROUP_RANK": str(worker)}
+    if settings.replaces_backends:  # Lightning then trusts these variables, even under Slurm.
+        shared["TORCHELASTIC_RUN_ID"] = "byteps_like"
     variables = [{**shared, "LOCAL_RANK": str(rank)} for rank in range(count)]
     first = position.first_rank if position else settings.global_rank
     if first is None and worker is not None:

@@ -119,6 +119,10 @@ class Process:
         assert self.wait(seconds) == 0, f"{self.command} failed:\n{self.output}"
         return self.output
 
+    def lines_of_ranks(self):
+        """As `succeed`, but returns the lines that `bps run` has not written itself."""
+        return [line for line in self.succeed().splitlines() if not line.startswith("bps: ")]
+
     def family(self):
         """Returns this process and all its descendants, as psutil's processes."""
         root = psutil.Process(self.popen.pid)

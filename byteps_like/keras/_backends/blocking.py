@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -34,26 +35,27 @@ HOW_TO_BROADCAST = (
 class _Step:
     """A wrapped optimizer's step. `optimizers.Step` describes its members."""
 
-    def __init__(self, backend: BlockingBackend, optimizer: Any, step: BlockingStep) -> None:
-        self.ranks, self.compares_ranks = step.ranks, step.compares
+    def __init__(
+        self, backend: BlockingBackend, optimizer: Any, new_step: Callable[[], BlockingStep]
+    ) -> None:
+        first = new_step()  # It checks the arguments.
+        self.ranks, self.compares_ranks = first.ranks, first.compares
         self.local, self.is_used = LocalVariables(), False
-        self._backend, self._optimizer, self._step = backend, optimizer, step
-        self._names: dict[tuple[int, ...], list[str]] = {}  # By the variables' serials.
+        self._backend, self._optimizer, self._new_step = backend, optimizer, new_step
+        # Each list of variables has its own names, totals and counts. The key has their serials.
+        self._lists: dict[tuple[int, ...], tuple[list[str], BlockingStep]] = {}
 
-    def _names_of(self, variables: Sequence[Any]) -> list[str]:
-        notes = list(map(notes_of, variables))
-        if (serials := tuple(one.serial for one in notes)) not in self._names:
-            self._names[serials] = names_of(variables)
-        for one in notes:
-            one.last_check = None if one.is_local else (self._step.counter, self.ranks)
-        return self._names[serials]
+    def _names_and_step(self, variables: Sequence[Any]) -> tuple[list[str], BlockingStep]:
+        if (serials := tuple(notes_of(one).serial for one in variables)) not in self._lists:
+            self._lists[serials] = names_of(variables), self._new_step()
+        return self._lists[serials]
 
     def add_gradients(
         self, gradients: Sequence[Any], variables: Sequence[Any]
     ) -> tuple[Any, list[Any]]:
-        self.is_used, backend, step = True, self._backend, self._step
+        self.is_used, backend = True, self._backend
         local = self.local.indices_in(variables, is_traced=backend.is_tracing())
-        names = self._names_of(variables)
+        names, step = self._names_and_step(variables)
         named = dict(zip(names, variables, strict=True))
         own = dict(zip(names, gradients, strict=True))
         exceptions = Exceptions(
@@ -67,6 +69,8 @@ class _Step:
             for name, variable in named.items()
             if name not in exceptions.local and (variable.trainable or own[name] is not None)
         }
+        for variable in shared.values():
+            notes_of(variable).last_check = step.counter, self.ranks
         backend.compare_if_due(step, shared, self._optimizer)
         factors = (0.0, 0.0)
         if is_lossy(step.compression):
@@ -122,7 +126,8 @@ class BlockingBackend(Backend):
         options["process_set"] = repr(ranks)
         if optimizers.is_wrapped_with(optimizer, options):
             return
-        blocking = BlockingStep(
+        new_step = functools.partial(
+            BlockingStep,
             self.collectives,
             call,
             options["compression"],
@@ -132,7 +137,7 @@ class BlockingBackend(Backend):
             scales_local=options["scale_local_gradients"],
             compares=not options["ranks_may_differ"],
         )
-        step = _Step(self, optimizer, blocking)
+        step = _Step(self, optimizer, new_step)
         optimizers.distribute(optimizer, step, self.shield)
         optimizers.mark_as_wrapped(optimizer, options, step.local.add)
 

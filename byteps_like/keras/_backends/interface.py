@@ -62,7 +62,7 @@ class Backend(abc.ABC):
         return value
 
     def before_fit(self, model: Any) -> None:  # noqa: B027
-        """Adjust a model that has a wrapped optimizer, before Keras makes its training step."""
+        """Adjust a model before Keras makes its training step."""
 
     def fetch_state(self, model: Any) -> None:  # noqa: B027
         """In the middle of fit(), bring the model's variables up to date."""

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from ... import jax as jax_plugin
-from ..._ops.arrays import arrays
 from ..._training import drift
 from ..._training.blocking_step import BlockingStep, Exceptions
 from ...jax import _host, _step
@@ -16,7 +15,7 @@ from .blocking import HOW_TO_BROADCAST, BlockingBackend
 
 
 class _Jax(BlockingBackend):
-    plugin, collectives = jax_plugin, arrays
+    plugin, collectives = jax_plugin, _host.arrays
 
     @staticmethod
     def shield(function: Callable[..., Any]) -> Callable[..., Any]:

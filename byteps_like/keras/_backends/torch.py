@@ -11,6 +11,7 @@ import torch
 from ... import torch as torch_plugin
 from ..._job.process_sets import ProcessSet
 from ..._keras import _internals as keras_internals
+from ..._keras.models import wrapped_optimizers_of
 from ..._training import drift
 from ..._training.blocking_step import BlockingStep, Exceptions
 from ..._training.step_counts import NOT_DUE
@@ -64,7 +65,8 @@ class _Torch(BlockingBackend):
         """torch.compile notices a change by itself."""
 
     def before_fit(self, model: Any) -> None:
-        keras_internals.keep_from_ddp(model)  # DDP would send each gradient a second time.
+        sends_twice = torch.distributed.is_initialized() and wrapped_optimizers_of(model)
+        keras_internals.allow_ddp(model, not sends_twice)
 
     def broadcast_buffers(self, model: Any, root_rank: int, ranks: ProcessSet) -> None:
         buffers = [

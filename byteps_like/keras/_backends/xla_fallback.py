@@ -12,15 +12,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..._job.process_sets import global_process_set
 from ..._job.state import job
 from ..._keras._internals import all_layers
-from ..._keras.models import wrapped_optimizers_of
-from ..._keras.optimizers import distributed_step_of
+from ..._keras.models import has_stock_step, wrapped_optimizers_of
 from ..._log import logger
 from ..._ops.calls import trains_alone
 from ..._training import asynchronous
 from ...tensorflow._exchange import unconverted
-from ...tensorflow._graph import xla
+from ...tensorflow._graph import graphs, xla
 
 
 @contextmanager
@@ -39,7 +39,8 @@ def _replacing(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[No
 def _split_step(model: Any) -> Callable[[Any], Any]:
     """Keras's own `train_step`, with its call of the optimizer put off until it has returned."""
 
-    def passes(data: Any) -> tuple[Any, list[Any]]:
+    def passes(data: Any, _is_optimizer_built: bool) -> tuple[Any, list[Any]]:
+        """The second argument forces a new trace: until it is built, a loss scale is a constant."""
         pairs: list[tuple[Any, Any]] = []
         with _replacing(model.optimizer, "apply_gradients", pairs.extend):
             logs = tf.keras.Model.train_step(model, data)
@@ -49,7 +50,7 @@ def _split_step(model: Any) -> Callable[[Any], Any]:
 
     @unconverted
     def train_step(data: Any) -> Any:
-        logs, gradients = compiled(data)
+        logs, gradients = compiled(data, model.optimizer.built)
         if gradients:
             model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
         return logs
@@ -59,19 +60,27 @@ def _split_step(model: Any) -> Callable[[Any], Any]:
 
 def _can_be_split(model: Any) -> bool:
     """Whether the step's only exchange is at its end. A script's own step may go on after that."""
-    return (
-        getattr(model.train_step, "__func__", None) is tf.keras.Model.train_step
-        and distributed_step_of(model.optimizer) is not None
-        and not any(getattr(layer, "synchronized", False) for layer in all_layers(model))
+    return has_stock_step(model) and not any(
+        getattr(layer, "synchronized", False) for layer in all_layers(model)
     )
 
 
+def _may_exchange(model: Any) -> bool:
+    """A step of the script's own may do so even without a wrapped optimizer, through a tape."""
+    sets = [step.ranks for _, step in wrapped_optimizers_of(model)]
+    if not sets and not has_stock_step(model) and job.can_exchange:
+        sets = [global_process_set]
+    return any(not trains_alone(ranks) or graphs.may_change_size(ranks) for ranks in sets)
+
+
 def _needs_fallback(model: Any) -> bool:
-    steps = [step for _, step in wrapped_optimizers_of(model)] if model.jit_compile else []
-    if steps and asynchronous.is_enabled():
+    if not model.jit_compile or not _may_exchange(model):
+        return False
+    if asynchronous.is_enabled() or xla.obstacle() is not None:
         return True
-    exchanges = any(not trains_alone(step.ranks) or job.may_change_size for step in steps)
-    return exchanges and xla.obstacle() is not None
+    # Inside XLA, an embedding's gradient could not travel as rows.
+    has_rows = any(isinstance(layer, tf.keras.layers.Embedding) for layer in all_layers(model))
+    return has_rows and _can_be_split(model)
 
 
 @functools.cache

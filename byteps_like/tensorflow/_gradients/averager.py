@@ -100,7 +100,7 @@ class Averager:
 
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """Return the combined gradients. One that another wrapper has combined is not sent."""
-        results = self.densify_if_asked(gradients)
+        results = self.densify_if_asked(gradients, variables)
         local = self._local_indices(variables)
         if graphs.trains_alone(self.call.process_set, self.compression):
             return results
@@ -122,23 +122,23 @@ class Averager:
                 setattr(_marked_tensor(results[index]), _COMBINED, (group, self.call.op))
         return results
 
-    def densify_if_asked(self, gradients: Sequence[Any]) -> list[Any]:
-        """Under XLA, rows become whole tensors too, if that changes no result."""
-        has_rows = any(isinstance(one, tf.IndexedSlices) for one in gradients)
-        is_forced = (
-            has_rows
-            and _internals.is_in_xla_function()
-            and not graphs.trains_alone(self.call.process_set, self.compression)
-        )
-        if is_forced and not (self.sparse_as_dense or self.merges_rows):
-            raise UsageError(
-                "XLA cannot know the shape of a gradient that is an IndexedSlices, since each rank "
-                "has rows of its own. Give the wrapper sparse_as_dense=True, or set "
-                "jit_compile=False."
-            )
-        if not (self.sparse_as_dense or is_forced):
-            return list(gradients)
-        return [one if one is None else tf.convert_to_tensor(one) for one in gradients]
+    def densify_if_asked(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """Under XLA, rows that are sent become whole tensors too, if that changes no result."""
+        chosen = {i for i, one in enumerate(gradients) if isinstance(one, tf.IndexedSlices)}
+        if chosen and not self.sparse_as_dense:
+            is_alone = graphs.trains_alone(self.call.process_set, self.compression)
+            if is_alone or not _internals.is_in_xla_function():
+                return list(gradients)
+            chosen -= self._local_indices(variables)
+            if chosen and not self.merges_rows:
+                raise UsageError(
+                    "XLA cannot know the shape of a gradient that is an IndexedSlices, since each "
+                    "rank has rows of its own. Give the wrapper sparse_as_dense=True, or set "
+                    "jit_compile=False."
+                )
+        return [
+            tf.convert_to_tensor(one) if i in chosen else one for i, one in enumerate(gradients)
+        ]
 
     def refuse_to_combine_twice(
         self, gradients: Sequence[Any], variables: Sequence[Any], are_accumulated: bool

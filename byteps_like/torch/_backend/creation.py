@@ -8,11 +8,12 @@ import torch.distributed as dist
 
 from ..._bootstrap import Store
 from ..._job.state import job
+from ..._ops import operations
 from . import lifetime
 from .group import Group
 from .mixed import MixedGroup, OtherBackends
 from .rendezvous import check_position
-from .replacement import let_accelerate_use_cpus
+from .replacement import Guard, let_accelerate_use_cpus
 
 
 def create_group(options: Any, backend_options: Any) -> Group:
@@ -29,6 +30,7 @@ def create_group(options: Any, backend_options: Any) -> Group:
         check_position(options.group_rank, options.group_size)
         ranks = list(range(options.group_size))
         let_accelerate_use_cpus()
+        job.component(Guard).idle_calls = operations.started()
     else:  # The default group may be another backend's.
         has_all_ranks = len(ranks) == dist.get_world_size()
         job.enter(Store(options.store, dist.get_rank(), len(ranks)) if has_all_ranks else None)

@@ -34,6 +34,7 @@ from .operands import (
     reduction,
     summable,
 )
+from .replacement import Guard
 from .work import InFlight, Work, allow_to_wait, not_compiled
 
 Tensor = torch.Tensor
@@ -100,7 +101,7 @@ class Group(_ProcessGroup):
         self._messages = Messages(name, ranks, rank)
         self._lock = threading.Lock()
         self._calls = 0
-        self._last_bucket = _internals.NO_PASS, 0  # Its backward pass, and its index in that.
+        self._buckets = 0  # Those of the script's present backward pass.
         self._unfinished: dict[Work, _Purpose] = {}
         self._sweep_at = 1  # With this many unfinished calls, the next looks for ended ones.
         self._failure: Error | None = None
@@ -214,16 +215,16 @@ class Group(_ProcessGroup):
         return operation
 
     def _label_if_bucket(self, tensor: Tensor) -> str:
-        """A name for reports, if DDP sums this tensor. It sends its buckets in their order."""
-        number = _internals.current_pass()
-        if number == _internals.NO_PASS or not _internals.is_accumulating_gradient():
+        """A name for reports, if the tensor holds gradients. DDP sends its buckets in order."""
+        # DDP's map of the parameters that were used holds integers.
+        if not _internals.is_accumulating_gradient() or not tensor.is_floating_point():
             return ""
-        if not tensor.is_floating_point():  # DDP's map of the parameters that were used.
-            return ""
-        last_pass, last_index = self._last_bucket
-        index = last_index + 1 if number == last_pass else 0
-        self._last_bucket = number, index
-        return f"DDP bucket {index}" + f" in process group {self._name}" * (self._name != "0")
+        index, self._buckets = self._buckets, self._buckets + 1
+        _internals.at_end_of_pass(self._forget_buckets)
+        return f"gradient bucket {index}" + f" in process group {self._name}" * (self._name != "0")
+
+    def _forget_buckets(self) -> None:
+        self._buckets = 0
 
     def _in_order(self, begin: Callable[[], _Begun]) -> _Begun:
         """Call `begin`. If the core refuses, finish the earlier calls and try once more.
@@ -379,6 +380,7 @@ class Group(_ProcessGroup):
         earlier = self._unfinished_for(_Purpose.COLLECTIVE)
         nothing = torch.empty(0, dtype=torch.int32, device="cpu")
         operation = self._start(Kind.ALLREDUCE, dense.in_place, [(nothing,)])
+        job.component(Guard).idle_calls += 1
         return self._work(operation, timeout or opts, [], lambda _: _conclude_all(earlier))
 
     @not_compiled

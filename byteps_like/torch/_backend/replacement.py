@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import atexit
 import inspect
+import multiprocessing
 import os
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._bootstrap import tasks
-from ..._config.settings import RANK_OF_PARENT
+from ..._config.settings import RANK_OF_PARENT, setting
 from ..._errors import NO_GROUP_ADVICE, ConfigError
 from ..._job.components import Component
 from ..._job.state import job
+from ..._log import logger
+from ..._native import core
+from ..._ops import operations
 from . import BACKEND
+
+# From a rank to its child processes, which are no ranks. Its value tells restarts apart.
+_RANK_OF_PROCESS = "_BYTEPS_DDP_RANK"
+_GPU_FILES = ("nvidia[0-9]*", "kfd", "dxg")  # Of NVIDIA, of AMD, and under Windows.
 
 
 def _has_gpu() -> bool:
-    """Unlike `is_available`, this does not start CUDA, so the script can still fork."""
-    return torch.cuda.device_count() > 0
+    """Asking PyTorch may start CUDA, after which the script could not fork or choose its device."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    is_present = any(any(Path("/dev").glob(pattern)) for pattern in _GPU_FILES)
+    return torch.backends.cuda.is_built() and is_present and not is_hidden
 
 
 def _in_place_of(backend: str | None) -> str:
@@ -55,26 +68,59 @@ def let_accelerate_use_cpus() -> None:
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
 
 
-class _StepGuard(Component):
-    """Refuses an optimizer's step, until this process has entered the job."""
+def _world_size() -> str | None:
+    """The launcher's number of ranks, if this process is one of several."""
+    size = os.environ.get("WORLD_SIZE", "1")
+    is_child = multiprocessing.parent_process() is not None or RANK_OF_PARENT in os.environ
+    return None if size == "1" or (is_child and not job.can_exchange) else size
+
+
+class Guard(Component):
+    """Keeps the ranks from training separate models in silence, once it has been armed.
+
+    Attributes:
+        idle_calls: How many of this process's calls have only formed a group, or were barriers.
+    """
 
     def __init__(self) -> None:
-        self._hook = register_optimizer_step_pre_hook(self._check)
+        self.idle_calls = 0
+        self._has_entered = self._has_stepped = False
 
     def open(self) -> None:
-        self._hook.remove()
+        self._has_entered = True
 
-    def _check(self, *_: Any) -> None:
-        size = os.environ.get("WORLD_SIZE", "1")
-        if size != "1" and not job.is_initialized and RANK_OF_PARENT not in os.environ:
+    def arm(self) -> None:
+        register_optimizer_step_pre_hook(self._check_first_step)
+        identity = " ".join(os.environ.get(name, "") for name in ("RANK", "MASTER_PORT"))
+        is_first = os.environ.get(_RANK_OF_PROCESS) != identity
+        os.environ[_RANK_OF_PROCESS] = identity
+        if is_first and not setting("launcher_pipe"):  # Our own launchers see to it themselves.
+            atexit.register(self._check_exit)
+
+    def _check_first_step(self, *_: Any) -> None:
+        if self._has_stepped or (size := _world_size()) is None:
+            return
+        if operations.started() <= self.idle_calls:
             raise ConfigError(
-                f"An optimizer is about to step, but this rank has formed no process group, so the "
+                f"An optimizer is about to step, but this rank has exchanged no tensor yet, so the "
                 f"{size} ranks would train separate models. {NO_GROUP_ADVICE}"
             )
+        self._has_stepped = True
+
+    def _check_exit(self) -> None:
+        is_launcher = "torch.distributed.launcher" in sys.modules  # Such as a torchrun under srun.
+        size = _world_size()
+        if size and not (self._has_entered or is_launcher or job.script.uncaught):
+            logger.error(
+                f"This rank has ended without forming a process group, so each of the {size} ranks "
+                f"has run alone. {NO_GROUP_ADVICE}"
+            )
+            core.turn_success_into_failure()
 
 
 def prepare_for_trainers() -> None:
     """Set the variables by which trainers learn that they are one of several ranks."""
     tasks.fill_in_torchrun_variables()
-    let_accelerate_use_cpus()
-    job.component(_StepGuard)
+    if "LOCAL_RANK" in os.environ:  # Any other process may pass its variables on to other hosts.
+        let_accelerate_use_cpus()
+    job.component(Guard).arm()

@@ -326,7 +326,7 @@ def test_a_stall_is_reported_and_then_ends_the_job():
     warnings = [line for line in lines if "has waited" in line and "STALL_TIMEOUT" not in line]
     assert len(warnings) == 1
     assert 'is waiting for "odd"' in warnings[0] or 'is waiting for "even"' in warnings[0]
-    assert "\n".join(lines).count("caught") == 3
+    assert "".join(line for line in lines if "print(" not in line).count("caught") == 3
     assert "BYTEPS_STALL_TIMEOUT" in lines[-1]
 
 

@@ -17,8 +17,8 @@ X = np.random.default_rng(0).normal(size=(4, 8, 3)).astype(np.float32)
 
 
 def tree_of(rank):
-    """Two small leaves share a bucket, and one leaf is too large for that."""
-    leaves = {"w": jnp.arange(6.0).reshape(2, 3) + rank, "big": jnp.full(100_000, 1.0 + rank)}
+    """Two small leaves share a bucket, and one leaf is large enough to be summed in place."""
+    leaves = {"w": jnp.arange(6.0).reshape(2, 3) + rank, "big": jnp.full(300_000, 1.0 + rank)}
     return [leaves, (jnp.float32(rank), jnp.full(2, rank, jnp.bfloat16), jnp.zeros((0, 2)), None)]
 
 
@@ -36,6 +36,7 @@ def collectives():
         same(run(bps.allgather)({"rows": rows})["rows"][::3, 1], jnp.array([1, 2]))
         share = run(functools.partial(bps.reducescatter, op=bps.Sum))(rows)
         same(share, jnp.split(3 * jnp.arange(6).reshape(3, 2), [2])[bps.rank()])
+    same(own, tree_of(bps.rank()))
     assert bps.allgather(jnp.ones(1 + bps.rank())).shape == (3,)
     assert bps.allreduce(1 / 3, compression=bps.Compression.fp16) == np.float16(1 / 3)
 
@@ -46,7 +47,7 @@ def order():
     @jax.jit
     def compiled(x):
         x = jax.lax.fori_loop(0, 3, lambda _, y: bps.allreduce(y, op=bps.Sum), x)
-        unused = bps.allreduce(100 * x)  # noqa: F841
+        unused = bps.allreduce(jnp.full(300_000, x))  # noqa: F841
         return jax.lax.cond(x > 0, bps.allreduce, lambda y: y, x + bps.rank())
 
     first = compiled(1.0 + bps.rank())

@@ -69,18 +69,22 @@ def passes(distributed):
 
 
 def overflow_on_one_rank(distributed):
-    """Every rank skips that step. compile() puts the LossScaleOptimizer around ours."""
+    """Every rank skips the first step, and takes the second with half the scale."""
+    model, y = net(distributed, K.LossScaleOptimizer(K.SGD(0.5), 16.0)), Y.copy()
+    y[1] = 3e38
+    fit(model, distributed, epochs=1, y=y)
+    assert (model.optimizer.iterations.numpy(), model.optimizer.dynamic_scale.numpy()) == (1, 8)
+    return model.get_weights()
+
+
+def mixed_precision():
+    """compile() puts a LossScaleOptimizer around ours."""
     keras.config.set_dtype_policy("mixed_float16")
-    model, y = net(distributed), Y.copy()
+    model, y = net(True), Y.copy()
     keras.config.set_dtype_policy("float32")
     model.optimizer.initial_scale, y[1] = 16.0, 1e9
-    fit(model, distributed, epochs=1, y=y)
-    state = [model.optimizer.iterations.numpy(), model.optimizer.dynamic_scale.numpy()]
-    assert state == [1, 8]
-    if distributed:  # Half precision rounds too coarsely for a comparison with one process.
-        first, second = bps.allgather_object(model.get_weights()[0])
-        assert np.isfinite(first).all() and (first == second).all()
-    return state
+    fit(model, True, epochs=1, y=y)
+    assert (model.optimizer.iterations.numpy(), model.optimizer.dynamic_scale.numpy()) == (1, 8)
 
 
 def wrapped_after_a_plain_fit(distributed):
@@ -113,6 +117,7 @@ def checkpoints_on_every_rank(distributed):
             distributed,
             [saving, own, keras.callbacks.BackupAndRestore(folder, "epoch", False, False)],
         )
+    assert saving.best == min(model.history.history["loss"])
     assert save.called == (bps.rank() == 0) and os.path.exists(own.filepath)
     assert_allclose(keras.models.load_model(best).get_weights()[0], model.get_weights()[0])
     model.set_weights(first)
@@ -124,10 +129,20 @@ def checkpoints_on_every_rank(distributed):
     return weights
 
 
-def embedding(distributed, optimizer=K.SGD, **options):
-    first = [L.Embedding(5, 2), L.Flatten()]
-    model = net(distributed, optimizer(0.1), first, **options)
-    return fit(model, distributed, x=np.int32(abs(X) * 2).clip(0, 4))
+class Rows(L.Layer):
+    """Its gradient is an IndexedSlices, though it is no Embedding."""
+
+    def build(self, shape):
+        self.table = self.add_weight((5, 1))
+
+    def call(self, x):
+        import tensorflow as tf
+
+        return tf.gather(self.table.value, tf.cast(abs(x), "int32"))[..., 0]
+
+
+def rows_that_may_be_merged(distributed, optimizer=K.SGD):
+    return fit(net(distributed, optimizer(0.1), [Rows()]), distributed, epochs=1)
 
 
 @contextmanager
@@ -144,7 +159,7 @@ def as_on_a_gpu_host():
 
 
 def default_compile_on_a_gpu_host(distributed):
-    """The passes are compiled, and the rows of the embedding are gathered outside."""
+    """The passes are compiled, the embedding's rows are gathered outside, and a step overflows."""
     import tensorflow as tf
 
     compiled = []
@@ -155,10 +170,11 @@ def default_compile_on_a_gpu_host(distributed):
 
     with as_on_a_gpu_host():
         first = [L.Embedding(5, 2), L.Flatten(activity_regularizer="l2"), L.Lambda(note, (6,))]
-        model = net(distributed, K.Adam(0.1), first, jit_compile="auto")
-        result = fit(model, distributed, x=np.int32(abs(X) * 2).clip(0, 4))
-    assert model.jit_compile and compiled[-1]
-    return result
+        optimizer, y = K.LossScaleOptimizer(K.Adagrad(0.1), 16.0), Y.copy()
+        model, y[1] = net(distributed, optimizer, first, jit_compile="auto"), 3e38
+        fit(model, distributed, epochs=1, x=np.int32(abs(X) * 2).clip(0, 4), y=y)
+    assert model.jit_compile and compiled[-1] and optimizer.dynamic_scale.numpy() == 8
+    return model.get_weights()
 
 
 def synchronized_batch_norm(distributed):
@@ -214,6 +230,14 @@ def local_layer():
         fit(model, True, [keras.callbacks.BackupAndRestore("one folder")])
 
 
+def fit_on_one_rank():
+    """The inner model's wrapped optimizer has no part in it."""
+    outer = keras.Sequential([net(True), L.Dense(1)])
+    outer.compile("sgd", "mse", jit_compile=False)
+    if bps.rank() == 0:
+        assert len(outer.fit(X, Y, verbose=0).history["loss"]) == 1
+
+
 def interface():
     rank, to_numpy = bps.rank(), keras.ops.convert_to_numpy
     assert bps.push_pull(float(rank)) == 0.5 and bps.push_pull(rank, "n", False) == 1
@@ -256,26 +280,34 @@ def ranks_that_differ():
 
 def rows_under_xla():
     with pytest.raises(byteps_like.UsageError, match=r"XLA cannot know.*sparse_as_dense=True"):
-        embedding(True, K.Adam)
+        rows_that_may_be_merged(True, K.Adam)
 
 
 EVERYWHERE = [clipping_and_metrics, passes, overflow_on_one_rank, checkpoints_on_every_rank]
 EVERYWHERE += [unbuilt_with_two_steps_at_once, ranks_that_differ]
 WITHOUT_TENSORFLOW = [eager_with_a_schedule, wrapped_after_a_plain_fit, saved_and_loaded]
-WITHOUT_TENSORFLOW += [local_layer, interface]
+WITHOUT_TENSORFLOW += [mixed_precision, local_layer, fit_on_one_rank, interface]
 CASES = {
     "torch": [*EVERYWHERE, *WITHOUT_TENSORFLOW, unused_on_one_rank, with_a_process_group],
     "jax": [*EVERYWHERE, *WITHOUT_TENSORFLOW],
     "tensorflow": [
         *EVERYWHERE,
-        embedding,
+        rows_that_may_be_merged,
         rows_under_xla,
         synchronized_batch_norm,
         default_compile_on_a_gpu_host,
         synchronized_batch_norm_on_a_gpu_host,
     ],
 }
-CHECKS = {local_layer, interface, ranks_that_differ, rows_under_xla}  # These compare nothing.
+# These compare nothing.
+CHECKS = {
+    mixed_precision,
+    local_layer,
+    fit_on_one_rank,
+    interface,
+    ranks_that_differ,
+    rows_under_xla,
+}
 
 
 def run_case(case):
@@ -320,8 +352,8 @@ def test_every_rank_has_the_result_of_one_process(results, case):
 
 
 def fit_elastically():
-    model = net(True)
-    state = bps.elastic.KerasState(model, epoch=0)
+    model = net(True, first=[L.GaussianNoise(0.0)])  # Its seed passes through each step.
+    state = bps.elastic.KerasState(model, epoch=0, best=None)
     changing = keras.callbacks.LambdaCallback(lambda epoch, _: changes.change_membership(epoch))
     listed = [
         changing,
@@ -335,7 +367,8 @@ def fit_elastically():
         model.fit(X[rows], Y[rows], len(X), epochs, 0, listed, initial_epoch=state.epoch)
 
     train(state)
-    plain = net(False)
+    assert (type(state.epoch), state.best) == (int, None)
+    plain = net(False, first=[L.GaussianNoise(0.0)])
     plain.fit(X, Y, len(X), changes.STEPS, 0)
     return model.get_weights(), plain.get_weights()
 

@@ -52,6 +52,7 @@ def fit_elastically():
             model.fit(data, callbacks=callbacks, verbose=0, shuffle=False)
 
     fit(state)
+    assert (type(state.epoch), type(state.sizes)) == (int, str)
     return state.sizes, model.get_weights()
 
 

@@ -14,7 +14,7 @@ def test_real_ranks_are_pinned_and_pytorch_follows():
     with Process(
         [BPS, "run", "-np", 2, sys.executable, "-c", script], {"OMP_NUM_THREADS": ""}
     ) as job:
-        (threads, *first), (_, *second) = map(json.loads, job.succeed().splitlines())
+        (threads, *first), (_, *second) = map(json.loads, job.lines_of_ranks())
     processors = read_processors()
     assert {*first, *second} == os.sched_getaffinity(0)
     assert not {*first} & {*second} or len(processors.cores) == 1

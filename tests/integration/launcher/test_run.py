@@ -34,7 +34,7 @@ def gone(processes):
 def test_arguments_arrive_unchanged_and_another_jobs_variables_do_not():
     words = ["two words", "$HOME", "it's", "", "-np", "--help", "*", ";"]
     with run("-np", 2, "A=b c", sys.executable, "-c", SHOW, *words, DMLC_NUM_WORKER=4) as launcher:
-        ranks = [json.loads(line) for line in launcher.succeed().splitlines()]
+        ranks = [json.loads(line) for line in launcher.lines_of_ranks()]
     assert sorted(environ["BYTEPS_LOCAL_RANK"] for _, environ in ranks) == ["0", "1"]
     for arguments, environ in ranks:
         assert arguments == words
@@ -46,7 +46,7 @@ def test_one_word_goes_to_a_shell_and_ranks_share_the_cores(monkeypatch, given):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     with run("-np", 2, "echo $OMP_NUM_THREADS | cat", OMP_NUM_THREADS=given) as launcher:
         share = given or max(len(os.sched_getaffinity(0)) // 2, 1)
-        assert launcher.succeed().split() == [str(share)] * 2
+        assert launcher.lines_of_ranks() == [str(share)] * 2
 
 
 def test_the_exec_helper_leaves_no_trace_in_a_rank():
@@ -218,7 +218,7 @@ def test_the_wait_for_the_job_begins_with_the_first_init():
 def test_a_host_file_from_windows(tmp_path):
     (tmp_path / "hosts").write_text("# mine\r\nLOCALHOST\tslots = 2\r\n", "utf-16")
     with run("--hostfile", tmp_path / "hosts", "echo $RANK") as launcher:
-        assert sorted(launcher.succeed().splitlines()) == ["[0] 0", "[1] 1"]
+        assert sorted(launcher.lines_of_ranks()) == ["[0] 0", "[1] 1"]
 
 
 def test_every_command_has_help_with_an_example():

@@ -30,6 +30,7 @@ OF_KERAS = {
     "_reduction_axes": (None, "norm"),
     "_save_model": ("checkpoint", "checkpoint"),
     "_self_": ("module", "module"),
+    "_should_save_model": (None, "checkpoint"),
     "_slots": ("legacy", None),
     "_supports_tf_logs": ("callback", None),
     "_trainable_variables": (None, "sgd"),

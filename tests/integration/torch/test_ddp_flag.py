@@ -24,14 +24,19 @@ for _ in range(2):  # DDP then has its final buckets.
     model(torch.ones(600)).sum().backward()
 
 def dawdle(gradient):
-    time.sleep(2 * dist.get_rank())
+    time.sleep(4 * dist.get_rank())
 
 layers[0].weight.register_hook(dawdle)
 with torch.profiler.profile() as profile:
+    dist.barrier(groups[-1])
     model(torch.ones(600)).sum().backward()
-    dist.broadcast(torch.ones(1), 0)
+    if dist.get_rank() == 0:  # It is still in flight when the profiler stops.
+        work = dist.broadcast(torch.ones(1), 0, async_op=True)
+dist.barrier(groups[-1])
+work.wait() if dist.get_rank() == 0 else dist.broadcast(torch.ones(1), 0)
 events = [event for event in profile.events() if event.name.startswith("byteps:")]
-assert [event.name for event in events] == ["byteps:all_reduce"] * 2 + ["byteps:broadcast"]
+wanted = ["byteps:all_reduce"] * 2 + ["byteps:broadcast"] * (dist.get_rank() == 0)
+assert [event.name for event in events] == wanted
 assert dist.get_rank() or events[1].time_range.elapsed_us() > 1e6, "it ended at its submission"
 dist.destroy_process_group()
 """
@@ -42,14 +47,34 @@ def test_a_script_for_nccl_runs_on_our_backend_and_its_buckets_show(tmp_path):
     variables = {"GLOO_SOCKET_IFNAME": "lo", "BYTEPS_STALL_WARNING": 1}
     with Process([BPS, "run", "--ddp", "-np", 2, sys.executable, script], variables) as job:
         output = job.succeed()
-    assert '"DDP bucket 1" has waited' in output and 'last submitted "DDP bucket 0"' in output
-    assert 'keeps others waiting for "DDP bucket 1"' in output and "in dawdle" in output
+    assert (
+        '"gradient bucket 1" has waited' in output
+        and 'last submitted "gradient bucket 0"' in output
+    )
+    assert 'keeps others waiting for "gradient bucket 1"' in output and "in dawdle" in output
 
 
-def test_under_torchrun_a_step_without_a_group_is_refused():
-    code = "import torch; torch.optim.SGD([torch.ones(1)]).step()"
-    with Process([sys.executable, "-c", code], {"BYTEPS_DDP": 1, "WORLD_SIZE": 2}) as rank:
-        jobs.all_fail_with([rank], "would train separate models", "Lightning", seconds=300)
+IGNORES_ITS_GROUP = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+torch.optim.SGD([torch.ones(1)]).step()
+"""
+
+
+def test_a_step_that_no_exchange_has_preceded_is_refused():
+    with Process([BPS, "run", "--ddp", "-np", 2, sys.executable, "-c", IGNORES_ITS_GROUP]) as job:
+        jobs.all_fail_with([job], "would train separate models", "Lightning", seconds=300)
+
+
+def test_under_another_launcher_a_rank_that_forms_no_group_fails_but_not_its_child():
+    child = [sys.executable, "-c", "import torch"]
+    code = (
+        f"import subprocess, torch; subprocess.run({child}, check=True); print('the child is well')"
+    )
+    variables = {"BYTEPS_DDP": 1, "RANK": 1, "WORLD_SIZE": 2}
+    with Process([sys.executable, "-c", code], variables) as rank:
+        jobs.all_fail_with([rank], "the child is well", "without forming a process", seconds=300)
 
 
 NOTHING = [sys.executable, "-c", ""]

@@ -66,7 +66,12 @@ def test_no_other_module_uses_a_private_name_of_pytorch():
     ours |= {"_options", "_wire"}  # Of our codecs.
     ours |= {"_plain_class", "_has_value_hook"}  # Of the classes that access hooks make.
     ours |= {"_process_sets", "_calls", "_codecs", "_Unchanged"}  # In old saved models.
-    ours |= {"_Begun", "_Function", _torch_autoload.GUESSED_MASTER}  # Our other strings.
+    ours |= {
+        "_Begun",
+        "_Function",
+        "_BYTEPS_DDP_RANK",
+        _torch_autoload.GUESSED_MASTER,
+    }  # Our other strings.
     assert len(OTHER_MODULES) > 40
     assert private_names_used(nodes) - ours == set()
 
