@@ -337,18 +337,30 @@ def results(request, without_tensorflow):
     return job_cases.Results(request, all_cases, KERAS_BACKEND=request.param, **hiding)
 
 
-@pytest.mark.parametrize(
-    ("results", "case"),
-    [(backend, case.__name__) for backend, cases in CASES.items() for case in cases],
-    indirect=["results"],
-    scope="module",
-)
-def test_every_rank_has_the_result_of_one_process(results, case):
+def check_against_one_process(results, case):
     (first, plain), (second, _) = results[case]
     for one, other, wanted in zip(first, second, plain, strict=True):
         assert_array_equal(one, other)
         assert np.isfinite(wanted).all()
         assert_allclose(one, wanted, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("results", ["torch"], indirect=True)
+@pytest.mark.parametrize("case", [case.__name__ for case in CASES["torch"]])
+def test_on_torch(results, case):
+    check_against_one_process(results, case)
+
+
+@pytest.mark.parametrize("results", ["jax"], indirect=True)
+@pytest.mark.parametrize("case", [case.__name__ for case in CASES["jax"]])
+def test_on_jax(results, case):
+    check_against_one_process(results, case)
+
+
+@pytest.mark.parametrize("results", ["tensorflow"], indirect=True)
+@pytest.mark.parametrize("case", [case.__name__ for case in CASES["tensorflow"]])
+def test_on_tensorflow(results, case):
+    check_against_one_process(results, case)
 
 
 def fit_elastically():
