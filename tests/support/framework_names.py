@@ -46,8 +46,8 @@ def _definitions(tree):
                 if isinstance(one, ast.FunctionDef):
                     yield one.name
                 elif isinstance(one, ast.AnnAssign | ast.Assign):
-                    targets = one.targets if isinstance(one, ast.Assign) else [one.target]
-                    yield from (target.id for target in targets)
+                    names = (name for name in ast.walk(one) if isinstance(name, ast.Name))
+                    yield from (name.id for name in names if isinstance(name.ctx, ast.Store))
 
 
 def _private_imports(tree):
