@@ -17,7 +17,7 @@ from netlab import Cluster
 from requirements import requirements_of
 
 # The longest that a test waits for `make`, which may have to compile the whole core.
-BUILD_TIMEOUT = 900
+BUILD_TIMEOUT = 1800
 
 # A shell starts background jobs with SIGINT ignored, and the ranks would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -22,6 +22,9 @@ from pathlib import Path
 
 import jobs
 
+# The limit for all cases together, in seconds. A file with many slow cases takes it as its timeout.
+TIMEOUT = 1500
+
 
 def _run_on_rank(names, directory, cases):
     import byteps_like.numpy as bps
@@ -52,7 +55,7 @@ class Results:
             with tempfile.TemporaryDirectory() as directory:
                 run, failure = functools.partial(_run_on_rank, names, directory), None
                 try:
-                    jobs.run(function, run, *arguments, ranks=ranks, **variables)
+                    jobs.run(function, run, *arguments, ranks=ranks, seconds=TIMEOUT, **variables)
                 except AssertionError as error:
                     failure = error
                 names = self._record(names, Path(directory), size, failure)

@@ -221,7 +221,7 @@ class Program:
         return [pickle.loads(file.read_bytes()) for file in files]
 
 
-def run(function, *arguments, ranks=2, servers=0, lab=None, **variables):
+def run(function, *arguments, ranks=2, servers=0, lab=None, seconds=WAIT_TIMEOUT, **variables):
     """Calls `function(*arguments)` on every rank of a new job, and returns the ranks' results.
 
     If `ranks` is a number, `bps run` starts that many ranks on this machine. If it is a list, a
@@ -230,10 +230,10 @@ def run(function, *arguments, ranks=2, servers=0, lab=None, **variables):
     program = Program(function, *arguments)
     if isinstance(ranks, int):
         with Process([BPS, "run", "-np", ranks, *program.command], variables) as launcher:
-            launcher.succeed()
+            launcher.succeed(seconds)
     else:
         with Job(len(ranks), servers, lab, **variables) as job:
-            job.start_all(program.command, ranks).succeed()
+            job.start_all(program.command, ranks).succeed(seconds)
     results = program.results()
     assert len(results) == (ranks if isinstance(ranks, int) else sum(ranks))
     return results

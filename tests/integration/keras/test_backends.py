@@ -24,6 +24,8 @@ X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
 Y = (X[:, :1] + np.random.default_rng(1).normal(size=(16, 1)) > 0).astype(np.float32)
 BACKEND = keras.backend.backend()
 
+pytestmark = pytest.mark.timeout(job_cases.TIMEOUT)
+
 
 def net(distributed, optimizer=None, first=(), has_input=True, wrapping=None, **compiling):
     """Only rank 0 starts from the weights of the plain model."""
@@ -310,10 +312,16 @@ CHECKS = {
 }
 
 
+def seeded(case, distributed):
+    """A layer takes its seed when it is made, which may be before `net` sets one."""
+    keras.utils.set_random_seed(0)
+    return case(distributed)
+
+
 def run_case(case):
     """Returns the distributed result, and on rank 0 the plain one."""
     if case not in CHECKS:
-        return case(True), case(False) if bps.rank() == 0 else None
+        return seeded(case, True), seeded(case, False) if bps.rank() == 0 else None
     case()
     gc.collect()  # A refused fit() leaves an iterator, which is slow to free once it is old.
     return [], []

@@ -304,6 +304,9 @@ def directory(tmp_path_factory):
     return tmp_path_factory.mktemp("models")
 
 
+pytestmark = pytest.mark.timeout(job_cases.TIMEOUT)
+
+
 @pytest.fixture(scope="module")
 def results(request, directory):
     return job_cases.Results(request, all_cases, directory, ranks=RANKS)

@@ -89,7 +89,8 @@ def train(optimizer, shard, graph, tape_options=None, loss=loss_of, make=keras.V
 
 def with_optimizer(name, graph):
     make = OPTIMIZERS[name]
-    return train(bps.DistributedOptimizer(make()), own_shard(), graph), train(make(), ..., graph)
+    weights = train(bps.DistributedOptimizer(make()), own_shard(), graph)
+    return weights, train(make(), ..., graph) if bps.rank() == 0 else None
 
 
 def with_options(graph, as_tape, **options):
@@ -459,6 +460,9 @@ def all_cases(run):
     warnings.filterwarnings("ignore", "Gradients do not exist")
     tf.config.threading.set_inter_op_parallelism_threads(1 + bps.rank())
     run({check.__name__: check for check in CHECKS} | CASES)
+
+
+pytestmark = pytest.mark.timeout(job_cases.TIMEOUT)
 
 
 @pytest.fixture(scope="module")
