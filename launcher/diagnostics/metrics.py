@@ -126,9 +126,10 @@ def serve(
     registry.register(_JobCollector(find_schedulers, timeout))
     host, port = address
     try:
-        return prometheus_client.start_http_server(port, host, registry)[1]
+        thread: threading.Thread = prometheus_client.start_http_server(port, host, registry)[1]
     except OSError as error:
         raise ConfigError(
             f"Cannot serve metrics at {host}:{port}: {error.strerror}. Give --metrics a free port, "
             "and an address of this host or none."
         ) from None
+    return thread
