@@ -77,4 +77,4 @@ def flags_and_variables():
 if __name__ == "__main__":
     for wanted in sys.argv[1:]:
         for line in lines_of(wanted):
-            print(">", line)
+            print(f"> {line}", flush=True)  # Or a framework's log could cut a line in two.

@@ -34,7 +34,7 @@ from .operands import (
     reduction,
     summable,
 )
-from .replacement import Guard
+from .replacement import Guard, leave_if_in_ray_train
 from .work import InFlight, Work, allow_to_wait, not_compiled
 
 Tensor = torch.Tensor
@@ -143,6 +143,8 @@ class Group(_ProcessGroup):
     def shutdown(self) -> None:
         """Cancel the posted receives, which would take messages of a later group of this name."""
         self._cancel(self._unfinished_for(_Purpose.RECEIVE), "destroyed")
+        if self is dist.group.WORLD:
+            leave_if_in_ray_train()
 
     def abort(self) -> None:
         """Cancel all calls that the other ranks have not matched yet."""

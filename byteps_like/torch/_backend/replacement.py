@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._bootstrap import tasks
 from ..._config.settings import RANK_OF_PARENT, setting
-from ..._errors import NO_GROUP_ADVICE, ConfigError
+from ..._errors import NO_GROUP_ADVICE, ConfigError, Error
 from ..._job.components import Component
 from ..._job.state import job
 from ..._log import logger
@@ -66,6 +67,13 @@ def let_accelerate_use_cpus() -> None:
     """Without a GPU, Accelerate and Trainer would ignore the other ranks, and even their group."""
     if not _has_gpu():
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+
+
+def leave_if_in_ray_train() -> None:
+    """Ray Train destroys a worker's group and then kills it, which would look like a crash."""
+    if "ray.train.torch" in sys.modules and "RAY_RAYLET_PID" in os.environ:
+        with suppress(Error):  # If the job has failed, the script's calls have raised that.
+            job.shutdown()
 
 
 def _world_size() -> str | None:
