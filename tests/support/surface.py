@@ -7,6 +7,7 @@ Horovod gets a single line, with its names alone.
 import argparse
 import importlib
 import inspect
+import os
 import re
 import sys
 
@@ -77,4 +78,4 @@ def flags_and_variables():
 if __name__ == "__main__":
     for wanted in sys.argv[1:]:
         for line in lines_of(wanted):
-            print(f"> {line}", flush=True)  # Or a framework's log could cut a line in two.
+            os.write(1, f"> {line}\n".encode())  # One write, which no framework's log can cut.
