@@ -179,6 +179,10 @@ def register_hooks_again(parameter: torch.Tensor) -> None:
 # Whether the profiler records this thread.
 is_profiling: Callable[[], bool] = _torch._C._autograd._profiler_enabled
 
+# Every profiler stops with this function, which frees its events. A wrapper on the profiler's
+# `__exit__` would miss a `with` that has already begun.
+PROFILER_STOP = Attribute(torch.autograd.profiler, "_disable_profiler")
+
 
 def end_event_with(event: Any, future: torch.futures.Future[Any]) -> None:
     """Let a `record_function` last until the future is done, on whichever thread that happens."""

@@ -13,15 +13,13 @@ from .._job.state import job
 from .._ops.operations import Kind, Operation
 from . import _internals
 
-# As in the names of Gloo's events.
+# The kinds that Gloo's events spell in another way than we do.
 _NAMES = {
     Kind.ALLREDUCE: "all_reduce",
     Kind.ROWS: "sparse_all_reduce",
     Kind.REDUCESCATTER: "reduce_scatter",
-    Kind.BROADCAST: "broadcast",
     Kind.ALLGATHER: "all_gather",
     Kind.ALLTOALL: "all_to_all",
-    Kind.JOIN: "join",
 }
 
 
@@ -29,27 +27,29 @@ class _OpenEvents(Component):
     """The events that have not ended. Any thread may end one.
 
     Ending an event after its profiler has stopped would write to freed memory. So when the first
-    event begins, the profiler's class is patched to end all of them before it stops.
+    event begins, the function that stops a profiler is wrapped, to end all of them before that.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._futures: set[torch.futures.Future[None]] = set()
-        profiler: Any = torch.autograd.profiler.profile
-        plain_stop = profiler.__exit__
+        owner, name = _internals.PROFILER_STOP
+        plain_stop = getattr(owner, name)
 
         @functools.wraps(plain_stop)
-        def stop(*arguments: Any) -> Any:
+        def stop() -> Any:
             with self._lock:
                 for future in list(self._futures):
                     self._end(future)
-            return plain_stop(*arguments)
+            return plain_stop()
 
-        profiler.__exit__ = stop
+        setattr(owner, name, stop)
 
     def begin(self, operation: Operation) -> None:
         ended: torch.futures.Future[None] = torch.futures.Future()
-        with torch.profiler.record_function(f"byteps:{_NAMES[operation.call.kind]}") as event:
+        kind = operation.call.kind
+        name = _NAMES.get(kind, kind.name.lower())
+        with torch.profiler.record_function(f"byteps:{name}") as event:
             _internals.end_event_with(event, ended)
         self._futures.add(ended)
         operation.when_ended(functools.partial(self._end, ended))

@@ -416,3 +416,10 @@ def test_an_event_of_the_profiler_lasts_until_its_future_is_done():
         ended.set_result(None)
     ends = {event.name: event.time_range.end for event in profile.events()}
     assert ends["ours"] >= ends["later"] and not _internals.is_profiling()
+
+
+def test_a_profiler_that_has_begun_still_looks_up_the_function_that_stops_it(monkeypatch):
+    plain_stop, stops = getattr(*_internals.PROFILER_STOP), []
+    with torch.autograd.profiler.profile():
+        monkeypatch.setattr(*_internals.PROFILER_STOP, lambda: stops.append(1) or plain_stop())
+    assert stops == [1] and not _internals.is_profiling()
