@@ -6,7 +6,7 @@ optax and Keras on JAX call this from inside their compiled step, and Keras on P
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._job.generation import Generation
@@ -16,6 +16,7 @@ from .._ops.calls import AnyCompressor, check_compressor, check_passes, trains_a
 from .._ops.codecs import Codec
 from .._ops.collectives import Collectives
 from .._ops.operations import Call, Kind, Op
+from . import drift
 from .step_counts import NOT_DUE, StepCounts
 
 
@@ -31,9 +32,6 @@ class Exceptions(NamedTuple):
     absent: Collection[str] = ()
     local: Collection[str] = ()
     ranges: Collection[str] = ()
-
-
-_NO_EXCEPTIONS = Exceptions()
 
 
 class BlockingStep:
@@ -88,11 +86,19 @@ class BlockingStep:
             return NOT_DUE
         return job.component(StepCounts).count(self.counter)
 
+    def compare(
+        self, weights: Mapping[str, drift.Fingerprint], rates: Sequence[Any], how_to_broadcast: str
+    ) -> None:
+        """Make a comparison that is due. `rates` has the learning rate, if that is known."""
+        named_rates = drift.name_rates([float(rate) for rate in rates])
+        name = f"{self.name}: the comparison"
+        drift.compare(weights, named_rates, self.ranks, name, how_to_broadcast)
+
     def combine(
         self,
         gradients: Mapping[str, Any],
-        exceptions: Exceptions = _NO_EXCEPTIONS,
-        lr_and_loss_scale: tuple[float, float] = (0.0, 0.0),
+        exceptions: Exceptions,
+        lr_and_loss_scale: tuple[float, float],
     ) -> dict[str, Any] | None:
         """Take one pass's gradients. If it is a step's last, return those of all ranks' passes.
 

@@ -68,7 +68,7 @@ def DistributedOptimizer(
                 "Call update(gradients, state, params). Without the parameters, nothing would "
                 "notice ranks that train different models."
             )
-        _step.compare_if_due(step, _host.named_leaves(params), {}, _HOW_TO_BROADCAST)
+        _step.compare_if_due(step, _host.named_leaves(params), [], _HOW_TO_BROADCAST)
         own = _host.named_leaves(updates)
         _, combined = _step.combine(step, own, Exceptions())
         return plain.update(_host.rebuilt(updates, own, combined), state, params, **extra)

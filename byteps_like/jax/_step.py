@@ -21,17 +21,14 @@ def _has_nobody(step: BlockingStep) -> bool:
 
 
 def compare_if_due(
-    step: BlockingStep, weights: dict[str, Any], rates: dict[str, Any], how_to_broadcast: str
+    step: BlockingStep, weights: dict[str, Any], rates: list[Any], how_to_broadcast: str
 ) -> None:
     """Count a step. Only if a comparison is due do the weights leave their device."""
     if not step.compares or _has_nobody(step):
         return
 
-    def on_host(number: Any, weights: dict[str, Any], rates: dict[str, Any]) -> None:
-        fingerprints = drift.fingerprints_of(weights, int(number))
-        as_floats = {key: float(rate) for key, rate in rates.items()}
-        name = f"{step.name}: the comparison"
-        drift.compare(fingerprints, as_floats, step.ranks, name, how_to_broadcast)
+    def on_host(number: Any, weights: dict[str, Any], rates: list[Any]) -> None:
+        step.compare(drift.fingerprints_of(weights, int(number)), rates, how_to_broadcast)
 
     def compare() -> None:
         _host.call(on_host, None, number, weights, rates)

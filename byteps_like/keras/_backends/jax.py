@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from ... import jax as jax_plugin
-from ..._training import drift
 from ..._training.blocking_step import BlockingStep, Exceptions
 from ...jax import _host, _step
 from .blocking import HOW_TO_BROADCAST, BlockingBackend
@@ -26,8 +25,7 @@ class _Jax(BlockingBackend):
 
     def compare_if_due(self, step: BlockingStep, weights: dict[str, Any], optimizer: Any) -> None:
         values = {name: weight.value for name, weight in weights.items()}
-        rates = drift.name_rates([self.learning_rate(optimizer)])
-        _step.compare_if_due(step, values, rates, HOW_TO_BROADCAST)
+        _step.compare_if_due(step, values, [self.learning_rate(optimizer)], HOW_TO_BROADCAST)
 
     def combine(
         self,

@@ -39,9 +39,7 @@ class _Torch(BlockingBackend):
             for name, weight in sorted(weights.items())
             if weight.dtype in drift.EPSILONS
         }
-        rates = drift.name_rates([float(self.learning_rate(optimizer))])
-        name = f"{step.name}: the comparison"
-        drift.compare(fingerprints, rates, step.ranks, name, HOW_TO_BROADCAST)
+        step.compare(fingerprints, [self.learning_rate(optimizer)], HOW_TO_BROADCAST)
 
     def combine(
         self,
