@@ -20,6 +20,8 @@ HEADERS = [
 ]
 # -ffp-contract=off: a fused multiply-add rounds differently, and only some processors have one.
 FLAGS = ["-O2", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra"]
+# These vectorise the loops marked `omp simd`, square roots included. They need no OpenMP library.
+FLAGS += ["-fopenmp-simd", "-fno-math-errno"]
 # Each kernel has its own instruction set. Compiling the other two as units would gain little.
 COMPILED_FILE_BY_FILE = ("ps_core/coding", "ps_core/kernels", "transports")
 AWS_PREFIX = "/opt/amazon/efa"

@@ -2,9 +2,13 @@
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 class Kind(enum.Enum):
-    """What an operation does. ROWS sums some rows of a table. PUT and GET serve `bps bench`."""
+    """What an operation does. ROWS sums some rows of a table. ACCESS is to slots."""
 
     ALLREDUCE = 0
     REDUCESCATTER = 1
@@ -13,8 +17,7 @@ class Kind(enum.Enum):
     ALLGATHER = 4
     ALLTOALL = 5
     JOIN = 6
-    PUT = 7
-    GET = 8
+    ACCESS = 9
 
 class Op(enum.Enum):
     """How a reduction combines the ranks' values."""
@@ -34,21 +37,18 @@ class Method(enum.Enum):
     none = 0
 
 class Access(enum.Enum):
-    """What to do with a slot. SEED writes only to an empty one. SEED and ADD also read it."""
+    """What to do with a slot."""
 
     READ = 3
     WRITE = 4
-    SEED = 5
-    ADD = 6
-    DROP = 7
+    DROP = 5
 
 class Field(enum.Enum):
     """Which of a partition's slots is meant."""
 
-    WEIGHTS = 0
-    ERROR = 1
-    MOMENTUM = 2
-    PROGRESS = 3
+    ERROR = 0
+    MOMENTUM = 1
+    PROGRESS = 2
 
 class Coding:
     """A lossy compressor's settings. `ps_core/coding/chunk_spec.h` explains the fields."""
@@ -208,6 +208,7 @@ class Node:
         facts: str,
         counter_files: list[bytes],
         lossless: Lossless,
+        holders: Holders,
     ) -> None: ...
     def wait_started(self, own: Scheduler | None = None) -> None:
         """Wait until the job runs, or raise its failure or that of the process's `own` scheduler.
@@ -291,8 +292,10 @@ class Node:
         Each pair is a callback id, and the index of a final piece of the output or -1 for the end.
         """
 
-    def request(self, kind: Kind, server: int, key: int, value: object, /) -> Pending:
-        """Put a buffer's bytes on a server, or get them back."""
+    @property
+    def holders(self) -> Holders: ...
+    def leave_tables(self) -> None:
+        """Ask the ranks to move this process's rows elsewhere."""
 
 class Scheduler:
     def __init__(
@@ -385,6 +388,16 @@ class ThreadUse:
     @property
     def queued_ns(self) -> int: ...
 
+class TableUse:
+    """What a process holds of one table."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def bytes(self) -> int: ...
+
 class Sample:
     """A snapshot of a process's counters. `sent` and `received` are sums over `traffic`."""
 
@@ -412,6 +425,12 @@ class Sample:
     def threads(self) -> list[ThreadUse]: ...
     @property
     def cpus(self) -> list[int]: ...
+    @property
+    def sent_for_tables(self) -> int: ...
+    @property
+    def received_for_tables(self) -> int: ...
+    @property
+    def tables(self) -> list[TableUse]: ...
     @property
     def counters(self) -> list[int]: ...
 
@@ -593,3 +612,137 @@ def set_log_level(level: int, /) -> None:
 
 def close_log_sink() -> None:
     """Flush the log, for 3 s at most. From then on the core writes to standard error itself."""
+
+# ps_core/tables/ explains the rest: spec.h, id_batch.h, messages.h, call.h and client.h.
+SHARDS: int
+MAX_ROW_BYTES: int
+ROW_OVERHEAD: int
+
+class Holders:
+    """The threads that hold a process's rows. They start once the job has a table."""
+
+    def __init__(
+        self,
+        *,
+        van: str,
+        timeout: float,
+        devices: DeviceOptions,
+        scheduler: ControlAddress,
+        listen_addresses: list[str],
+        memory_limit: int,
+    ) -> None: ...
+    def stop(self) -> None: ...
+
+class DType(enum.Enum):
+    """The types that can be summed. There is a member for each, with NumPy's name."""
+
+    float32 = 2
+
+class TableSpec:
+    def __init__(
+        self,
+        *,
+        key: int,
+        name: str,
+        width: int,
+        dtype: DType,
+        is_normal: bool,
+        center: float,
+        spread: float,
+        seed: int,
+        admit_after: int,
+        expire_after: int,
+        zero_id: int | None,
+        ends_with_generation: bool,
+    ) -> None: ...
+
+class IdBatch:
+    """The distinct ones among some ids, shard by shard."""
+
+    def __init__(self, ids: NDArray[np.int64], /) -> None: ...
+    def __len__(self) -> int: ...
+    def merge(self, rows: NDArray[np.float32], /) -> NDArray[np.float32]:
+        """Take one row for each given id, and return their sum for each distinct id."""
+
+    @property
+    def ids(self) -> NDArray[np.int64]: ...
+    @property
+    def positions(self) -> NDArray[np.int64]: ...
+    @property
+    def starts(self) -> NDArray[np.uint32]: ...
+
+class Routes:
+    def __init__(self, shards_by_holder: Mapping[int, Sequence[int]], /) -> None: ...
+
+class HolderNews:
+    is_server: bool
+    process: str
+    host: str
+    name: bytes
+    threads: int
+    is_leaving: bool
+    is_lost: bool
+
+class TableRequest(enum.Enum):
+    PULL = 3
+    OFFER = 4
+    ASSIGN = 5
+    REMOVE = 6
+    ADD = 7
+    SEED = 8
+    VOTE = 9
+    MEASURE = 10
+    COUNT = 11
+    SCAN = 12
+    LOAD = 13
+    RESET = 14
+    MARK = 15
+    RELEASE = 16
+    REWIND = 17
+    DROP = 18
+
+class Refusal(enum.Enum):
+    NONE = 0
+    OTHER_SPEC = 1
+    NO_ROOM = 2
+    NO_MARK = 3
+
+class TableCall:
+    """A request to some holders. Read its fields only after `TableClient.wait`."""
+
+    has_lost_a_holder: bool
+    refusal: Refusal
+    refuser: int
+    answers: list[bytes]
+
+class TableClient:
+    def __init__(self, node: Node, stall_timeout: float, /) -> None:
+        """Have the job's holders start, and wait for their list."""
+
+    def start(
+        self,
+        spec: TableSpec,
+        request: TableRequest,
+        routes: Routes,
+        step: int,
+        detail: int,
+        batch: IdBatch | None,
+        input: NDArray[Any] | None,
+        output: NDArray[Any] | None,
+        body: bytes,
+        is_late: bool,
+        /,
+    ) -> TableCall: ...
+    def hurry(self) -> None: ...
+    def wait(self, call: TableCall, /) -> None: ...
+    def wait_idle(self) -> None: ...
+    def news(self) -> list[HolderNews]: ...
+    def rooms(self) -> list[int]: ...
+    @property
+    def news_count(self) -> int: ...
+    @property
+    def first_news_count(self) -> int: ...
+
+def vote_body(voters: int, scale: float, /, *rule: float) -> bytes: ...
+def measure_body(order: float, offers: Sequence[int], scales: Sequence[float], /) -> bytes: ...
+def scan_body(cursor: int, since: int, only_values: bool, /) -> bytes: ...

@@ -35,6 +35,8 @@ from ._job.state import job
 from ._ops.codecs import Codec
 from ._ops.objects import broadcast_object
 from ._ops.operations import Call, Exchange, Kind, start
+from ._tables.commits import commits
+from ._tables.registry import drain
 from ._training import resizing
 
 __all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "run"]
@@ -81,7 +83,8 @@ class State:
             HostsUpdatedInterrupt: New workers are waiting. Let it through to `run`.
         """
         job.settle_components()
-        self.save()
+        with commits.committing():
+            self.save()
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
@@ -94,6 +97,7 @@ class State:
         """
         if not job.is_elastic:
             return
+        drain()  # The job may regroup next, and every copy of a table must then be up to date.
         counts = array.array("i", [job.node.has_newcomers, 1])
         start(Call(Kind.ALLREDUCE), {"commit()": Exchange(counts)}).wait()
         ranks_that_know, ranks_present = counts
@@ -157,6 +161,7 @@ class ObjectState(State):
 
     def restore(self) -> None:
         """Set each value back to what it was at the last `save`, `commit` or `sync`."""
+        commits.refuse_restore_by_script()
         for name, saved in self._saved.items():
             setattr(self, name, self._reverted(getattr(self, name), saved))
 
@@ -192,7 +197,9 @@ def _sync(state: State, was_first: bool) -> None:
             raise PeerLostError(
                 "Every rank that had the job's state is lost. Start again from a checkpoint."
             )
-        state.sync()
+        commits.align()
+        with commits.committing():
+            state.sync()
 
 
 def run(function: Callable[..., T]) -> Callable[..., T]:
@@ -240,6 +247,7 @@ def run(function: Callable[..., T]) -> Callable[..., T]:
             resizing.regroup()
             has_changed = True
             if must_restore:
-                state.restore()
+                with commits.restoring():
+                    state.restore()
 
     return run_until_done

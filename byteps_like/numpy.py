@@ -45,6 +45,8 @@ from ._ops.barriers import barrier, join
 from ._ops.calls import Adasum, AnyCompressor, Average, Max, Min, Product, Sum, sum_call
 from ._ops.objects import allgather_object, broadcast_object
 from ._ops.operations import declare, poll, synchronize
+from ._tables.checkpoint import load_tables, save_tables
+from ._tables.table import Table
 from ._training.asynchronous import AsyncWeights, finish_async
 from ._training.resizing import resume, suspend
 
@@ -58,6 +60,7 @@ __all__ = [
     "ProcessSet",
     "Product",
     "Sum",
+    "Table",
     "add_process_set",
     "allgather",
     "allgather_async",
@@ -93,6 +96,7 @@ __all__ = [
     "init",
     "is_initialized",
     "join",
+    "load_tables",
     "local_rank",
     "local_size",
     "poll",
@@ -106,6 +110,7 @@ __all__ = [
     "reducescatter_async",
     "remove_process_set",
     "resume",
+    "save_tables",
     "shutdown",
     "size",
     "start_timeline",

@@ -18,6 +18,11 @@ std::string Member::name() const {
   return role + " (" + location + ")";
 }
 
+std::string Member::host(bool shared_memory) const {
+  if (shared_memory) return machine;
+  return is_server ? process : machine + "/" + std::to_string(worker_id);
+}
+
 bool each_has_a_cpu(const std::vector<Member>& members) {
   std::map<uint32_t, uint32_t> sharers;
   for (const Member& member : members) ++sharers[member.first_cpu];

@@ -69,6 +69,8 @@ struct Member {
   }
 
   std::string name() const;  // Such as "worker rank 3 (host3, 198.18.0.4)".
+  // An id of the members that share memory, given JobConfig::shared_memory.
+  std::string host(bool shared_memory) const;
 };
 
 // Whether all these members of one machine can run at the same time. Launchers give their ranks
@@ -96,6 +98,26 @@ struct ServerChange {
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.kind, self.roster_index, self.server);
+  }
+};
+
+// What the scheduler tells the ranks of a process that can hold tables.
+struct HolderNews {
+  enum State : uint8_t {
+    kServing,
+    kLeaving,  // It has been asked to stop, so its rows should move.
+    kLost,
+  };
+  State state = kServing;
+  bool is_server = false;
+  std::string process;
+  std::string name;
+  std::string host;                        // As from Member::host().
+  std::vector<EndpointAddress> addresses;  // One for each thread.
+
+  template <typename Self>
+  static auto fields(Self& self) {
+    return std::tie(self.state, self.is_server, self.process, self.name, self.host, self.addresses);
   }
 };
 

@@ -3,7 +3,7 @@
 ROOT := ..
 PYTHON ?= python3
 OUT := $(ROOT)/build/native
-FLAGS := -std=c++17 -I$(ROOT) -pthread -ffp-contract=off \
+FLAGS := -std=c++17 -I$(ROOT) -pthread -ffp-contract=off -fopenmp-simd -fno-math-errno \
 	-Wall -Wextra -Wconversion -Wshadow -Werror
 # Everything is built with CHECKED, except that the objects in $(OUT)/thread use RACE_CHECKED.
 CHECKED := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS

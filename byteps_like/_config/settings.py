@@ -171,6 +171,7 @@ class Settings:
     )
     is_async: bool = _variable("BYTEPS_ENABLE_ASYNC", switch, False)
     staleness: int | None = _variable("BYTEPS_ASYNC_STALENESS", whole_number(0, 1 << 30))
+    table_memory_mb: int = _variable("BYTEPS_TABLE_MEMORY_MB", whole_number(1, 1 << 40), 0)
 
     trace_on: bool = _variable("BYTEPS_TRACE_ON", switch, False)
     trace_dir: str = _variable("BYTEPS_TRACE_DIR", str, "trace")

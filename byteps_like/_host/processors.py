@@ -1,4 +1,4 @@
-"""Reads which processors this process may use, from its affinity, cgroups and hardware."""
+"""Reads which processors and memory this process may use, from its affinity, cgroups and hardware."""
 
 from __future__ import annotations
 
@@ -69,6 +69,13 @@ def _quota(root: Path) -> float:
         if words[0].isdigit():
             least = min(least, int(words[0]) / int(words[1]))
     return least
+
+
+def memory_limit(root: Path = Path("/")) -> float:
+    """The bytes of memory that this process's cgroups allow, which may be infinite."""
+    names = "memory.max", "memory.limit_in_bytes"
+    limits = (_read(group / name) for group in _cgroups(root, "memory") for name in names)
+    return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
 
 
 def _allowed(root: Path) -> frozenset[int]:

@@ -41,6 +41,9 @@ class Component:
     def flush(self) -> None:
         """Submit every call that the script has made so far. This precedes `join()`."""
 
+    def rejoin(self, last_rank: int) -> None:
+        """Catch up with the rank that has called `join()` last. Every rank is here."""
+
     def finish(self) -> None:
         """Complete what is pending. The rank is about to leave, and can still exchange."""
 

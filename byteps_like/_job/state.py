@@ -94,6 +94,7 @@ class Job(Owner):
         self._previous: Generation | None = None
         self._parents: Generation | None = None  # In a forked child, which must not destroy it.
         self._has_elastic_state = False
+        self._holders: core.Holders | None = None  # They keep their rows between generations.
 
         self._rendezvous_count = 0  # It keeps the keys of each rendezvous apart.
         self._generation_count = 0  # It keeps the addresses of local schedulers apart.
@@ -258,6 +259,11 @@ class Job(Owner):
         for component in in_order(self, self.generation):
             component.flush()
 
+    def rejoin_components(self, last_rank: int) -> None:
+        """At the end of `join()`, bring the components in line with that rank's."""
+        for component in in_order(self):
+            component.rejoin(last_rank)
+
     def resume_components(self) -> None:
         """After a change of the ranks, bring the components in line with a newcomer's."""
         for component in in_order(self):
@@ -357,7 +363,8 @@ class Job(Owner):
         while True:
             former = self._previous.node if self._previous else None
             bounded = replace(settings, start_timeout=timeout)
-            node = start.start_node(bounded, self._generation_count, former, resumes)
+            node = start.start_node(bounded, self._generation_count, former, resumes, self._holders)
+            self._holders = node.holders
             starting = self._starting = Generation(node, scheduler, settings, overrides)
             try:
                 if self._must_shut_down:
@@ -366,7 +373,7 @@ class Job(Owner):
             except BaseException as error:
                 # Waiting for the scheduler would mean waiting for ranks that may never come.
                 self._failed_scheduler, starting.scheduler = scheduler, None
-                self._previous = self.suspension = None
+                self._previous = self.suspension = self._holders = None
                 starting.abandon(error)
                 if is_doubtful and isinstance(error, PeerLostError):
                     raise PeerLostError(f"{error} {_SCHEDULER_HAS_ENDED}") from None
@@ -424,12 +431,16 @@ class Job(Owner):
         exports.withdraw_position()
         for component in in_order(self) if left is None else in_order(self, left):
             component.close()
+        if self.suspension is None and self._holders is not None:
+            self._holders.stop()
+            self._holders = None
 
     def _after_fork(self) -> None:
         """Make this copy a child's. It has none of the parent's threads, locks or sockets."""
         self.timeline, self._lock = timeline.Timeline(), threading.RLock()
         self._parents = self._current or self._parents
         self._current = self._previous = self._starting = self._failed_scheduler = None
+        self._holders = None
         self._settle()
 
 

@@ -57,6 +57,12 @@ def optimizer_state_of(optimizer: Any, variable: Any) -> list[Any]:
     return [one[index] for one in lists if isinstance(one, list) and len(one) == len(indices)]
 
 
+def weight_decay_of(optimizer: Any, variable: Any) -> float:
+    """Keras 3's decay of this variable, which `exclude_from_weight_decay` may have turned off."""
+    decays = optimizer.weight_decay and optimizer._use_weight_decay(tf_variable(variable))
+    return float(optimizer.weight_decay) if decays else 0.0
+
+
 def momentums_of(optimizer: Any) -> Any:
     """The velocities of SGD or RMSprop, for the momentum correction. RMSprop's are private."""
     return getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ())

@@ -116,6 +116,11 @@ def loss_scale() -> Any:
     return scale(1.0) if scale else 0.0
 
 
+def checks_for_overflow() -> bool:
+    """Whether the gradients that this thread is averaging go to a LossScaleOptimizer."""
+    return hasattr(_calls.averaging, "inner_optimizer")
+
+
 def _step_to_take(
     optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
 ) -> Step | None:

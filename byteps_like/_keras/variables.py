@@ -10,6 +10,7 @@ from typing import Any
 
 from .._job.process_sets import GroupState, ProcessSet
 from .._ops.names import without_serials
+from .._tables.layers import LayerTable
 from ._internals import tf_variable
 from .library import is_tf_variable
 
@@ -28,6 +29,7 @@ class Notes:
     # The ranks over which a tape has combined its gradient, until a wrapped optimizer steps.
     combined_by_tape: GroupState | None = None
     last_check: tuple[int, ProcessSet] | None = None  # The drift check's counter, and its ranks.
+    table: LayerTable | None = None  # The table that it stands for.
 
 
 def is_variable(value: Any) -> bool:

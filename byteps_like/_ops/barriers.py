@@ -58,4 +58,5 @@ def join(device: int = -1) -> int:
     everybody.joins += 1
     everybody.unnamed = 0
     operation.wait()
+    job.rejoin_components(last[0])
     return last[0]

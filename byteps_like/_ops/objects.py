@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import pickle
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from .._errors import UsageError
 from .._job import basics
 from .._job.process_sets import ProcessSet, global_process_set
-from .operations import Call, Exchange, Kind, declare, start
+from .operations import Call, Exchange, Kind, Operation, declare, start
 
 _BYTES = 1  # DLPack's code for unsigned integers.
 _LENGTH = struct.Struct("<Q")
@@ -99,14 +100,29 @@ def allgather_object(
             is invalid.
         Error: The job has failed. The subclass and the message name the cause.
     """
-    name = _name_or_default(name)
+    operation = _start_gather(obj, _name_or_default(name), process_set)
+    return _objects(operation, operation.wait_or_cancel())
+
+
+def start_allgather_object(obj: Any, name: str) -> Callable[[], list[Any]]:
+    """Start an `allgather_object` of the whole job, and return a function that waits for it."""
+    operation = _start_gather(obj, name, global_process_set)
+    operation.pendings[0].stall_only_if_awaited()
+    return lambda: _objects(operation, operation.wait())
+
+
+def _start_gather(obj: Any, name: str, process_set: ProcessSet) -> Operation:
     exchange = Exchange(
         _pack(obj), result=lambda done: (done.take_memory(), done.received), type_code=_BYTES
     )
-    operation = start(Call(Kind.ALLGATHER, process_set), {name: exchange})
-    ((memory, lengths),) = operation.wait_or_cancel()
+    return start(Call(Kind.ALLGATHER, process_set), {name: exchange})
+
+
+def _objects(operation: Operation, results: list[Any]) -> list[Any]:
+    ((memory, lengths),) = results
     objects, rest = [], memoryview(memory)
-    for rank, length in zip(process_set.ranks, lengths, strict=True):
-        objects.append(pickle.loads(_pickle_in(rest[:length], rank, name)) if length else None)
+    for rank, length in zip(operation.call.process_set.ranks, lengths, strict=True):
+        pickled = _pickle_in(rest[:length], rank, operation.name)
+        objects.append(pickle.loads(pickled) if length else None)
         rest = rest[length:]
     return objects

@@ -1,7 +1,7 @@
 """Reads and writes slots: the arrays that hosts and servers keep for a tensor between operations.
 
-There is one slot for each partition of a tensor. Slots hold a codec's state, or the weights of
-asynchronous training. An access to them waits for no other rank.
+There is one slot for each partition of a tensor. Slots hold a codec's state. An access to them
+waits for no other rank.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class SlotAddress(NamedTuple):
 
     Attributes:
         process_set: The ranks that share the slots.
-        serial: The number of their owner, which is a codec or a set of shared weights.
+        serial: The number of the codec that owns them.
         partition_bytes: The size of each slot but the last.
         field: Which of a partition's arrays is meant.
         on_host: Whether the slots are on this rank's host. Otherwise they are on the servers.
@@ -42,5 +42,4 @@ class SlotAddress(NamedTuple):
         """Access the slots of these tensors, and wait. Whatever comes back overwrites `values`."""
         exchanges = {name: arrays.in_place(array, name) for name, array in values.items()}
         pendings = job.node.access(group_state(self.process_set).group, how, self, exchanges)
-        call = Call(Kind.GET if how == Access.READ else Kind.PUT, self.process_set)
-        Operation(pendings, exchanges, call).wait()
+        Operation(pendings, exchanges, Call(Kind.ACCESS, self.process_set)).wait()

@@ -40,6 +40,7 @@ class Usage:
         work: Its steps, bytes and waits.
         traffic: What it exchanged with each site.
         saved: The bytes that lossless packing kept off the network, in both directions.
+        for_tables: The bytes that tables have sent and received, which `traffic` leaves out.
         loads: The CPU use of each of its threads.
         cpus: The CPUs on which the script's threads may run.
         other_rates: The bytes per second that each faster interface of its host sent.
@@ -51,6 +52,7 @@ class Usage:
     work: Work
     traffic: dict[int, Traffic]
     saved: int
+    for_tables: tuple[int, int]
     loads: list[Load]
     cpus: frozenset[int]
     other_rates: dict[str, float]
@@ -93,6 +95,14 @@ class Usage:
     @property
     def received(self) -> int:
         return sum(traffic.received for traffic in self.traffic.values())
+
+    @property
+    def sent_in_all(self) -> int:
+        return self.sent + self.for_tables[0]
+
+    @property
+    def received_in_all(self) -> int:
+        return self.received + self.for_tables[1]
 
     @property
     def cores_used(self) -> float:
@@ -143,6 +153,10 @@ def measure(who: Identity, samples: Sequence[core.Sample], since: float = 0) -> 
         work=Work.between(first.totals, last.totals),
         traffic={one.site: Traffic.between(earlier.get(one.site), one) for one in last.traffic},
         saved=last.saved - first.saved,
+        for_tables=(
+            last.sent_for_tables - first.sent_for_tables,
+            last.received_for_tables - first.received_for_tables,
+        ),
         loads=_loads(full),
         cpus=frozenset(full[-1].cpus if full else ()),
         other_rates=rates,
@@ -152,7 +166,7 @@ def measure(who: Identity, samples: Sequence[core.Sample], since: float = 0) -> 
 def saved_share(usages: Sequence[Usage]) -> float:
     """The share of these processes' bytes that lossless packing kept off the network."""
     saved = sum(usage.saved for usage in usages)
-    return saved / max(saved + sum(usage.sent + usage.received for usage in usages), 1)
+    return saved / max(saved + sum(one.sent_in_all + one.received_in_all for one in usages), 1)
 
 
 def ranks_of(usages: Iterable[Usage]) -> list[Usage]:

@@ -17,10 +17,12 @@ class GracePeriod:
     """In this block, SIGTERM and SIGHUP end the process only after BYTEPS_GRACE_PERIOD.
 
     They end it at once unless `job_has_begun()`, since no rank has anything to save before that.
+    Otherwise `on_request()` is called as the period begins.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.job_has_begun: Callable[[], bool] = lambda: False
+        self.on_request: Callable[[], None] = lambda: None
         self._settings = settings
         self._request: signal.Signals | None = None
         self._restore = ExitStack()
@@ -48,6 +50,7 @@ class GracePeriod:
         self._request = request = signal.Signals(number)
         if not self._settings.grace_period or not self.job_has_begun():
             self._end(request)
+        self.on_request()
         self._handle(signal.SIGALRM, lambda *_: self._end(request))
         self._restore.callback(signal.setitimer, signal.ITIMER_REAL, 0)
         signal.setitimer(signal.ITIMER_REAL, self._settings.grace_period)

@@ -47,12 +47,13 @@ def _run_scheduler(scheduler: core.Scheduler, grace: GracePeriod) -> None:
 
 def _run_server(settings: Settings, grace: GracePeriod) -> None:
     node = start.start_node(settings)
+    grace.on_request = lambda: node.leave_tables()  # Whichever node is the latest by then.
     node.wait_started()
     grace.job_has_begun = lambda: True
     node.wait_for_regrouping()
     while node.is_regrouping:
         # The old node's link to the scheduler must stay open until the new one has registered.
-        former, node = node, start.start_node(settings, former=node)
+        former, node = node, start.start_node(settings, former=node, holders=node.holders)
         node.wait_for_regrouping()
         del former
     node.wait_ended()

@@ -15,7 +15,7 @@ from .._config.settings import Settings
 from .._config.token import job_token
 from .._errors import ConfigError, Error, PeerLostError, StallError
 from .._host import info, network
-from .._host.processors import read_processors
+from .._host.processors import memory_limit, read_processors
 from .._native import core
 from . import core_log
 
@@ -156,20 +156,51 @@ def _member(settings: Settings, location: str, interface: bytes) -> core.Member:
     )
 
 
-def _listen_addresses(settings: Settings, address: str) -> list[str]:
-    """Where each I/O thread listens: on any free port, or on consecutive ones from DMLC_PORT."""
+def _listen_addresses(settings: Settings, address: str, for_tables: bool = False) -> list[str]:
+    """Where each I/O thread listens: on any free port, or on consecutive ones from DMLC_PORT.
+
+    There are as many threads that hold tables. Their ports follow those of all I/O threads.
+    """
     count = _io_thread_count(settings)
+    if not address:
+        return [""] * count
     if not settings.port:
         return [f"{address}:0"] * count
     first = settings.port + (settings.local_rank * count if settings.role == "worker" else 0)
+    if for_tables:
+        first += count * (settings.local_size if settings.role == "worker" else 1)
     if first + count > 1 << 16:
         raise ConfigError(f"DMLC_PORT is {settings.port}, which leaves too few ports above it.")
     return [f"{address}:{first + i}" for i in range(count)]
 
 
+def _table_memory(settings: Settings) -> int:
+    """The most bytes for this process's rows. The core also watches the host's free memory."""
+    if settings.table_memory_mb:
+        return settings.table_memory_mb << 20
+    share = 0.8 if settings.role == "server" else 0.5 / settings.local_size
+    return int(min(share * memory_limit(), 1 << 62))
+
+
+def _holders(settings: Settings, address: str, scheduler: core.ControlAddress) -> core.Holders:
+    """The threads that can hold tables. They start only if the job has one."""
+    return core.Holders(
+        van=settings.van if address else "",
+        timeout=settings.timeout,
+        devices=_device_options(settings),
+        scheduler=scheduler,
+        listen_addresses=_listen_addresses(settings, address, for_tables=True),
+        memory_limit=_table_memory(settings),
+    )
+
+
 @network.explaining_descriptor_limit("This role")
 def start_node(
-    settings: Settings, generation: int = 0, former: core.Node | None = None, resumes: bool = False
+    settings: Settings,
+    generation: int = 0,
+    former: core.Node | None = None,
+    resumes: bool = False,
+    holders: core.Holders | None = None,
 ) -> core.Node:
     """Start a rank's or a server's node, which registers with the scheduler in the background.
 
@@ -179,6 +210,7 @@ def start_node(
             addresses of local schedulers apart.
         former: This process's node in the job's last generation, if there was one.
         resumes: Whether `settings` give the next generation's size, as they do after `resume()`.
+        holders: Those of this process's last node in the job, which may have rows.
     """
     if former is not None:
         former.wait_for_regrouping()  # This raises if the job has ended since.
@@ -197,7 +229,7 @@ def start_node(
         location, endpoints = f"{location}, {address}", _listen_addresses(settings, address)
     elif settings.local_size > 1:
         scheduler = _local_scheduler_address(settings, generation)
-        name, endpoints = f"worker rank 0 ({location})", [""] * _io_thread_count(settings)
+        name, endpoints = f"worker rank 0 ({location})", _listen_addresses(settings, "")
     else:
         scheduler, name, endpoints = core.ControlAddress("", "", b""), "", []
     facts = info.gather(address, settings.van, _processors())
@@ -221,6 +253,7 @@ def start_node(
             devices=_device_options(settings),
             facts=facts.to_json(),
             counter_files=list(map(os.fsencode, facts.counter_files)),
+            holders=holders or _holders(settings, address, scheduler),
         )
     except OSError as error:
         raise _listening_error(error, "DMLC_PORT", "DMLC_NODE_HOST") from None

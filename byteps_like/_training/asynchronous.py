@@ -28,11 +28,12 @@ from .._ops import barriers
 from .._ops.calls import UNCHANGED, AnyCompressor, trains_alone
 from .._ops.codecs import Codec
 from .._ops.objects import allgather_object
-from .._ops.slots import Access, Field, SlotAddress
+from .._tables.arrays import SharedArrays
+from .._tables.holders import Holders, holders
+from .._tables.registry import drain
 
 Arrays = Mapping[str, NDArray[Any]]
 
-_PARTITION_BYTES = 128 << 10
 # Beside the weights, the servers keep two arrays under these names.
 _STEPS, _NAMES = "the ranks' steps", "the weights' names"
 _DONE = 1 << 40  # A rank adds this to its count of steps, so that nobody waits for it any more.
@@ -41,11 +42,47 @@ _DONE = 1 << 40  # A rank adds this to its count of steps, so that nobody waits 
 _MAX_POLL_SECONDS = 0.25
 
 
+class _Round(Component):
+    """The time until the next `finish_async`, in which the servers keep one set of tables.
+
+    Attributes:
+        number: How many rounds this generation has had before.
+        news_count: What all ranks had heard of the holders when it began. None is the first list.
+    """
+
+    layer = Layer.TRAINING
+
+    def __init__(self) -> None:
+        self.number = 0
+        self.news_count: int | None = None
+        self._arrays: dict[str, SharedArrays] = {}
+
+    def arrays(self, name: str) -> SharedArrays:
+        if name not in self._arrays:
+            known = holders()
+            count = known.client.first_news_count if self.news_count is None else self.news_count
+            made = SharedArrays(name, self.number, known.processes(count))
+            self._arrays.setdefault(name, made)
+        return self._arrays[name]
+
+    def end(self, news_counts: list[int]) -> None:
+        """Delete the round's tables, which no rank uses any more. -1 is a rank without news."""
+        for arrays in self._arrays.values():
+            arrays.drop()
+        self._arrays, self.number = {}, self.number + 1
+        if min(news_counts) >= 0:
+            self.news_count = min(news_counts)
+
+
+def _on_servers(name: str) -> SharedArrays:
+    return job.generation.component(_Round).arrays(name)
+
+
 class _AsyncTraining(Component):
     """This process's asynchronous training. Optimizers outlive a generation, and so does this.
 
     Attributes:
-        serials: Numbers for the slots of shared weights, far above those of codecs.
+        serials: Numbers for the shared weights.
         counters: All step counters ever made. Other ranks may wait on one whose optimizer this
             rank has already dropped.
         seeded: The shared weights that the servers hold at present, by their serials.
@@ -56,7 +93,7 @@ class _AsyncTraining(Component):
     layer = Layer.TRAINING
 
     def __init__(self) -> None:
-        self.serials = itertools.count(1 << 31)
+        self.serials = itertools.count(1)
         self.counters: list[_StepCounter] = []
         self.seeded: dict[int, SharedWeights] = {}
         self.holders: dict[int, tuple[SharedWeights, object]] = {}
@@ -111,17 +148,17 @@ class _StepCounter:
         is_in_use: Whether other ranks may be training the weights that this counter belongs to.
     """
 
-    def __init__(self, progress: SlotAddress, staleness: int | None) -> None:
+    def __init__(self, name: str, ranks: ProcessSet, staleness: int | None) -> None:
         self.staleness = staleness
         self.is_in_use = True
-        self._progress, self._ranks = progress, progress.process_set
+        self._name, self._ranks = name, ranks
         self._seen: NDArray[Any] | None = None  # Each rank's steps, as this rank last saw them.
 
     def count(self, steps: int) -> NDArray[Any]:
         """Add to this rank's count, and return all ranks' counts."""
         counts = np.zeros(self._ranks.size(), np.int64)
         counts[self._ranks.rank()] = steps
-        self._progress.access(Access.ADD, {_STEPS: counts})
+        _on_servers(self._name).add({_STEPS: counts})
         self._seen = counts
         return counts
 
@@ -163,12 +200,8 @@ class _StepCounter:
     def release_the_others(self) -> None:
         """Mark this rank as finished, unless the job has shrunk and lacks some of the set."""
         if self._ranks.included() and max(self._ranks.ranks) < basics.size():
+            drain()  # Whoever sees the mark must find all of this rank's changes in every copy.
             self.count(_DONE)
-
-    def drop(self) -> None:
-        """Delete the counts on the servers."""
-        self._progress.access(Access.DROP, {_STEPS: np.zeros(self._ranks.size(), np.int64)})
-        self.forget()
 
     def forget(self) -> None:
         self._seen = None
@@ -192,12 +225,11 @@ class SharedWeights:
         self.ranks = ranks
         self._assign = assign
         self._training = job.component(_AsyncTraining)
-        self._slots = SlotAddress(
-            ranks, next(self._training.serials), _PARTITION_BYTES, Field.WEIGHTS
-        )
+        self._serial = next(self._training.serials)
+        self._weights = f"asynchronous weights {self._serial}"
         # The counts of steps, and digests of the weights' names, shapes and types.
-        self._progress = self._slots._replace(field=Field.PROGRESS)
-        self._counter = _StepCounter(self._progress, setting("staleness"))
+        self._progress = f"asynchronous progress {self._serial}"
+        self._counter = _StepCounter(self._progress, ranks, setting("staleness"))
         self._training.counters.append(self._counter)
         self._formats: dict[str, _Format] = {}  # Of the weights that have been seeded.
 
@@ -236,13 +268,13 @@ class SharedWeights:
         own = {name: _digest(one) for name, one in formats.items()}
         own |= {_NAMES: _digest(sorted(new))} if are_all and not self._formats else {}
         first = {name: digest.copy() for name, digest in own.items()}
-        self._progress.access(Access.SEED, first)
+        _on_servers(self._progress).seed(first)
         if differing := [name for name in own if own[name] != first[name]]:
             what = _NAMES if _NAMES in differing else f'the shape or type of "{differing[0]}"'
             raise MismatchError(f"Rank {basics.rank()} disagrees with another on {what}.")
-        self._slots.access(Access.SEED, {name: array.copy() for name, array in new.items()})
+        _on_servers(self._weights).seed({name: array.copy() for name, array in new.items()})
         self._formats |= formats
-        self._training.seeded[self._slots.serial] = self
+        self._training.seeded[self._serial] = self
         self._counter.is_in_use = True
 
     def add(self, changes: Arrays, is_step: bool = True) -> None:
@@ -258,7 +290,7 @@ class SharedWeights:
         staleness = self._counter.staleness if is_step else None
         if staleness is not None:
             self._counter.wait_for_slowest(staleness)
-        self._slots.access(Access.ADD, changes)
+        _on_servers(self._weights).add(changes)
         if staleness is not None:
             self._counter.count(1)
 
@@ -282,32 +314,20 @@ class SharedWeights:
         self._fetch()
 
     def conclude(self) -> None:
-        """Write the final weights into the model, and delete them from the servers.
-
-        All ranks call this together. A later step seeds the servers again.
-        """
-        weights = self._fetch()
-        barriers.barrier(self.ranks)
-        # One rank could delete them. But each host must learn that the servers hold nothing now,
-        # so that it can again survive the loss of one.
-        self._slots.access(Access.DROP, weights)
-        self._progress.access(Access.DROP, {name: _digest(None) for name in (*weights, _NAMES)})
-        if self._counter.staleness is not None:
-            self._counter.drop()
-        barriers.barrier(self.ranks)
+        """Write the final weights into the model. A later step seeds the servers again."""
+        self._fetch()
         self.forget()
 
     def forget(self) -> None:
         """Note that the servers no longer hold these weights."""
-        self._training.seeded.pop(self._slots.serial, None)
+        self._training.seeded.pop(self._serial, None)
         self._formats = {}
 
-    def _fetch(self) -> Arrays:
+    def _fetch(self) -> None:
         weights = {name: np.empty(one.shape, one.dtype) for name, one in self._formats.items()}
-        self._slots.access(Access.READ, weights)
+        _on_servers(self._weights).read(weights)
         for name, values in weights.items():
             self._assign(name, values)
-        return weights
 
 
 def finish_async() -> None:
@@ -332,6 +352,7 @@ def finish_async() -> None:
     for counter in training.counters:
         counter.is_in_use = False
     training.finish()
+    drain()
     barriers.join()
     held = {serial: (one.ranks.ranks, one.names) for serial, one in training.seeded.items()}
     everybody = allgather_object(held, "finish_async()")
@@ -344,6 +365,10 @@ def finish_async() -> None:
                 )
     for serial in sorted(training.seeded):
         training.seeded[serial].conclude()
+    news_count = job.generation.component(Holders).news_count
+    job.generation.component(_Round).end(allgather_object(news_count, "finish_async()"))
+    for counter in training.counters:
+        counter.forget()
     training.holders.clear()
 
 

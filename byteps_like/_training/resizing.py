@@ -10,6 +10,7 @@ from .._job import basics
 from .._job.state import Suspension, job
 from .._log import logger
 from .._ops.operations import whole_number
+from .._tables.registry import registry
 from .._text import counted
 from . import asynchronous
 
@@ -79,6 +80,7 @@ def resume(
     else:
         _start_again(former, num_workers, global_rank)
     job.resume_components()
+    registry.after_resume()
 
 
 def _start_again(former: Suspension, num_workers: int, global_rank: int | None) -> None:

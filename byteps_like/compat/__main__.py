@@ -1,4 +1,4 @@
-"""Run a script that imports byteps or horovod, unchanged.
+"""Run a script that imports byteps or horovod, or uses MXNet's dist_sync, unchanged.
 
 usage: python -m byteps_like.compat SCRIPT [ARGS...]
        python -m byteps_like.compat -m MODULE [ARGS...]
@@ -6,6 +6,7 @@ usage: python -m byteps_like.compat SCRIPT [ARGS...]
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -21,6 +22,8 @@ def main(arguments: list[str]) -> int:
         return 2
     # Through the environment, so that the script's own child processes find the names too.
     path = [str(Path(__file__).with_name("_path")), os.environ.get("PYTHONPATH")]
+    if importlib.util.find_spec("mxnet") is not None:
+        path.insert(1, str(Path(__file__).with_name("_mxnet_path")))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     # Python's own options, such as -u, come before the -m that has started this.
     options = sys.orig_argv[1 : len(sys.orig_argv) - len(arguments) - 1]

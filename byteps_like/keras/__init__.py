@@ -32,8 +32,10 @@ from .._job.basics import (
 )
 from .._job.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from .._ops.calls import Adasum, Average, Max, Min, Product, Sum
+from .._tables.checkpoint import load_tables, save_tables
+from .._tables.table import Table
 from .._training.resizing import resume, suspend
-from . import callbacks, elastic
+from . import callbacks, elastic, layers
 from ._backends import backend as _backend
 from ._ops import (
     allgather,
@@ -74,6 +76,7 @@ __all__ = [
     "Product",
     "Sum",
     "SyncBatchNormalization",
+    "Table",
     "add_process_set",
     "allgather",
     "allgather_object",
@@ -92,7 +95,9 @@ __all__ = [
     "init",
     "is_initialized",
     "join",
+    "layers",
     "load_model",
+    "load_tables",
     "local_rank",
     "local_size",
     "push_pull",
@@ -100,6 +105,7 @@ __all__ = [
     "reducescatter",
     "remove_process_set",
     "resume",
+    "save_tables",
     "shutdown",
     "size",
     "start_timeline",

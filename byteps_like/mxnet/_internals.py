@@ -226,3 +226,9 @@ def update_counts_of(optimizer: Any, device_id: int | None = None) -> dict[Any, 
 def all_update_counts_of(optimizer: Any) -> list[dict[Any, int]]:
     """The counts by index, for each device that has been current."""
     return list(optimizer._all_index_update_counts.values())
+
+
+def count_update(optimizer: Any, key: Any) -> tuple[float, float]:
+    """Count an update that the servers make, and return the key's rate and weight decay for it."""
+    optimizer._update_count(key)
+    return optimizer._get_lr(key), optimizer._get_wd(key)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from .._job.process_sets import ProcessSet
 from .._keras.local_variables import LocalVariables, without_local
 from .._ops.calls import check_passes
+from .._ops.operations import Op
 from ._async import AsyncUpdates
 from ._drift_check import DriftCheck
 from ._gradients.accumulation import Accumulator
@@ -53,6 +54,10 @@ class DistributedStep:
     @property
     def compares_ranks(self) -> bool:
         return self.drift_check is not None
+
+    def factor(self, ranks: int) -> float:
+        """What the update's gradient is, as a multiple of the ranks' average of their passes' sums."""
+        return self._factor * (ranks if self.averager.call.op == Op.SUM else 1)
 
     def add_gradients(
         self, gradients: Sequence[Any], variables: Sequence[Any], averager: Averager | None = None

@@ -21,6 +21,7 @@ from ._drift_check import DriftCheck
 from ._exchange import unconverted
 from ._gradients.averager import Averager
 from ._step import DistributedStep
+from ._tables import StepWithTables
 from .compression import Compression, Compressor
 
 
@@ -153,7 +154,7 @@ def DistributedOptimizer(
         for_the_script = dataclasses.replace(averager, merges_rows=bool(merge_rows))
         _v1_optimizer.distribute(optimizer, step, for_the_script)
     else:
-        optimizers.distribute(optimizer, step, unconverted)
+        optimizers.distribute(optimizer, StepWithTables(step, optimizer), unconverted)
     optimizers.mark_as_wrapped(optimizer, options, unconverted(averager.local.add))
     return optimizer
 

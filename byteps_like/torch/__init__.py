@@ -18,10 +18,13 @@ from .. import _frameworks
 _frameworks.require("torch")
 
 from .._ops.operations import observe as _observe
+from .._tables.checkpoint import load_tables, save_tables
+from .._tables.table import Table
 from . import _pickles, _profiling, elastic, ops, parallel
 from ._backend import registration as _registration
 from ._broadcast import broadcast_optimizer_state, broadcast_parameters
 from ._cross_barrier import CrossBarrier
+from ._embedding import Embedding, EmbeddingBag
 from ._optimizer import DistributedOptimizer
 from ._sync_batch_norm import SyncBatchNorm
 from .compression import Compression
@@ -31,11 +34,16 @@ __all__ = [
     "Compression",
     "CrossBarrier",
     "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
     "SyncBatchNorm",
+    "Table",
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "elastic",
+    "load_tables",
     "parallel",
+    "save_tables",
 ]
 __all__ += ops.__all__
 

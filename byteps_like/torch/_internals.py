@@ -53,6 +53,17 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 # A context in which tensor subclasses do not see operations, so our access hooks do not fire.
 without_subclass_dispatch: Any = _torch._C.DisableTorchFunctionSubclass
 
+# The functions on lists of gradients that GradScaler, clip_grad_norm_() and zero_grad() call. A
+# table's gradient must take part in them.
+FOREACH_OPERATIONS = {
+    "_amp_foreach_non_finite_check_and_unscale_": "unscale",
+    "_foreach_mul_": "multiply",
+    "_foreach_norm": "norm",
+    "_foreach_zero_": "zero",
+}
+# Module.to() asks this of each gradient.
+SHALLOW_COPY_TEST = "_has_compatible_shallow_copy_type"
+
 # A context that suspends torch.func's transforms, for an update that runs in the middle of one.
 without_func_transforms: Any = _torch._C._DisableFuncTorch
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import sys
 import time
@@ -15,55 +16,88 @@ from byteps_like._config.settings import read_variable, whole_number
 from byteps_like._errors import Error
 from byteps_like._job import basics
 from byteps_like._job.state import job
-from byteps_like._ops.operations import Kind
+from byteps_like._native import core
+from byteps_like._tables.holders import Process, holders
+from byteps_like._tables.options import Options
+from byteps_like._tables.stored import Request, StoredTable
 
-# The requests for each key in one iteration, by mode. Mode 0 times pushes and pulls separately.
-_REQUESTS = {1: (Kind.PUT, Kind.GET), 2: (Kind.PUT,), 3: (Kind.GET,)}
+
+class Work(enum.Flag):
+    """What one iteration does with each key."""
+
+    PUSH = enum.auto()
+    PULL = enum.auto()
+
+
+# By the number of the mode. Mode 0 times pushes and pulls separately.
+_MODES = {1: Work.PUSH | Work.PULL, 2: Work.PUSH, 3: Work.PULL}
 
 
 class Keys:
-    """One thread's keys, dealt out to the servers in turn. `owner` is unique in the job."""
+    """One thread's keys, equally many on each server. `owner` is unique in the job.
 
-    def __init__(self, owner: int, count: int, length: int, servers: int) -> None:
-        self._first = owner * count
-        self._servers = servers
-        self.pushed = np.random.default_rng(owner).integers(0, 256, (count, length), np.uint8)
+    Each server has a table of bytes, without copies. A long key is several of its rows.
+    """
+
+    def __init__(self, owner: int, count: int, length: int, servers: list[Process]) -> None:
+        rows = -(-length // core.MAX_ROW_BYTES)
+        width, rows = -(-length // rows), rows * count // len(servers)
+        self.length = length
+        self.pushed = np.random.default_rng(owner).integers(
+            0, 256, (len(servers), rows, width), np.uint8
+        )
         self.pulled = ~self.pushed
+        self._batch = core.IdBatch(np.arange(owner * rows, (owner + 1) * rows))
+        self._tables = []
+        for server in servers:
+            options = Options(f"bps bench {server.id}", width, "uint8", copies=1)
+            self._tables.append(StoredTable(options, ends_with_generation=True))
+            self._tables[-1].place([server])
 
-    def iterate(self, *kinds: Kind) -> None:
+    def iterate(self, work: Work) -> None:
         """Issue the requests for all keys, and then wait for them."""
-        node = job.node
-        values = {Kind.PUT: self.pushed, Kind.GET: self.pulled}
-        requests = [
-            node.request(kind, index % self._servers, self._first + index, values[kind][index])
-            for index in range(len(self.pushed))
-            for kind in kinds
+        calls = [
+            table.start(
+                Request.ASSIGN if Work.PUSH in work else Request.PULL,
+                table.routes().primaries,
+                detail=int(work == Work.PUSH | Work.PULL),  # The reply then has the stored rows.
+                batch=self._batch,
+                rows=pushed if Work.PUSH in work else None,
+                output=pulled if Work.PULL in work else None,
+            )
+            for table, pushed, pulled in zip(self._tables, self.pushed, self.pulled, strict=True)
         ]
-        for request in reversed(requests):  # So that this thread wakes once, and not for each.
-            request.wait()
+        for table, call in zip(self._tables, calls, strict=True):
+            if not table.wait(call):
+                table.routes()  # It stops the job, and names the lost server.
 
-    def timed(self, iterations: int, *kinds: Kind) -> int:
+    def timed(self, iterations: int, work: Work) -> int:
         """Return the nanoseconds of so many iterations. The data is checked afterwards, untimed."""
-        if Kind.PUT in kinds:
+        if Work.PUSH in work:
             self.pushed += 1  # So that an old value cannot pass.
         np.invert(self.pushed, out=self.pulled)
         began = time.perf_counter_ns()
         for _ in range(iterations):
-            self.iterate(*kinds)
+            self.iterate(work)
         elapsed = time.perf_counter_ns() - began
-        if Kind.GET not in kinds:
-            self.iterate(Kind.GET)
+        if Work.PULL not in work:
+            self.iterate(Work.PULL)
         self.check()
         return elapsed
 
     def check(self) -> None:
         """Raise Error unless every key came back as it was pushed."""
-        for index, (pushed, pulled) in enumerate(zip(self.pushed, self.pulled, strict=True)):
+        for table, pushed, pulled in zip(self._tables, self.pushed, self.pulled, strict=True):
             if not np.array_equal(pushed, pulled):
-                raise Error(
-                    f"Key {self._first + index} came back from server {index % self._servers} "
-                    f"with {np.count_nonzero(pushed != pulled)} wrong bytes."
-                )
+                server = holders().name_of(table.routes().by_shard[0][0])
+                wrong = np.count_nonzero(pushed != pulled)
+                raise Error(f"The keys came back from {server} with {wrong} wrong bytes.")
+
+
+def _servers() -> list[Process]:
+    """The job's servers, as every worker has first heard of them."""
+    known = holders()
+    return known.processes(known.client.first_news_count)[: job.generation.settings.servers]
 
 
 def _print_result(line: str) -> None:
@@ -72,10 +106,10 @@ def _print_result(line: str) -> None:
 
 
 def _push_then_pull(keys: Keys, repeat: int) -> None:
-    for verb, kind in (("push", Kind.PUT), ("pull", Kind.GET)):
-        milliseconds = keys.timed(repeat, kind) / 1e6
+    for verb, work in (("push", Work.PUSH), ("pull", Work.PULL)):
+        milliseconds = keys.timed(repeat, work) / 1e6
         _print_result(
-            f"{verb} {keys.pushed.shape[1]} bytes to each server, repeat={repeat}, "
+            f"{verb} {keys.length} bytes to each server, repeat={repeat}, "
             f"total_time={milliseconds:.3f}ms"
         )
 
@@ -94,10 +128,10 @@ def run(length: int, repeat: int, mode: int, servers: int, overrides: Mapping[st
 
     def work(thread: int) -> None:
         try:
-            keys = Keys(basics.rank() * 1024 + thread, count, length, servers)
+            keys = Keys(basics.rank() * 1024 + thread, count, length, _servers())
         except MemoryError:
             raise Error(f"{count} keys of {length} bytes do not fit in memory.") from None
-        keys.iterate(Kind.PUT)
+        keys.iterate(Work.PUSH)
         if mode == 0:
             _push_then_pull(keys, repeat)
             return
@@ -105,7 +139,7 @@ def run(length: int, repeat: int, mode: int, servers: int, overrides: Mapping[st
             if stop.is_set():
                 return
             iterations = min(log_every, total - done)
-            elapsed = keys.timed(iterations, *_REQUESTS[mode])
+            elapsed = keys.timed(iterations, _MODES[mode])
             # As in ps-lite, a push with its pull counts once, and "ns" are microseconds.
             _print_result(
                 f"[{thread}]\tApplication goodput: {8 * length * count * iterations / elapsed:.6g} "

@@ -8,13 +8,20 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..diagnostics import model
+from byteps_like import UsageError
+from byteps_like._text import counted, size_text
+
+from ..diagnostics import model, tables
 from .arguments import count, quantity
 
 EPILOG = """\
 Count hosts for --workers, not ranks: a host's link carries the gradients once for all of its ranks.
 
-example: bps plan --workers 8 --link 25Gbit --model 440MB --compute 150ms"""
+example: bps plan --workers 8 --link 25Gbit --model 440MB --compute 150ms
+
+For a table, give its size and the servers' memory. The other options may then be left out.
+
+example: bps plan --table 4Bx64 --optimizer adagrad --server-memory 256GB"""
 
 _JSON_VERSION = 1
 # The plan is the fewest servers whose step takes at most this multiple of the best possible time.
@@ -25,35 +32,42 @@ _BITS = {p + unit: size / 8 for p, size in _DECIMAL.items() for unit in ("", "bi
 _BYTES = {f"{prefix}b": size for prefix, size in _DECIMAL.items()} | {
     f"{prefix}ib": 1024.0**power for power, prefix in enumerate(_DECIMAL, 1)
 }
+_number = quantity({"": 1, "k": 1e3, "m": 1e6, "b": 1e9}, "a number such as 110M or 1.5B")
+_size = quantity(_BYTES, "a size such as 440MB or 1.5GiB", unclear="[KMGT]i?b")
+
+
+def _table(text: str) -> tuple[float, int]:
+    rows, separator, width = text.lower().partition("x")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"{text!r} is not rows and a width, such as 500Mx64")
+    return _number(rows), count(1, 1 << 15)(width)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--workers", type=count(1, 1 << 16), required=True, metavar="N", help="number of hosts")
+    add("--workers", type=count(1, 1 << 16), metavar="N", help="number of hosts")
     add(
         "--link",
         type=quantity(_BITS, "a link's speed such as 500Mbit or 25Gbit", unclear="Bps"),
-        required=True,
         metavar="SPEED",
         help="the speed of each host's link in each direction, such as 25Gbit",
     )
-    size = parser.add_mutually_exclusive_group(required=True).add_argument
+    size = parser.add_mutually_exclusive_group().add_argument
     size(
         "--model",
-        type=quantity(_BYTES, "a size such as 440MB or 1.5GiB", unclear="[KMGT]i?b"),
+        type=_size,
         metavar="SIZE",
         help="the size of one step's gradients, such as 440MB",
     )
     size(
         "--parameters",
-        type=quantity({"": 1, "k": 1e3, "m": 1e6, "b": 1e9}, "a number such as 110M or 1.5B"),
+        type=_number,
         metavar="N",
         help="or the number of parameters, such as 110M",
     )
     add(
         "--compute",
         type=quantity({"s": 1, "ms": 1e-3}, "a time such as 150ms or 1.2s", may_be_zero=True),
-        required=True,
         metavar="TIME",
         help="the time of a step on one rank alone, such as 150ms",
     )
@@ -72,6 +86,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-overlap", action="store_true", help="send gradients only after the backward pass")
     add("--json", action="store_true", help="print the result as JSON")
+    add = parser.add_argument_group("tables").add_argument
+    add(
+        "--table",
+        type=_table,
+        action="append",
+        metavar="ROWSxWIDTH",
+        help="the size of a table, such as 500Mx64; repeat it for each table",
+    )
+    add("--server-memory", type=_size, metavar="SIZE", help="the memory of each server's host")
+    add("--optimizer", choices=tables.STATE, default="adagrad", help="the tables' rule [adagrad]")
+    add("--dtype", choices=tables.VALUE_BYTES, default="float32", help="of the rows [float32]")
+    add("--copies", type=count(1, 8), default=2, metavar="N", help="of each row [2]")
 
 
 def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -89,7 +115,6 @@ def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
     # A host codes what it sends, and decodes what it receives.
     coded_rate = 4 * arguments.link / (push + result) if result < 1 and workers > 1 else 0
     return {
-        "version": _JSON_VERSION,
         "all_reduce_seconds": step(model.link_load_of_a_ring(workers)),
         "step_seconds": steps,
         "coding_cores": coded_rate / model.CODER_SPEED,
@@ -123,7 +148,44 @@ def _describe(plan: dict[str, Any], compute: float) -> Iterator[str]:
         yield "The job still waits for most of each step. Compression or a larger batch would help."
 
 
+def _plan_tables(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.server_memory is None:
+        raise UsageError("--table needs --server-memory.")
+    size = sum(
+        rows * tables.bytes_of_a_row(width, arguments.dtype, arguments.optimizer)
+        for rows, width in arguments.table
+    )
+    servers = tables.servers_for(size, arguments.copies, arguments.server_memory)
+    return {"table_bytes": size * arguments.copies, "table_servers": servers}
+
+
+def _describe_tables(plan: dict[str, Any], copies: int) -> Iterator[str]:
+    size = size_text(plan["table_bytes"])
+    yield f"The tables take {size}, with their optimizer's state and {copies} of each row."
+    if (servers := plan["table_servers"]) is None:
+        yield "No number of such servers can hold them. Use hosts with more memory."
+        return
+    spare = ", which have room to make up for one that is lost" * (copies > 1)
+    yield f"They need {counted(servers, 'server')}{spare}."
+
+
 def main(arguments: argparse.Namespace) -> int:
-    plan = _plan(arguments)
-    print(json.dumps(plan) if arguments.json else "\n".join(_describe(plan, arguments.compute)))
+    given = {
+        "--workers": arguments.workers,
+        "--link": arguments.link,
+        "--compute": arguments.compute,
+        "--model or --parameters": arguments.model or arguments.parameters,
+    }
+    missing = [option for option, value in given.items() if value is None]
+    if missing and (len(missing) < len(given) or not arguments.table):
+        raise UsageError(f"These options are required: {', '.join(missing)}.")
+    plan: dict[str, Any] = {"version": _JSON_VERSION}
+    parts = []
+    if not missing:
+        plan |= _plan(arguments)
+        parts.append("\n".join(_describe(plan, arguments.compute)))
+    if arguments.table:
+        plan |= _plan_tables(arguments)
+        parts.append("\n".join(_describe_tables(plan, arguments.copies)))
+    print(json.dumps(plan) if arguments.json else "\n\n".join(parts))
     return 0

@@ -25,6 +25,7 @@ from byteps_like._text import counted, listed, printable, size_text, time_text
 from ..diagnostics import rank_rules
 from ..diagnostics.findings import Finding, rate_text
 from ..diagnostics.live_status import Status, watch
+from ..diagnostics.tables import HEADINGS, TableSize, tables_of
 from ..diagnostics.verdict import verdict_of
 from .arguments import listening_address
 
@@ -116,7 +117,7 @@ def _role_entry(role: MemberStatus, usage: Usage | None) -> dict[str, Any]:
         entry["pid"] = role.who.facts.pid
         entry |= {} if role.is_server else {"step": role.sample.totals.step}
     if usage:
-        entry["sent_bytes_per_second"] = usage.sent / usage.seconds
+        entry["sent_bytes_per_second"] = usage.sent_in_all / usage.seconds
         entry["saved"] = saved_share([usage])
         entry["cores_used"] = usage.cores_used
     if usage and not role.is_server:
@@ -159,6 +160,9 @@ def _describe(status: Status) -> dict[str, Any]:
         "roles": [_role_entry(role, status.usages.get(role.name)) for role in snapshot.roles],
         "behind": [usage.who.rank for usage in awaited.lacking] if awaited else [],
         "pending": _pending(snapshot.roles),
+        "tables": list(
+            map(asdict, tables_of(role.sample for role in snapshot.roles if role.sample))
+        ),
         "findings": list(map(asdict, findings)),
         "verdict": verdict_of(status.running, findings) if is_running else snapshot.detail,
     }
@@ -197,6 +201,9 @@ def _print_job(job: dict[str, Any]) -> None:
     ]
     if rows:
         _print_table([[_COLUMNS[key][0] for key in keys], *rows], 3)
+        print()
+    if job["tables"]:
+        _print_table([HEADINGS, *(TableSize(**table).cells() for table in job["tables"])], 1)
         print()
     if job["behind"]:
         print(f"Behind: rank {listed(job['behind'])}")

@@ -33,13 +33,11 @@ class _Counter(NamedTuple):
 _COUNTERS = (
     _Counter("steps", "Training steps.", lambda sample: sample.totals.step, False),
     _Counter("tensor_bytes", "Bytes of finished operations.", lambda s: s.totals.bytes, False),
-    _Counter(
-        "sent_bytes", "Bytes sent over the network.", lambda s: sum(t.sent for t in s.traffic)
-    ),
+    _Counter("sent_bytes", "Bytes sent over the network.", lambda s: s.sent + s.sent_for_tables),
     _Counter(
         "received_bytes",
         "Bytes received over the network.",
-        lambda sample: sum(traffic.received for traffic in sample.traffic),
+        lambda sample: sample.received + sample.received_for_tables,
     ),
     _Counter("saved_bytes", "Bytes that packing has kept off the network.", lambda s: s.saved),
 )

@@ -13,6 +13,7 @@ from byteps_like._text import counted, listed, printable, size_text, time_text
 from . import charts
 from .findings import rate_text
 from .summary import Summary
+from .tables import HEADINGS
 
 _MAX_COLUMNS = 120
 _LONG_QUEUE_SECONDS = 0.02  # A healthy link queues 8 ms, because of the sending window.
@@ -160,6 +161,14 @@ def _tensors(summary: Summary) -> str:
     return _section("tensors", "The costliest tensors", note, table)
 
 
+def _tables(summary: Summary) -> str:
+    if not summary.tables:
+        return ""
+    table = _table(HEADINGS, (table.cells() for table in summary.tables))
+    note = "As last recorded, with all copies. The balance is the fullest holder beside the mean."
+    return _section("tables", "Tables", note, table)
+
+
 def _about(summary: Summary) -> str:
     began = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(max(summary.began, 0), 1e11)))
     text = (
@@ -186,5 +195,6 @@ def page(summary: Summary) -> str:
 <title>byteps_like job {summary.job}</title><style>{_STYLE}</style></head>
 <body><p class="note">{escape(_about(summary))}</p>
 <h1 id="verdict">{escape(summary.verdict)}</h1>
-{findings}{_steps(summary)}{_ranks(summary)}{_links(summary)}{_tensors(summary)}</body></html>
+{findings}{_steps(summary)}{_ranks(summary)}{_links(summary)}{_tensors(summary)}
+{_tables(summary)}</body></html>
 """

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import mean, median
 
+from byteps_like._native import core
 from byteps_like._ops.names import SYNC_STATE_NAME
 from byteps_like._recording.clocks import Clock
 from byteps_like._recording.recordings import Recording, clocks, usages
@@ -22,6 +23,7 @@ from byteps_like._text import printable, size_text
 
 from . import network_rules
 from .findings import Finding
+from .tables import TableSize, tables_of
 from .verdict import findings_of, verdict_of
 
 _MAX_TENSORS = 15
@@ -96,6 +98,7 @@ class Summary:
     rank_times: list[RankTime]
     links: list[LinkUse]
     tensors: list[TensorCost]
+    tables: list[TableSize]
 
 
 def _steps(recordings: Sequence[Recording]) -> list[StepTime]:
@@ -140,7 +143,7 @@ def _sending(aligned: list[tuple[Recording, Clock]]) -> dict[int, list[tuple[flo
     The bytes between two samples are spread evenly over the buckets that the interval overlaps.
     """
     series = [
-        (one.who.site, [(clock(s.time), s.sent) for s in samples])
+        (one.who.site, [(clock(s.time), s.sent + s.sent_for_tables) for s in samples])
         for one, clock in aligned
         if (samples := one.samples)
     ]
@@ -167,14 +170,14 @@ def _links(aligned: list[tuple[Recording, Clock]], measured: list[Usage]) -> lis
     links = []
     for site, group in grouped(measured, lambda usage: usage.who.site).items():
         who = group[0].who
-        if any(usage.sent for usage in group):
+        if any(usage.sent_in_all for usage in group):
             links.append(
                 LinkUse(
                     name=str(who) if who.is_server else who.facts.host,
                     interface=who.facts.interface,
                     nominal_mbit=who.facts.mbit,
-                    sent_bytes=sum(usage.sent for usage in group),
-                    received_bytes=sum(usage.received for usage in group),
+                    sent_bytes=sum(usage.sent_in_all for usage in group),
+                    received_bytes=sum(usage.received_in_all for usage in group),
                     saved=saved_share(group),
                     bytes_per_second=network_rules.link_rate(group, measured),
                     queue_seconds=min(
@@ -204,6 +207,10 @@ def _tensors(recordings: Sequence[Recording]) -> list[TensorCost]:
     costs.pop(SYNC_STATE_NAME, None)
     order = sorted(costs.values(), key=lambda one: (one.seconds_awaited, one.seconds_in_flight))
     return order[::-1][:_MAX_TENSORS]
+
+
+def _last_with_tables(recording: Recording) -> core.Sample | None:
+    return next((sample for sample in reversed(recording.samples) if sample.tables), None)
 
 
 def _role_named_by(text: str) -> str:
@@ -255,4 +262,5 @@ def summarise(recordings: Sequence[Recording]) -> Summary:
         rank_times=_rank_times(aligned, measured),
         links=_links(aligned, measured),
         tensors=_tensors(recordings),
+        tables=tables_of(filter(None, map(_last_with_tables, recordings))),
     )

@@ -14,11 +14,8 @@ void bind_coding(py::module_& module) {
   py::enum_<Service>(module, "Access")
       .value("READ", Service::kRead)
       .value("WRITE", Service::kWrite)
-      .value("SEED", Service::kSeed)
-      .value("ADD", Service::kAdd)
       .value("DROP", Service::kDrop);
   py::enum_<Slot::Field>(module, "Field")
-      .value("WEIGHTS", Slot::kWeights)
       .value("ERROR", Slot::kError)
       .value("MOMENTUM", Slot::kMomentum)
       .value("PROGRESS", Slot::kProgress);

@@ -11,6 +11,7 @@
 #include "ps_core/binding/exit.h"
 #include "ps_core/binding/logging.h"
 #include "ps_core/binding/operations.h"
+#include "ps_core/binding/tables.h"
 #include "ps_core/binding/telemetry.h"
 #include "ps_core/binding/waiting.h"
 #include "ps_core/control/scheduler/scheduler.h"
@@ -131,24 +132,39 @@ std::vector<std::vector<uint32_t>> ranks_by_host(const Node& node) {
   return hosts;
 }
 
+void bind_holders(py::module_& module) {
+  py::class_<HolderThreads, std::shared_ptr<HolderThreads>>(module, "Holders")
+      .def(py::init([](const std::string& van, double timeout, const DeviceOptions& devices,
+                       const ControlAddress& scheduler,
+                       const std::vector<std::string>& listen_addresses, size_t memory_limit) {
+             return make_fork_safe<HolderThreads>(VanOptions{van, timeout, devices, scheduler.key},
+                                                  listen_addresses, memory_limit);
+           }),
+           py::kw_only(), py::arg("van"), py::arg("timeout"), py::arg("devices"),
+           py::arg("scheduler"), py::arg("listen_addresses"), py::arg("memory_limit"))
+      .def("stop", &HolderThreads::stop, py::call_guard<py::gil_scoped_release>());
+}
+
 void bind_node(py::module_& module) {
   using NodePointer = std::shared_ptr<Node>;
   py::class_<Node, NodePointer> type(module, "Node");
   bind_operations(module, type);
   bind_telemetry(module, type);
+  bind_tables(module, type);
   type.def(py::init([](const Registration& registration, const Timeouts& timeouts,
                        const ControlAddress& scheduler, const std::string& scheduler_name,
                        const std::vector<std::string>& listen_addresses,
                        const std::string& launcher_pipe, const DeviceOptions& devices,
                        const std::string& facts, const std::vector<std::string>& counter_files,
-                       Lossless lossless) {
-             return make_fork_safe<Node>(NodeConfig{registration, timeouts, scheduler,
-                                                    scheduler_name, listen_addresses, launcher_pipe,
-                                                    devices, facts, counter_files, lossless});
+                       Lossless lossless, const std::shared_ptr<HolderThreads>& holders) {
+             return make_fork_safe<Node>(
+                 NodeConfig{registration, timeouts, scheduler, scheduler_name, listen_addresses,
+                            launcher_pipe, devices, facts, counter_files, lossless, holders});
            }),
            py::kw_only(), py::arg("registration"), py::arg("timeouts"), py::arg("scheduler"),
            py::arg("scheduler_name"), py::arg("listen_addresses"), py::arg("launcher_pipe"),
-           py::arg("devices"), py::arg("facts"), py::arg("counter_files"), py::arg("lossless"))
+           py::arg("devices"), py::arg("facts"), py::arg("counter_files"), py::arg("lossless"),
+           py::arg("holders").none(false))
       .def("wait_started", wait_started, py::arg("own") = py::none())
       .def("wait_for_regrouping", &wait_for<Stage::kRegrouping, Node>)
       .def("wait_ended", &wait_for<Stage::kEnded, Node>)
@@ -193,6 +209,7 @@ PYBIND11_MODULE(_core, module) {
   using namespace bps;
   py::register_local_exception_translator(translate);
   bind_settings(module);
+  bind_holders(module);
   bind_node(module);
   bind_scheduler(module);
   bind_exit(module);

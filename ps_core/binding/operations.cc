@@ -250,7 +250,7 @@ Owners attach(Request& request, const Operand& operand) {
   const Kind kind = request.signature.kind;
   const bool reshapes = is_ragged(kind) || kind == Kind::kReduceScatter || kind == Kind::kRows;
   const bool in_place = operand.output.is_none() && !reshapes;
-  TensorView source(operand.input, operand.type_code, in_place && kind != Kind::kPut);
+  TensorView source(operand.input, operand.type_code, in_place);
   request.signature.type = source.type;
   request.signature.shape = std::move(source.shape);
   request.input = source.data;
@@ -347,8 +347,7 @@ void bind_types(py::module_& module) {
       .value("ALLGATHER", Kind::kAllGather)
       .value("ALLTOALL", Kind::kAllToAll)
       .value("JOIN", Kind::kJoin)
-      .value("PUT", Kind::kPut)
-      .value("GET", Kind::kGet);
+      .value("ACCESS", Kind::kAccess);
   py::enum_<Op>(module, "Op")
       .value("SUM", Op::kSum)
       .value("AVERAGE", Op::kAverage)
@@ -402,25 +401,12 @@ void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_ty
              if (!compression.is_none()) read_compression(compression, common);
              return submit(node, common, read_operands(exchanges), blocks);
            })
-      .def("access",
-           [](const NodePointer& node, const GroupHandle& group, Service service,
-              py::handle address, const py::object& exchanges) {
-             Request common = read_slot_address(address);
-             common.group = group.group;
-             common.spec.service = service;
-             return submit(node, common, read_operands(exchanges));
-           })
-      .def("request", [](const NodePointer& node, Kind kind, uint32_t server, uint64_t key,
-                         const py::object& value) {
-        Request request;
-        request.signature.kind = kind;
-        request.group = node->whole_job();
-        request.server = server;
-        request.key = key;
-        Operand operand;
-        operand.name = "key " + std::to_string(key);
-        operand.input = value;
-        return std::move(submit(node, request, {operand})[0]);
+      .def("access", [](const NodePointer& node, const GroupHandle& group, Service service,
+                        py::handle address, const py::object& exchanges) {
+        Request common = read_slot_address(address);
+        common.group = group.group;
+        common.spec.service = service;
+        return submit(node, common, read_operands(exchanges));
       });
 }
 

@@ -106,6 +106,10 @@ void bind_samples(py::module_& module) {
       .def_readonly("is_ours", &ThreadUse::is_ours)
       .def_readonly("running_ns", &ThreadUse::running_ns)
       .def_readonly("queued_ns", &ThreadUse::queued_ns);
+  py::class_<TableUse>(module, "TableUse")
+      .def_property_readonly("name", text_of(&TableUse::name))
+      .def_readonly("rows", &TableUse::rows)
+      .def_readonly("bytes", &TableUse::bytes);
   py::class_<Sample>(module, "Sample")
       .def_readonly("time", &Sample::time)
       .def_property_readonly("totals", copy_of(&Sample::totals))
@@ -116,9 +120,12 @@ void bind_samples(py::module_& module) {
       .def_property_readonly("sent", total_of(&SiteTraffic::sent))
       .def_property_readonly("received", total_of(&SiteTraffic::received))
       .def_readonly("saved", &Sample::saved)
+      .def_readonly("sent_for_tables", &Sample::sent_for_tables)
+      .def_readonly("received_for_tables", &Sample::received_for_tables)
       .def_property_readonly("threads", copy_of(&Sample::threads))
       .def_property_readonly("has_kernel_figures",
                              [](const Sample& self) { return !self.threads.empty(); })
+      .def_property_readonly("tables", copy_of(&Sample::tables))
       .def_readonly("cpus", &Sample::cpus)
       .def_readonly("counters", &Sample::counters);
 }

@@ -57,8 +57,6 @@ enum class Service : uint8_t {
   // The rest are accesses. Each is between one rank and a slot, and waits for no other rank.
   kRead,
   kWrite,
-  kSeed,  // Writes only if the slot is empty. Returns what the slot then holds.
-  kAdd,   // Returns the new total.
   kDrop,
 };
 
@@ -66,11 +64,11 @@ constexpr bool is_access(Service service) { return service >= Service::kRead; }
 
 // The address of a slot: one array that an endpoint keeps for one partition of one tensor.
 struct Slot {
-  enum Field : uint8_t { kWeights, kError, kMomentum, kProgress };
+  enum Field : uint8_t { kError, kMomentum, kProgress };
 
   uint64_t tensor = 0;  // A hash of the group, the tensor's name and the serial.
   uint32_t partition = 0;
-  Field field = kWeights;
+  Field field = kError;
   bool on_host = false;  // Otherwise the slot is on the partition's server.
 
   template <typename Self>

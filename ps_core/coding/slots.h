@@ -1,5 +1,5 @@
-// Slots: the arrays that one endpoint keeps between operations. They hold compressors' state, and
-// the weights of asynchronous training. A slot that was never written holds zeros.
+// Slots: the arrays that one endpoint keeps between operations. They hold compressors' state. A
+// slot that was never written holds zeros.
 //
 // It belongs to a ChunkHandlers, and so to one I/O thread.
 #pragma once

@@ -11,7 +11,7 @@
 namespace bps {
 
 // Roles with different versions refuse each other. Raise the version with any change to a message.
-constexpr uint32_t kProtocolVersion = 8;
+constexpr uint32_t kProtocolVersion = 9;
 
 // The type of a control message. Each comment gives the sender, and then the message's fields.
 // M is a member (a rank or a server), S the scheduler, and C a status client such as `bps status`.
@@ -47,7 +47,12 @@ enum class Control : uint8_t {
   kSample,
   kMemberStatus,  // S to C: MemberStatus
   kHoldingUp,     // S, to a rank that a stall waits for: the tensor's name
-  kStatus = 31,   // C: protocol version. S: its own version, and an Overview if they are equal
+  // Tables. See scheduler/holder_list.h.
+  kHold,         // A rank, at its first table. S, to a member that is to hold: the generation's id
+  kHolding,      // M: that id, whether it is leaving, and where its holders listen
+  kHolderNews,   // S: HolderNews, or nothing once the first list is complete
+  kUnreachable,  // A rank: the id of a holder's process, and why it cannot be reached
+  kStatus = 31,  // C: protocol version. S: its own version, and an Overview if they are equal
 };
 
 // How to reach a scheduler.

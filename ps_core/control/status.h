@@ -35,8 +35,10 @@ struct MemberStatus {
   static auto fields(Self& self) {
     return std::tie(self.tag, self.state, self.is_server, self.rank, self.location, self.silent);
   }
-  // Whether the scheduler asks this member for a sample.
-  bool is_asked() const { return state == kRunning || state == kFinished; }
+  // Whether the scheduler asks this member for a sample. A server that waits may hold tables.
+  bool is_asked() const {
+    return state == kRunning || state == kFinished || (state == kWaiting && is_server);
+  }
 };
 
 struct Status {

@@ -92,10 +92,7 @@ void Relay::send(Push& push) {
     push.sent_to = substitute_for(push);
   }
   const bool goes_to_spare = context_.topology.is_server(push.sent_to);
-  if (goes_to_spare) {
-    header.ack_count = replay_log_.ack_count(push.sent_to);
-    if (push.spec) replay_log_.note_access(push.sent_to, *push.spec);
-  }
+  if (goes_to_spare) header.ack_count = replay_log_.ack_count(push.sent_to);
   if (push.spec) context_.send_spec(push.sent_to, *push.spec);
   context_.packer.send(push.sent_to, header, push.piece);
   if (!goes_to_spare) push.piece = OutgoingChunk();
@@ -110,13 +107,6 @@ void Relay::on_ack_request(uint32_t from) {
 void Relay::on_server_lost(const ServerChange& change) {
   const uint32_t site = context_.topology.site_of(change.roster_index);
   const Site& lost = context_.topology.sites()[site];
-  for (uint32_t i = 0; i < lost.endpoint_count(); ++i) {
-    if (!replay_log_.holds_weights(lost.first_endpoint + i)) continue;
-    throw Failure(Cause::kPeerLost,
-                  change.server.name() +
-                      " is lost, and with it its part of the weights of asynchronous training. "
-                      "Check its log, and start again from a checkpoint.");
-  }
   for (uint32_t i = 0; i < lost.endpoint_count(); ++i) {
     for (ReplayLog::Result& result : replay_log_.release(lost.first_endpoint + i)) {
       context_.mesh.send(result.substitute, result.header.as(Message::kReplayResult),

@@ -24,7 +24,7 @@ class Relay {
   void on_result(uint32_t from, const Header& header, const Buffer& payload);
   void on_ack_request(uint32_t from);
   // Sends the substitutes the results that were kept from the lost server, and the pieces that it
-  // had not answered. Throws a Failure if the server held weights of asynchronous training.
+  // had not answered.
   void on_server_lost(const ServerChange& change);
 
  private:

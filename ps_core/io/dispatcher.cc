@@ -40,14 +40,11 @@ Dispatcher::Dispatcher(EndpointContext& context, IoThreadOwner& owner)
       matcher_(context, pacer_, balancer_),
       transfers_(context, pacer_, balancer_),
       relay_(context, transfers_),
-      aggregator_(context),
-      store_client_(context),
-      store_server_(context) {}
+      aggregator_(context) {}
 
 void Dispatcher::on_task(IoTask task) {
   switch (task.type) {
     case IoTask::kSubmit:
-      if (is_for_store(task.operation->signature.kind)) return store_client_.submit(task.operation);
       return match_client_.submit(std::move(task.operation));
     case IoTask::kTransfer:
       return transfers_.start(task.operation, *task.plan);
@@ -71,7 +68,6 @@ void Dispatcher::change_server(const ServerChange& change) {
   }
   if (change.kind != ServerChange::kLost) return;
   context_.mesh.drop(change.roster_index);
-  store_client_.on_server_lost(change);
   relay_.on_server_lost(change);
 }
 
@@ -79,7 +75,6 @@ void Dispatcher::change_server(const ServerChange& change) {
 // result. And if the server died halfway through sending it, the input would be half overwritten.
 // Nor must a packed result, which is decoded into the tensor.
 Buffer Dispatcher::destination(uint32_t from, const Header& header) {
-  if (header.message == Message::kValue) return store_client_.output_for(header);
   if (header.message != Message::kResult || context_.topology.is_server(from) ||
       Packing::of(header).is_packed) {
     return {};
@@ -126,14 +121,6 @@ void Dispatcher::on_message(uint32_t from, const Header& header, Buffer payload)
       return aggregator_.on_replay_result(from, header, std::move(payload));
     case Message::kReplayDone:
       return aggregator_.on_replay_done(from);
-    case Message::kPut:
-      return store_server_.on_put(from, header, std::move(payload));
-    case Message::kGet:
-      return store_server_.on_get(from, header);
-    case Message::kStored:
-    case Message::kValue:
-    case Message::kNoValue:
-      return store_client_.on_reply(header, payload);
     default:
       throw Garbled();
   }

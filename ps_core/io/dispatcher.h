@@ -6,7 +6,6 @@
 
 #include "ps_core/exchange/aggregator.h"
 #include "ps_core/exchange/relay.h"
-#include "ps_core/exchange/store.h"
 #include "ps_core/exchange/transfers.h"
 #include "ps_core/io/task.h"
 #include "ps_core/match/match_client.h"
@@ -43,8 +42,6 @@ class Dispatcher final : public Mesh::Handler {
   Transfers transfers_;
   Relay relay_;
   Aggregator aggregator_;
-  StoreClient store_client_;
-  StoreServer store_server_;
 };
 
 }  // namespace bps

@@ -80,9 +80,7 @@ void Node::adopt(Topology topology) {
 }
 
 size_t Node::io_thread_of(const Operation& operation) const {
-  return is_for_store(operation.signature.kind)
-             ? operation.key % site_->io_thread_count
-             : site_->io_thread(stripe_of(*topology_, operation));
+  return site_->io_thread(stripe_of(*topology_, operation));
 }
 
 void Node::post_to_all(const IoTask& task) {
@@ -110,7 +108,7 @@ Operations Node::submit(std::vector<Request> requests, bool blocks) {
   std::vector<std::vector<IoTask>> tasks(io_threads_.size());
   for (const auto& operation : operations) {
     if (operation->supplied < operation->bytes) continue;
-    if (!is_for_store(operation->signature.kind) && operation->group->size() == 1) {
+    if (operation->group->size() == 1) {
       run_alone(*operation);
       continue;
     }
@@ -194,6 +192,7 @@ bool Node::wait_done(Operation& operation, std::chrono::milliseconds timeout, bo
 }
 
 Identity Node::identity() const {
+  if (topology_ == nullptr) return {0, 0, self().is_server, -1, 0, 0, 0, config_.facts};
   const auto roster_index =
       static_cast<uint32_t>(self().rank) + (self().is_server ? topology_->ranks() : 0);
   return {topology_->job(),
@@ -209,7 +208,11 @@ Identity Node::identity() const {
 Sample Node::sample(bool with_kernel_figures) {
   Sample sample = operation_table_.sample();
   for (const auto& io_thread : io_threads_) io_thread->traffic().add_to(sample);
-  if (with_kernel_figures) add_kernel_figures(sample, config_.counter_files);
+  sample.sent_for_tables = config_.holders->traffic().sent;
+  sample.received_for_tables = config_.holders->traffic().received;
+  if (!with_kernel_figures) return sample;
+  add_kernel_figures(sample, config_.counter_files);
+  sample.tables = config_.holders->uses();
   return sample;
 }
 
@@ -242,7 +245,9 @@ void Node::finish() {
   operation_table_.close();
   if (!is_single_rank_job())
     return on_control_thread([this] { client_->send(Control::kFinished); });
-  operation_table_.close(Failure(Cause::kUsage, "The job has shut down."));
+  const Failure ended(Cause::kUsage, "The job has shut down.");
+  tables_.close(ended);
+  operation_table_.close(ended);
   outcome_.end(std::nullopt);
 }
 

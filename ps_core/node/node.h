@@ -3,6 +3,7 @@
 // A Node starts a control thread, which talks to the scheduler however busy Python is, and one or
 // more I/O threads, which move the tensors. Python's threads call the public methods.
 // node_control.cc has the control thread's code, and the comments below say which state it owns.
+// node_tables.cc has all that concerns tables.
 #pragma once
 
 #include <atomic>
@@ -14,6 +15,8 @@
 #include "ps_core/control/client/stall_watch.h"
 #include "ps_core/control/outcome.h"
 #include "ps_core/io/io_thread.h"
+#include "ps_core/tables/client.h"
+#include "ps_core/tables/holder_threads.h"
 #include "ps_core/telemetry/recorder.h"
 
 namespace bps {
@@ -31,6 +34,7 @@ struct NodeConfig {
   std::string facts;      // This and `counter_files` go into samples.
   std::vector<std::string> counter_files;
   Lossless lossless = Lossless::kAuto;
+  std::shared_ptr<HolderThreads> holders;
 };
 
 class Node final : IoThreadOwner {
@@ -55,6 +59,13 @@ class Node final : IoThreadOwner {
   // rank is blocked elsewhere, and if so the operation is marked as deadlocked.
   bool wait_done(Operation& operation, std::chrono::milliseconds timeout, bool would_yield = false);
   OperationTable& operation_table() { return operation_table_; }
+
+  // Has the job's holders start, and the scheduler name them to tables().
+  void want_holders();
+  TableClient& tables() { return tables_; }
+  const std::shared_ptr<HolderThreads>& holders() const { return config_.holders; }
+  // Asks the ranks to move this process's rows elsewhere.
+  void leave_tables();
 
   // Starts a recording as Recorder::start() does. The servers record for as long as any rank does.
   std::string record(const std::string& folder, uint64_t first_step, uint64_t end_step);
@@ -94,7 +105,8 @@ class Node final : IoThreadOwner {
   void on_broken_link(const BrokenLink& link) override;
   void on_planned(const std::shared_ptr<Operation>& operation, Plan plan) override;
 
-  // Any thread may call these two.
+  // Any thread may call these three.
+  void on_unreachable_holder(const std::string& process, const std::string& reason);
   void report(const Failure& failure);
   void on_control_thread(std::function<void()> task);
   // The rest runs on the control thread, except that the recorder's thread also takes samples, and
@@ -104,6 +116,8 @@ class Node final : IoThreadOwner {
   void on_control(Control type, Reader& reader);
   void start_io_threads(uint32_t roster_index);
   void change_server(ServerChange change);
+  void hold_tables(uint64_t generation);
+  void open_tables();
   void watch_stalls();
   Identity identity() const;
   Sample sample(bool with_kernel_figures);
@@ -145,6 +159,7 @@ class Node final : IoThreadOwner {
   std::unique_ptr<ControlClient> client_;
   Roster roster_;  // While its pieces arrive.
   bool released_ = false;
+  std::optional<uint64_t> holds_for_;  // The generation whose tables it was last asked to hold.
   // The first failure seen here, which the scheduler has been sent.
   std::optional<Failure> reported_;
   double reported_at_ = 0;
@@ -152,6 +167,12 @@ class Node final : IoThreadOwner {
   double next_clock_reading_ = 0;
   int clock_readings_left_ = 0;
   std::thread thread_;
+
+  TableClient tables_{
+      [this](const auto& process, const auto& reason) { on_unreachable_holder(process, reason); },
+      [this](const Failure& failure) {
+        if (!is_single_rank_job()) report(failure);
+      }};
 
   // The recorder's thread uses the other members, so the recorder must be destroyed first.
   Recorder recorder_{operation_table_.journal()};

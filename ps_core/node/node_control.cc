@@ -119,8 +119,12 @@ void Node::on_control(Control type, Reader& reader) {
     case Control::kRecord:
       return record_for_ranks(reader.get<std::string>());
     case Control::kSample:
-      if (topology_ == nullptr) throw Garbled();
       return client_->send(type, reader.get<uint64_t>(), Writer(identity(), sample(true)).bytes());
+    case Control::kHold:
+      return hold_tables(reader.get<uint64_t>());
+    case Control::kHolderNews:
+      if (topology_ == nullptr) throw Garbled();
+      return reader.left() == 0 ? open_tables() : tables_.add_news(reader.get<HolderNews>());
     default:
       throw Garbled();
   }
@@ -195,8 +199,10 @@ void Node::begin_regrouping(const std::string& cause) {
     regrouping_cause_ = cause;
   }
   outcome_.reach(Stage::kRegrouping);
-  operation_table_.close(cause.empty() ? Failure(Cause::kUsage, "The job is suspended.")
-                                       : Failure(Cause::kPeerLost, cause));
+  const Failure ended = cause.empty() ? Failure(Cause::kUsage, "The job is suspended.")
+                                      : Failure(Cause::kPeerLost, cause);
+  tables_.close(ended);
+  operation_table_.close(ended);
 }
 
 void Node::end(const std::optional<Failure>& failure) {
@@ -213,7 +219,9 @@ void Node::end(const std::optional<Failure>& failure) {
   // The error that the caller prints next should be the last line. But the destructor's caller
   // prints none, and may hold the GIL, which the log needs.
   if (!is_being_destroyed_) flush_log();
-  operation_table_.close(failure.value_or(Failure(Cause::kUsage, "The job has shut down.")));
+  const Failure ended = failure.value_or(Failure(Cause::kUsage, "The job has shut down."));
+  tables_.close(ended);
+  operation_table_.close(ended);
   outcome_.end(failure);
 }
 

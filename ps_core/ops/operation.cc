@@ -99,9 +99,6 @@ void Operation::check(const Topology& topology) const {
     refuse("has type " + signature.type.name() + ", but " + signature.coding->text() +
            " loses information, and so takes only floating-point types.");
   }
-  if (is_for_store(kind) && server >= topology.sites().size() - topology.hosts()) {
-    refuse("is for server " + to_string(server) + ", which does not exist.");
-  }
 }
 
 void Operation::check_splits() const {

@@ -41,10 +41,6 @@ struct Request {
   double postscale = 1;
   std::optional<ElementType> wire;  // The 16-bit type in which a sum's floats travel, if any.
 
-  // For a put or a get.
-  uint32_t server = 0;
-  uint64_t key = 0;
-
   // For a sum of rows: the id of each row of the input, and the number of rows in the table.
   std::vector<int64_t> ids;
   int64_t table_rows = 0;

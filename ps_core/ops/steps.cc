@@ -14,8 +14,7 @@ constexpr uint64_t kMaxTimesWithoutMarker = 256;
 // Barriers, broadcasts and maxima, such as PyTorch's sync state, say nothing about steps.
 bool may_be_gradient(const Operation& operation) {
   const Signature& signature = operation.signature;
-  if (signature.kind == Kind::kAccess) return operation.spec.service == Service::kAdd;
-  return signature.kind == Kind::kRows ||
+  return signature.kind == Kind::kRows || signature.kind == Kind::kPut ||
          (reduces(signature.kind) && signature.op <= Op::kAverage && operation.bytes != 0);
 }
 

@@ -49,13 +49,6 @@ enum class Message : uint8_t {
   kAck,           // The answer, in Header::ack_count.
   kReplayResult,  // A kResult that the lost server had sent, with its original header.
   kReplayDone,    // The sender has replayed all that it had for the latest loss.
-
-  // Stored values. All five use StorePiece. See exchange/store.h.
-  kPut,
-  kStored,
-  kGet,
-  kValue,
-  kNoValue,
 };
 
 struct Header {
@@ -265,26 +258,6 @@ struct HostResult {
   }
   static HostResult of(const Header& header) {
     return {header.detail, header.extra >> 8, static_cast<uint8_t>(header.extra)};
-  }
-};
-
-// One piece of a stored value, a request for a value, or the reply to either.
-struct StorePiece {
-  uint64_t request_id;
-  uint64_t key;
-  uint32_t index = 0;
-  bool is_last = false;
-
-  Header header(Message message) const {
-    Header header{message};
-    header.id = request_id;
-    header.extra = key;
-    header.chunk = index;
-    header.detail = is_last ? 1 : 0;
-    return header;
-  }
-  static StorePiece of(const Header& header) {
-    return {header.id, header.extra, header.chunk, header.detail == 1};
   }
 };
 

@@ -22,7 +22,7 @@ enum class Kind : uint8_t {
   kAllGather,
   kAllToAll,
   kJoin,
-  // Between one rank and one server's store.
+  // A rank's wait for a write to a table, or for a lookup. These only show in reports.
   kPut,
   kGet,
   // Between one rank and the slots of a tensor. See coding/slots.h.
@@ -31,7 +31,6 @@ enum class Kind : uint8_t {
 
 constexpr bool is_collective(Kind kind) { return kind <= Kind::kJoin; }
 constexpr bool reduces(Kind kind) { return kind <= Kind::kRows; }
-constexpr bool is_for_store(Kind kind) { return kind == Kind::kPut || kind == Kind::kGet; }
 // In a ragged operation the ranks may have different numbers of rows. So the size of the result is
 // known only once the ranks' requests are matched.
 constexpr bool is_ragged(Kind kind) { return kind == Kind::kAllGather || kind == Kind::kAllToAll; }

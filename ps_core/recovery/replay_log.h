@@ -16,7 +16,6 @@
 #pragma once
 
 #include <deque>
-#include <set>
 #include <unordered_map>
 
 #include "ps_core/protocol/header.h"
@@ -43,16 +42,6 @@ class ReplayLog {
     while (log.results.size() > unsettled) log.results.pop_front();
   }
 
-  // The weights of asynchronous training are the only state on a server that no host can rebuild.
-  // So the log notes which servers hold some.
-  void note_access(uint32_t server, const ChunkSpec& spec) {
-    if (spec.service == Service::kDrop) servers_[server].weights.erase(spec.slot);
-    if (spec.service == Service::kSeed || spec.service == Service::kAdd) {
-      servers_[server].weights.insert(spec.slot);
-    }
-  }
-  bool holds_weights(uint32_t server) { return !servers_[server].weights.empty(); }
-
   // Returns the results that were kept for a lost server. Its replacement counts from zero.
   std::deque<Result> release(uint32_t server) {
     return std::exchange(servers_[server], {}).results;
@@ -62,7 +51,6 @@ class ReplayLog {
   struct ServerLog {
     uint32_t received = 0;       // The ack count. It wraps around.
     std::deque<Result> results;  // The unsettled ones, oldest first.
-    std::set<Slot> weights;
   };
 
   std::unordered_map<uint32_t, ServerLog> servers_;

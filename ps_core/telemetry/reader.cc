@@ -59,8 +59,13 @@ T decode(std::string_view bytes) {
 }
 
 Sample decode_sample(std::string_view bytes, uint32_t version) {
-  if (version > 1) return decode<Sample>(bytes);
-  return decode<Sample>(std::string(bytes) + std::string(sizeof(Sample::saved), '\0'));
+  const Sample empty;
+  std::string whole(bytes);
+  if (version < 2) whole += Writer(empty.saved).bytes();
+  if (version < 3) {
+    whole += Writer(empty.tables, empty.sent_for_tables, empty.received_for_tables).bytes();
+  }
+  return decode<Sample>(whole);
 }
 
 void add_record(Recording& recording, Record type, std::string_view bytes, uint32_t version) {

@@ -8,7 +8,9 @@
 namespace bps {
 
 constexpr uint64_t kRecordingMagic = 0x4543415254535042;  // "BPSTRACE"
-constexpr uint32_t kRecordingVersion = 2;  // Version 1 lacks a Sample's last field, `saved`.
+// A Sample of version 2 lacks its last three fields, on tables. One of version 1 also lacks
+// `saved`.
+constexpr uint32_t kRecordingVersion = 3;
 
 enum class Record : uint8_t {
   kIdentity,    // IdentityRecord. It is the first record, and comes only once.

@@ -16,6 +16,7 @@ constexpr size_t kMaxPendingShown = 8;
 constexpr size_t kMaxRanksShown = 4096;
 constexpr size_t kMaxSitesShown = 4096;
 constexpr size_t kMaxThreadsShown = 4096;
+constexpr size_t kMaxTablesShown = 256;
 
 struct Identity {
   uint64_t job = 0;  // A random id, which is new for each generation.
@@ -92,6 +93,18 @@ struct ThreadUse {
   }
 };
 
+// What a process holds of one table, with its copies of other holders' shards.
+struct TableUse {
+  std::string name;
+  uint64_t rows = 0;
+  uint64_t bytes = 0;
+
+  template <typename Self>
+  static auto fields(Self& self) {
+    return std::tie(self.name, self.rows, self.bytes);
+  }
+};
+
 struct Sample {
   double time = 0;
   Totals totals;
@@ -100,15 +113,20 @@ struct Sample {
   std::vector<PendingOperation> pending;  // Only the oldest few.
   std::vector<SiteTraffic> traffic;
   uint64_t saved = 0;  // The bytes that packing has kept off the network, in both directions.
+  // The bytes that tables have moved over the network. `traffic` leaves them out.
+  uint64_t sent_for_tables = 0;
+  uint64_t received_for_tables = 0;
   // The rest comes from the kernel. It costs more to read, so most recorded samples lack it.
   std::vector<ThreadUse> threads;
   std::vector<uint16_t> cpus;      // The CPUs on which any of the script's threads may run.
   std::vector<uint64_t> counters;  // One number from each of the counter files.
+  std::vector<TableUse> tables;    // These are not the kernel's, but are taken as seldom.
 
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.time, self.totals, self.last_submission, self.pending_count, self.pending,
-                    self.traffic, self.threads, self.cpus, self.counters, self.saved);
+                    self.traffic, self.threads, self.cpus, self.counters, self.saved, self.tables,
+                    self.sent_for_tables, self.received_for_tables);
   }
 };
 

@@ -47,4 +47,15 @@ class Traffic {
   std::vector<Counters> sites_;
 };
 
+// The bytes that a process's tables have moved over the network. Any thread may count and read.
+struct TableTraffic {
+  std::atomic<uint64_t> sent{0};
+  std::atomic<uint64_t> received{0};
+
+  // Counts a message, with its label of 32 bytes.
+  static void count(std::atomic<uint64_t>& counter, size_t payload_bytes) {
+    counter.fetch_add(32 + payload_bytes, std::memory_order_relaxed);
+  }
+};
+
 }  // namespace bps

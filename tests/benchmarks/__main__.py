@@ -24,6 +24,7 @@ import resources
 import scaling
 import sending_less
 import speed
+import tables
 import timelines
 import training
 
@@ -54,6 +55,11 @@ SECTIONS = {
         sending_less.compression,
         sending_less.accuracy,
         sending_less.asynchronous,
+        tables.table_steps,
+        tables.table_prefetch,
+        tables.table_server,
+        tables.table_losses,
+        tables.table_checkpoints,
         links.push_and_pull,
         links.limit,
         speed.spares,
@@ -86,6 +92,7 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} [all]")
     parser.add_argument("--horovod", type=Path, metavar="DIR", help="a conda environment with it")
     parser.add_argument("--horovod-tensorflow", type=Path, metavar="DIR", help="another such")
+    parser.add_argument("--torchrec", type=Path, metavar="DIR", help="a folder with its packages")
     parser.add_argument("--write", action="store_true", help="update the manual")
     options = parser.parse_args()
     names = options.sections or list(SECTIONS)
@@ -102,6 +109,10 @@ def main():
         prefix = getattr(options, flag.replace("-", "_"))
         if name in names and not (prefix and (prefix / "bin/mpiexec").exists()):
             parser.error(f"the section `{name}` needs --{flag} DIR")
+    if "table_steps" in names and not (
+        options.torchrec and (options.torchrec / "torchrec").exists()
+    ):
+        parser.error("the section `table_steps` needs --torchrec DIR")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the lab is taken down.
     missed = False
     for name in names:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from jobs import Job, Process, wait_until
+from jobs import MXNET_PYTHON, Job, Process, wait_until
 from netlab import INTERFACE
 
 RUN_TIMEOUT = 1800
@@ -263,3 +263,16 @@ def iperf3(lab, both_ways=False, streams=1):
             end = json.loads(client.succeed(60))["end"]
     keys = ["sum_received", *["sum_received_bidir_reverse"] * both_ways]
     return statistics.mean(end[key]["bits_per_second"] for key in keys) / 8
+
+
+def ps_lite(lab, work, spares, threads):
+    """Times MXNet's dist_sync, whose roles all run the script. `threads` is for its operators."""
+    variables = {"DMLC_INTERFACE": INTERFACE, "OMP_NUM_THREADS": threads}
+    with (
+        _prepared(work, "ps-lite", MXNET_PYTHON) as (command, read),
+        _congestion_control(lab, "cubic"),
+        Job(work.hosts, spares, lab, **variables) as job,
+    ):
+        for worker in job.start_all(command, launcher=["setsid"]).workers:
+            worker.succeed(RUN_TIMEOUT)
+        return read(f"OMP_NUM_THREADS={threads}")

@@ -59,10 +59,14 @@ def train(directory, steps=10**9):
     return steps
 
 
-def must_stop(directory):
-    """Logs the time at which this step ended. Returns whether any rank has seen "stop"."""
+def log_step(directory):
     with open(directory / f"steps{bps.rank()}", "a") as log:
         print(time.monotonic(), file=log)
+
+
+def must_stop(directory):
+    """Logs the time at which this step ended. Returns whether any rank has seen "stop"."""
+    log_step(directory)
     return bps.allreduce(np.int32((directory / "stop").exists()), op=bps.Max, name="stop")
 
 

@@ -16,13 +16,13 @@ MAX_MODULES_IN_A_FOLDER = 20
 ORDER = {
     "byteps_like": """
         _errors _text _log _frameworks _native _config _host _recording _roles _bootstrap _job _ops
-        _compression _training elastic server numpy ray torch _torch_autoload _keras tensorflow jax
-        keras mxnet compat
+        _compression _tables _training elastic server numpy ray torch _torch_autoload _keras
+        tensorflow jax keras mxnet compat
     """,
     "launcher": "log hostfile local diagnostics bench agent cluster commands",
     "ps_core": """
-        kernels telemetry coding packing topology protocol ops schedule endpoint recovery match
-        exchange io control node binding
+        kernels telemetry coding tables packing topology protocol ops schedule endpoint recovery
+        match exchange io control node binding
     """,
     "ps_core/control": "scheduler client",
     "transports": "tcp shm rdma verbs fabric",

@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..._job.process_sets import ProcessSet
+from ..._tables.layers import LayerTable
 
 
 class Backend(abc.ABC):
@@ -17,9 +18,11 @@ class Backend(abc.ABC):
 
     Attributes:
         plugin: This package's plugin for the framework, which has the collectives.
+        has_tables: Whether `look_up` works.
     """
 
     plugin: ModuleType
+    has_tables = False
 
     @abc.abstractmethod
     def distribute(self, optimizer: Any, **options: Any) -> None:
@@ -56,6 +59,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def trace_again(self, model: Any) -> None:
         """Replace the training step's trace, which would miss a change. fit() may be running."""
+
+    def look_up(self, table: LayerTable, placeholder: Any, ids: Any) -> Any:
+        """The rows of these ids, whose gradient goes to the variable that stands for the table."""
+        raise NotImplementedError
 
     def evaluated(self, value: Any) -> Any:
         """Return the value, or in a v1 graph of TensorFlow what it evaluates to."""

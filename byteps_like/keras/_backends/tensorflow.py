@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from ... import tensorflow as tensorflow_plugin
 from ..._job.process_sets import ProcessSet
-from ...tensorflow import _drift_check, _sync_batch_norm, _training
+from ..._tables.layers import LayerTable
+from ...tensorflow import _drift_check, _sync_batch_norm, _tables, _training
 from . import xla_fallback
 from .interface import Backend
 
@@ -20,7 +21,7 @@ _IS_KERAS_3 = hasattr(tf.keras, "ops")
 
 
 class _TensorFlow(Backend):
-    plugin = tensorflow_plugin
+    plugin, has_tables = tensorflow_plugin, _IS_KERAS_3
 
     def distribute(self, optimizer: Any, **options: Any) -> None:
         tensorflow_plugin.DistributedOptimizer(optimizer, **options)
@@ -56,6 +57,9 @@ class _TensorFlow(Backend):
         if self.builds_by_tracing(model):
             model.train_function = None
             model.train_function = model.make_train_function() or model.train_function
+
+    def look_up(self, table: LayerTable, placeholder: Any, ids: Any) -> Any:
+        return _tables.look_up(table, placeholder, ids)
 
     def evaluated(self, value: Any) -> Any:
         if tf.inside_function() or tf.compat.v1.executing_eagerly_outside_functions():

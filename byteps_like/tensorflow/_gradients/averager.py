@@ -100,6 +100,9 @@ class Averager:
 
     def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """Return the combined gradients. One that another wrapper has combined is not sent."""
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if isinstance(gradient, tf.IndexedSlices) and (table := notes_of(variable).table):
+                table.refuse_plain_step()
         results = self.densify_if_asked(gradients, variables)
         local = self._local_indices(variables)
         if graphs.trains_alone(self.call.process_set, self.compression):

@@ -22,6 +22,7 @@ from ..._job.state import job
 from ..._ops import operations
 from ..._ops.calls import check_passes, is_lossy, trains_alone
 from .._internals import base_of, is_sharded
+from .._placeholder import Placeholder
 from . import access_hooks
 from .backward_hooks import BackwardHooks, hooks_by_parameter_id
 from .cohort import Cohort, Phase
@@ -48,6 +49,8 @@ def name_parameters(named_parameters: Iterable[Any]) -> dict[torch.Tensor, str]:
 
 
 def _can_have_gradient(parameter: torch.Tensor) -> bool:
+    if type(parameter) is Placeholder:  # A table's gradient goes its own way.
+        return False
     return parameter.is_floating_point() or parameter.is_complex()
 
 

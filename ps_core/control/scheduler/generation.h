@@ -20,6 +20,11 @@ class Generation {
   Generation(Peers roster, uint32_t number);  // Sends the roster to every member.
 
   const Peers& roster() const { return roster_; }
+  uint64_t id() const { return job_; }
+  template <typename... T>
+  void tell_ranks(const T&... message) const {
+    for (size_t rank = 0; rank < ranks_; ++rank) roster_[rank]->send(message...);
+  }
   bool is_running() const { return is_running_; }
   bool is_over() const { return done_ == ranks_; }
 
@@ -45,10 +50,6 @@ class Generation {
 
   uint32_t roster_index_of(const Peer& peer) const;
   void send_roster(const Peers& receivers) const;
-  template <typename... T>
-  void tell_ranks(const T&... message) const {
-    for (size_t rank = 0; rank < ranks_; ++rank) roster_[rank]->send(message...);
-  }
   void on_ready(Peer& peer);
   void start_if_ready();
   void on_done(Peer& peer, bool& finished_or_suspended);

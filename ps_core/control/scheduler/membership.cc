@@ -170,18 +170,30 @@ void Membership::on_member(const std::shared_ptr<Peer>& peer, Control type, Read
   if (type == Control::kAbort) return lose(peer, read_failure(reader));
   if (type == Control::kClock) return peer->send(type, reader.get<double>(), peer->last_heard);
   if (type == Control::kSample) return status_server_.on_sample(*peer, reader);
+  if (type == Control::kHolding) return holders_.on_answer(*peer, reader);
   if (peer->state == State::kWaiting) throw Garbled();
   if (peer->state == State::kAway) {  // Its other messages concern a generation that has ended.
     if (type != Control::kFinished) return;
     some_have_finished_ = needs_roster_update_ = true;
     return peer->dismiss(std::nullopt);
   }
+  if (type == Control::kHold) return holders_.want();
+  if (type == Control::kUnreachable) return on_unreachable_holder(*peer, reader);
   needs_roster_update_ |= type == Control::kReady && !waiting_.empty();
   if (const auto loss = generation_->on_message(*peer, type, reader)) {
     lose(loss->peer, {Cause::kPeerLost, loss->cause});
   } else if (generation_->is_over()) {
     begin_regrouping(std::nullopt);
   }
+}
+
+void Membership::on_unreachable_holder(const Peer& rank, Reader& reader) {
+  const std::shared_ptr<Peer> holder = holders_.find(reader.get<std::string>());
+  const std::string reason = reader.get<std::string>().substr(0, kMaxTextBytes);
+  if (holder == nullptr) return;
+  lose(holder, {Cause::kPeerLost, holder->member.name() + " is gone for the tables of " +
+                                      rank.member.name() + ": " + reason +
+                                      ". It crashed, was killed or is cut off; check its log."});
 }
 
 // A lost rank fails the job, unless the job is elastic or does not count on that rank. A lost
@@ -210,6 +222,7 @@ void Membership::lose(const std::shared_ptr<Peer>& peer, const Failure& failure)
 
 void Membership::begin_regrouping(const std::optional<Failure>& failure) {
   const Peers roster = std::exchange(generation_, nullptr)->roster();
+  holders_.end_generation();
   regrouping_cause_ = failure;
   has_fixed_size_ = some_have_finished_ = false;
   needs_roster_update_ = true;
@@ -259,6 +272,7 @@ double Membership::do_due_work() {
       next_roster_update_ = time + 10 * (now() - time);
     }
     if (!ended_at_ && awake_since(last_check_) >= kCheckSeconds) check_timeouts();
+    if (!ended_at_ && generation_) holders_.update(*generation_, waiting_);
   } catch (const Failure& failure) {
     end(failure);
   }

@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "ps_core/control/scheduler/generation.h"
+#include "ps_core/control/scheduler/holder_list.h"
 #include "ps_core/control/scheduler/roster_builder.h"
 #include "ps_core/control/scheduler/status_server.h"
 
@@ -36,6 +37,7 @@ class Membership final : Receiver {
   void on_closed(Link& link, const std::string& reason) override;
   void on_unregistered(Link& link, Control type, Reader& reader);
   void on_member(const std::shared_ptr<Peer>& peer, Control type, Reader& reader);
+  void on_unreachable_holder(const Peer& rank, Reader& reader);
   bool is_away(const Member& member) const;
   void add_to_waiting(const std::shared_ptr<Peer>& peer);
   void lose(const std::shared_ptr<Peer>& peer, const Failure& failure);
@@ -68,6 +70,7 @@ class Membership final : Receiver {
   Peers away_;  // Members of the last generation that have yet to register again.
   std::unique_ptr<Generation> generation_;  // Null before the first, and while regrouping.
   uint32_t generations_ = 0;
+  HolderList holders_{config_.shared_memory};
   bool needs_roster_update_ = true;
   double next_roster_update_ = 0;
   double last_check_;

@@ -25,6 +25,7 @@ Request some_request(Script& script, const Topology& topology) {
   Request request;
   Signature& signature = request.signature;
   signature.kind = static_cast<Kind>(script.below(static_cast<size_t>(Kind::kAccess) + 1));
+  if (!is_collective(signature.kind)) signature.kind = Kind::kAccess;
   request.name = std::to_string(script.below(8));
   request.group = std::make_shared<Group>(
       topology, script.one_of<std::vector<int32_t>>({{0, 1, 2}, {2, 0}, {0, 1}}));
@@ -38,8 +39,7 @@ Request some_request(Script& script, const Topology& topology) {
   if (signature.kind == Kind::kAllReduce) add_lossy_settings(script, request);
   if (signature.kind == Kind::kJoin) signature.shape = {1};
   if (signature.kind == Kind::kAccess) {
-    request.spec.service = script.one_of(
-        {Service::kRead, Service::kWrite, Service::kSeed, Service::kAdd, Service::kDrop});
+    request.spec.service = script.one_of({Service::kRead, Service::kWrite, Service::kDrop});
     request.spec.slot.on_host = script.flag();
     request.partition_bytes = kPartitionBytes;
   }

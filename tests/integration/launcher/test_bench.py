@@ -6,11 +6,10 @@ import re
 import formats
 import numpy as np
 import pytest
-from byteps_like._launcher.bench.keys import Keys
+from byteps_like._launcher.bench.keys import Keys, Work, _servers
 from jobs import BPS, Job, Process, run
 
 import byteps_like
-from byteps_like._ops.operations import Kind
 
 LINE = r"\[(\d+)\]\tApplication goodput: (\S+) Gbps\.\tAvg latency = (\S+) ns per key\n"
 
@@ -43,11 +42,11 @@ def test_mode_0_as_one_command():
 
 
 def pull_another_value():
-    keys, other = Keys(0, 2, 1000, 1), Keys(0, 2, 1000, 1)
-    other.pushed[1, 500] ^= 1
-    other.iterate(Kind.PUT)
-    with pytest.raises(byteps_like.Error, match=r"Key 1 came back .* with 1 wrong bytes"):
-        keys.timed(1, Kind.GET)
+    keys, other = Keys(0, 2, 1000, _servers()), Keys(0, 2, 1000, _servers())
+    other.pushed[0, 1, 500] ^= 1
+    other.iterate(Work.PUSH)
+    with pytest.raises(byteps_like.Error, match=r"came back from server 0 .* with 1 wrong bytes"):
+        keys.timed(1, Work.PULL)
 
 
 def test_wrong_data_is_noticed():

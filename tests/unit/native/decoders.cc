@@ -94,7 +94,7 @@ TEST(Decoders, Rows) {
 TEST(Decoders, ChunkSpecs) {
   Pool pool;
   ChunkHandlers handlers(pool);
-  const ChunkSpec good = spec_of(Service::kAdd, 8);
+  const ChunkSpec good = spec_of(Service::kWrite, 8);
   good.check();
   garble(some_floats(8, 1), [&](const Buffer& payload) { handlers.across_hosts(good, {payload}); });
   const std::vector<std::function<void(ChunkSpec&)>> faults{

@@ -18,8 +18,6 @@ TEST(Header, EachViewUsesItsFieldsOfTheWireFormat) {
   EXPECT_EQ(shared_fields(JoinCount{7}.header(Message::kJoined)), (SharedFields{0, 0, 7, 0}));
   EXPECT_EQ(shared_fields(Answer{7, MatchOutcome::kRefusal}.header(Message::kAnswer)),
             (SharedFields{2, 0, 7, 0}));
-  EXPECT_EQ(shared_fields(StorePiece{7, 8, 9, true}.header(Message::kPut)),
-            (SharedFields{1, 9, 7, 8}));
 }
 
 TEST(Header, AChunkKeepsItsKeyOnTheWayThereAndBack) {

@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH, through which `import mxnet` brings the stores of this package."""

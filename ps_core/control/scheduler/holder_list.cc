@@ -1,0 +1,72 @@
+#include "ps_core/control/scheduler/holder_list.h"
+
+#include <algorithm>
+
+namespace bps {
+
+void HolderList::ask(const std::shared_ptr<Peer>& peer, uint64_t generation) {
+  if (peer->is_gone() || !entries_.try_emplace(peer.get(), Entry{peer}).second) return;
+  peer->send(Control::kHold, generation);
+}
+
+// A server that stands by may answer the question of an earlier generation.
+void HolderList::on_answer(const Peer& peer, Reader& reader) {
+  const auto generation = reader.get<uint64_t>();
+  const bool is_leaving = reader.get<bool>();
+  if (reader.left() > kMaxPayload / 2) throw Garbled();
+  auto addresses = reader.get<std::vector<EndpointAddress>>();
+  if (addresses.empty() || addresses.size() > kMaxIoThreads) throw Garbled();
+  const auto entry = entries_.find(&peer);
+  if (entry == entries_.end() || generation != generation_) return;
+  const Member& member = peer.member;
+  entry->second.news = {is_leaving ? HolderNews::kLeaving : HolderNews::kServing,
+                        member.is_server,
+                        member.process,
+                        member.name(),
+                        member.host(shared_memory_),
+                        std::move(addresses)};
+  entry->second.is_told = false;
+}
+
+void HolderList::update(const Generation& generation, const Peers& waiting) {
+  if (!is_wanted_ || !generation.is_running()) return;
+  generation_ = generation.id();
+  const Peers& roster = generation.roster();
+  ranks_hold_ |= !roster.back()->member.is_server;
+  for (const auto& peer : roster) {
+    if (ranks_hold_ || peer->member.is_server) ask(peer, generation_);
+  }
+  for (const auto& peer : waiting) {
+    if (peer->member.is_server) ask(peer, generation_);
+  }
+
+  bool have_all_answered = true;
+  for (auto at = entries_.begin(); at != entries_.end();) {
+    Entry& entry = at->second;
+    const bool is_gone = entry.peer->is_gone();
+    if (is_gone) entry.news.state = HolderNews::kLost;
+    if (entry.news.addresses.empty()) {
+      have_all_answered &= is_gone;
+    } else if (!std::exchange(entry.is_told, true) || is_gone) {
+      generation.tell_ranks(Control::kHolderNews, entry.news);
+    }
+    at = is_gone ? entries_.erase(at) : std::next(at);
+  }
+  if (have_all_answered && !std::exchange(is_first_list_sent_, true)) {
+    generation.tell_ranks(Control::kHolderNews);
+  }
+}
+
+void HolderList::end_generation() {
+  entries_.clear();
+  is_first_list_sent_ = false;
+}
+
+std::shared_ptr<Peer> HolderList::find(const std::string& process) const {
+  const auto entry = std::find_if(entries_.begin(), entries_.end(), [&](const auto& one) {
+    return one.second.peer->member.process == process;
+  });
+  return entry == entries_.end() ? nullptr : entry->second.peer;
+}
+
+}  // namespace bps
