@@ -33,7 +33,7 @@ class TrainedTable(StoredTable):
     Attributes:
         description: Its options, as text.
         gradient: What this rank has pushed since the last step.
-        votes: The calls that take its last steps to the copies.
+        votes: For each of its last steps, the calls that end when all copies have it.
         is_left_out: Whether its model has been saved without it.
         needs_no_warning: Whether the script has saved tables, or has been told to.
         why_closed: Why it can no longer be used, if so.
@@ -44,7 +44,7 @@ class TrainedTable(StoredTable):
         shown = (f"{name}={value}" for name, value in vars(options).items() if name != "name")
         self.description = ", ".join(shown)
         self.gradient = Gradient(self)
-        self.votes: deque[core.TableCall] = deque()
+        self.votes: deque[list[core.TableCall]] = deque()
         self.is_left_out = self.needs_no_warning = False
         self.why_closed = ""
 

@@ -91,7 +91,8 @@ def _step(agreement: Agreement, updates: dict[TrainedTable, Update]) -> None:
         moving.finish(agreement)
     for table in updates:
         while len(table.votes) > table.options.staleness + 1:
-            table.wait(table.votes.popleft())
+            for call in table.votes.popleft():
+                table.wait(call)
     agreement.last_step = time.monotonic()
 
 
@@ -107,9 +108,9 @@ def _vote(table: TrainedTable, update: Update, rule: Rule, voters: int) -> None:
         Request.VOTE,
         step=position.steps + 1,
         detail=gradient.number,
-        body=core.vote_body(voters, scale, *rule),
+        body=core.vote_body(voters, scale, gradient.batch, *rule),
     )
-    table.votes.append(last)
+    table.votes.append([last] if gradient.sent is None else [gradient.sent, last])
     table.position = position._replace(
         steps=position.steps + 1, rule=update.kind, rule_steps=_rule_step(table, update)
     )

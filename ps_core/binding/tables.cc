@@ -236,26 +236,28 @@ void bind_table_messages(py::module_& module) {
       .value("OTHER_SPEC", Refusal::kOtherSpec)
       .value("NO_ROOM", Refusal::kNoRoom)
       .value("NO_MARK", Refusal::kNoMark);
-  module.def("vote_body",
-             [](uint32_t voters, float scale, uint8_t kind, float lr, float weight_decay,
-                float shrink, float momentum, float gain, bool nesterov, float offset, float eps,
-                float rate1, float rate2, float l1, float l2, float l2_shrinkage) {
-               const Rule rule{static_cast<Rule::Kind>(kind),
-                               lr,
-                               weight_decay,
-                               shrink,
-                               momentum,
-                               gain,
-                               nesterov,
-                               offset,
-                               eps,
-                               rate1,
-                               rate2,
-                               l1,
-                               l2,
-                               l2_shrinkage};
-               return py::bytes(Writer(Vote{voters, scale, rule}).bytes());
-             });
+  module.def("vote_body", [](uint32_t voters, float scale, const std::shared_ptr<IdBatch>& batch,
+                             uint8_t kind, float lr, float weight_decay, float shrink,
+                             float momentum, float gain, bool nesterov, float offset, float eps,
+                             float rate1, float rate2, float l1, float l2, float l2_shrinkage) {
+    const Rule rule{static_cast<Rule::Kind>(kind),
+                    lr,
+                    weight_decay,
+                    shrink,
+                    momentum,
+                    gain,
+                    nesterov,
+                    offset,
+                    eps,
+                    rate1,
+                    rate2,
+                    l1,
+                    l2,
+                    l2_shrinkage};
+    Vote vote{voters, scale, rule, {}};
+    if (batch != nullptr) vote.starts.assign(batch->starts.begin(), batch->starts.end());
+    return py::bytes(Writer(vote).bytes());
+  });
   module.def(
       "measure_body", [](double order, std::vector<uint32_t> offers, std::vector<float> scales) {
         return py::bytes(Writer(Measure{order, std::move(offers), std::move(scales)}).bytes());

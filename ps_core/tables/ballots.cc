@@ -4,12 +4,26 @@
 #include <cmath>
 
 namespace bps {
+namespace {
 
-// Returns a rank's runs, less those of any earlier offer that it has not voted with.
-std::vector<Ballots::Run>& Ballots::runs_of(uint32_t shard, uint32_t rank, uint32_t offer) {
-  std::vector<Run>& runs = runs_[shard][rank];
-  while (!runs.empty() && runs.back().step == 0 && runs.back().offer != offer) runs.pop_back();
-  return runs;
+template <typename T, typename Predicate>
+void remove_where(std::vector<T>& items, Predicate predicate) {
+  items.erase(std::remove_if(items.begin(), items.end(), predicate), items.end());
+}
+
+}  // namespace
+
+Ballots::Offer& Ballots::offer_of(uint32_t shard, uint32_t rank, uint32_t number) {
+  std::vector<Offer>& offers = offers_[shard][rank];
+  for (Offer& offer : offers) {
+    if (offer.number == number) return offer;
+  }
+  return offers.emplace_back(Offer{number});
+}
+
+void Ballots::count_if_whole(uint32_t shard, const Offer& offer) {
+  if (offer.step == 0 || offer.rows != offer.expected_rows) return;
+  ++tallies_[offer.step].whole_offers[shard];
 }
 
 void Ballots::offer(uint32_t rank, uint32_t number, size_t count, const Buffer& payload) {
@@ -20,42 +34,41 @@ void Ballots::offer(uint32_t rank, uint32_t number, size_t count, const Buffer& 
   for (size_t first = 0, end = 0; first < count; first = end) {
     const uint32_t shard = shard_at(first);
     while (end < count && shard_at(end) == shard) ++end;
-    runs_of(shard, rank, number)
-        .push_back({number, payload.slice(first * sizeof(int64_t), (end - first) * sizeof(int64_t)),
-                    rows + first * width_ * sizeof(float)});
+    remove_where(offers_[shard][rank],
+                 [&](const Offer& other) { return other.step == 0 && other.number != number; });
+    Offer& offer = offer_of(shard, rank, number);
+    offer.runs.push_back({payload.slice(first * sizeof(int64_t), (end - first) * sizeof(int64_t)),
+                          rows + first * width_ * sizeof(float)});
+    offer.rows += end - first;
+    count_if_whole(shard, offer);
   }
 }
 
 void Ballots::vote(uint32_t rank, uint32_t number, uint32_t step, const ShardSet& shards,
                    const Vote& vote) {
   Tally& tally = tallies_[step];
-  tally.vote = vote;
+  tally.voters = vote.voters;
+  tally.rule = vote.rule;
   shards.for_each([&](uint32_t shard) {
-    for (Run& run : runs_of(shard, rank, number)) {
-      if (run.step != 0) continue;
-      run.step = step;
-      run.scale = vote.scale;
-    }
-    if (tally.counts[shard]++ == 0) ++tally.shards;
+    Offer& offer = offer_of(shard, rank, number);
+    if (offer.step != 0) throw Garbled();
+    offer.step = step;
+    offer.expected_rows = vote.starts.empty() ? 0 : vote.starts[shard + 1] - vote.starts[shard];
+    offer.scale = vote.scale;
+    ++tally.open_offers;
+    count_if_whole(shard, offer);
   });
 }
 
-template <typename ScaleOf>
-size_t Ballots::merge(uint32_t shard, ScaleOf scale_of, MergedGradient& merged) const {
+size_t Ballots::merge(const Terms& terms, MergedGradient& merged) const {
   size_t offered = 0;
-  for (const auto& [rank, runs] : runs_[shard]) {
-    for (const Run& run : runs) {
-      if (scale_of(rank, run)) offered += run.ids.size() / sizeof(int64_t);
-    }
-  }
+  for (const auto& [offer, scale] : terms) offered += offer->rows;
   merged.numbering.restart(offered);
   if (merged.rows.size() < offered * width_) merged.rows.resize(offered * width_);
   const size_t width = width_;
-  for (const auto& [rank, runs] : runs_[shard]) {
-    for (const Run& run : runs) {
-      const std::optional<float> wanted = scale_of(rank, run);
-      if (!wanted) continue;
-      const float scale = *wanted;
+  for (const auto& term : terms) {
+    const float scale = term.second;
+    for (const Run& run : term.first->runs) {
       const std::byte* row = run.rows;
       for (size_t at = 0; at < run.ids.size(); at += sizeof(int64_t)) {
         const size_t known = merged.numbering.ids().size();
@@ -75,28 +88,33 @@ std::optional<Rule> Ballots::take(uint32_t shard, uint32_t step, MergedGradient&
   const auto found = tallies_.find(step);
   if (found == tallies_.end()) return std::nullopt;
   Tally& tally = found->second;
-  if (tally.counts[shard] < tally.vote.voters) return std::nullopt;
-  const auto scale_of = [step](uint32_t /*rank*/, const Run& run) {
-    return run.step == step ? std::optional(run.scale) : std::nullopt;
-  };
-  merge(shard, scale_of, merged);
-  for (auto& [rank, runs] : runs_[shard]) {
-    const auto is_applied = [step](const Run& run) { return run.step == step; };
-    runs.erase(std::remove_if(runs.begin(), runs.end(), is_applied), runs.end());
+  if (tally.whole_offers[shard] < tally.voters) return std::nullopt;
+  Terms terms;
+  for (const auto& [rank, offers] : offers_[shard]) {
+    for (const Offer& offer : offers) {
+      if (offer.step == step) terms.emplace_back(&offer, offer.scale);
+    }
   }
-  const Rule rule = tally.vote.rule;
-  tally.counts[shard] = 0;
-  if (--tally.shards == 0) tallies_.erase(found);
+  merge(terms, merged);
+  for (auto& [rank, offers] : offers_[shard]) {
+    remove_where(offers, [step](const Offer& offer) { return offer.step == step; });
+  }
+  const Rule rule = tally.rule;
+  tally.whole_offers[shard] = 0;
+  if ((tally.open_offers -= terms.size()) == 0) tallies_.erase(found);
   return rule;
 }
 
 ShardNorm Ballots::measure(uint32_t shard, const Measure& measure, MergedGradient& merged) const {
-  const auto scale_of = [&](uint32_t rank, const Run& run) {
-    const bool is_meant = rank < measure.offers.size() && run.offer == measure.offers[rank];
-    return is_meant ? std::optional(measure.scales[rank]) : std::nullopt;
-  };
+  Terms terms;
+  for (const auto& [rank, offers] : offers_[shard]) {
+    for (const Offer& offer : offers) {
+      const bool is_meant = rank < measure.offers.size() && offer.number == measure.offers[rank];
+      if (is_meant) terms.emplace_back(&offer, measure.scales[rank]);
+    }
+  }
   ShardNorm norm;
-  norm.offered = merge(shard, scale_of, merged);
+  norm.offered = merge(terms, merged);
   for (size_t i = 0; i < merged.numbering.ids().size() * width_; ++i) {
     const double size = std::abs(double{merged.rows[i]});
     if (measure.order == 2) {

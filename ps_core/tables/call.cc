@@ -60,6 +60,8 @@ CallPart TableCall::cut(CallCursor& cursor, Pool& pool, Buffer& payload) const {
   }
   part.cost = count * each;
   payload = pool.take(input != nullptr ? part.cost : count * sizeof(int64_t));
+  // Few rows are sent again, so a full window of such requests would leave the link idle.
+  if (header.request == TableRequest::kPull && header.detail != 0) part.cost /= 4;
   std::byte* to = payload.data();
   for (const auto& [first, taken] : part.ranges) {
     std::memcpy(to, &batch->ids[first], taken * sizeof(int64_t));

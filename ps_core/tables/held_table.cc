@@ -10,8 +10,8 @@ namespace {
 using Type = TableRequest;
 
 bool waits_for_step(Type type) {
-  return (has_ids(type) && type != Type::kOffer) || type == Type::kCount || type == Type::kScan ||
-         type == Type::kLoad || type == Type::kMark;
+  return has_ids(type) || type == Type::kCount || type == Type::kScan || type == Type::kLoad ||
+         type == Type::kMark;
 }
 
 int64_t id_in(const ReceivedRequest& request, size_t index) {
@@ -67,6 +67,12 @@ void HeldTable::on_request(ReceivedRequest request) {
   const ShardSet shards = check(request);
   const RequestHeader& header = request.header;
   if (header.request == Type::kVote) return on_vote(request, shards);
+  if (header.request == Type::kOffer) {
+    ballots_.offer(static_cast<uint32_t>(request.link->tag), header.detail, header.count,
+                   request.payload);
+    context_.reply(request);
+    return take_steps(shards);
+  }
   if (waits_for_step(header.request) && !has_reached(shards, header.step)) {
     return parked_.push_back({std::move(request), shards});
   }
@@ -76,10 +82,17 @@ void HeldTable::on_request(ReceivedRequest request) {
 void HeldTable::on_vote(const ReceivedRequest& request, const ShardSet& shards) {
   const auto vote = Reader(body_of(request)).get<Vote>();
   const RequestHeader& header = request.header;
-  if (vote.voters == 0 || vote.rule.kind > Rule::kFtrl || header.step == 0) throw Garbled();
+  if (vote.voters == 0 || vote.rule.kind > Rule::kFtrl || header.step == 0 ||
+      (!vote.starts.empty() && vote.starts.size() != kShards + 1)) {
+    throw Garbled();
+  }
   ballots_.vote(static_cast<uint32_t>(request.link->tag), header.detail, header.step, shards, vote);
   context_.reply(request);
-  // Parked requests are served after each step, since a piece must be loaded at its very step.
+  take_steps(shards);
+}
+
+// Parked requests are served after each step, since a piece must be loaded at its very step.
+void HeldTable::take_steps(const ShardSet& shards) {
   for (bool has_stepped = true; std::exchange(has_stepped, false);) {
     shards.for_each([&](uint32_t number) {
       Shard& shard = shards_[number];
@@ -116,10 +129,6 @@ void HeldTable::serve(const ReceivedRequest& request, const ShardSet& shards) {
   switch (header.request) {
     case Type::kPull:
       return context_.reply(request, pull(request, header.detail));
-    case Type::kOffer:
-      ballots_.offer(static_cast<uint32_t>(request.link->tag), header.detail, header.count,
-                     request.payload);
-      return context_.reply(request);
     case Type::kMeasure:
     case Type::kCount:
     case Type::kScan:

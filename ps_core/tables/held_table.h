@@ -58,6 +58,7 @@ class HeldTable {
   ShardSet check(const ReceivedRequest& request) const;
   bool has_reached(const ShardSet& shards, uint32_t step) const;
   void on_vote(const ReceivedRequest& request, const ShardSet& shards);
+  void take_steps(const ShardSet& shards);
   void serve_parked();
   void serve(const ReceivedRequest& request, const ShardSet& shards);
   template <typename Action>

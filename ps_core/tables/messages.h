@@ -83,10 +83,11 @@ struct Vote {
   uint32_t voters = 0;  // How many ranks take this step.
   float scale = 1;      // The factor for this rank's gradients.
   Rule rule;
+  std::vector<uint32_t> starts;  // Those of the offer's IdBatch. Empty if it has no rows.
 
   template <typename Self>
   static auto fields(Self& self) {
-    return std::tie(self.voters, self.scale, self.rule);
+    return std::tie(self.voters, self.scale, self.rule, self.starts);
   }
 };
 

@@ -38,7 +38,14 @@ void Sender::on_news(const HolderNews& news) {
   }
 }
 
+Sender::Queue Sender::queue_of(const TableCall& call) {
+  if (call.is_late) return kLateWrites;
+  if (call.header.request == TableRequest::kVote) return kVotes;
+  return call.only_reads() ? kReads : kWrites;
+}
+
 void Sender::start(const std::shared_ptr<TableCall>& call) {
+  const Queue queue = queue_of(*call);
   call->answers.resize(call->routes.size());
   call->unfinished = 1;
   for (size_t route = 0; route < call->routes.size(); ++route) {
@@ -49,7 +56,6 @@ void Sender::start(const std::shared_ptr<TableCall>& call) {
       call->has_lost_a_holder = true;
       continue;
     }
-    const Queue queue = call->only_reads() ? kReads : call->is_late ? kLateWrites : kWrites;
     peer.queues[queue].push_back({call, cursor});
     ++waiting_[queue];
     ++call->unfinished;
@@ -74,7 +80,7 @@ void Sender::poll() {
 // The holders get one request each in turn. Each rank begins with another one.
 void Sender::pump() {
   const auto holders = static_cast<uint32_t>(peers_.size());
-  for (const Queue queue : {kWrites, kReads, kLateWrites}) {
+  for (const Queue queue : kQueues) {
     if (queue == kLateWrites && waiting_[kWrites] + in_flight_[kWrites] != 0) return;
     for (uint32_t passed_over = 0; waiting_[queue] != 0 && passed_over < holders;) {
       const uint32_t holder = (identity_.rank + turn_[queue]++) % holders;
@@ -83,13 +89,15 @@ void Sender::pump() {
   }
 }
 
+bool Sender::has_room(const Peer& peer, Queue queue) const {
+  if (queue == kLateWrites) return in_flight_[queue] < kLateWindowBytes;
+  if (queue == kVotes || peer.in_flight[queue] == 0) return true;
+  return in_flight_[queue] < kWindowBytes && peer.in_flight[queue] < kHolderWindowBytes;
+}
+
 bool Sender::send_next(uint32_t holder, Queue queue) {
   Peer& peer = peers_[holder];
-  const bool has_room = queue == kLateWrites ? in_flight_[queue] < kLateWindowBytes
-                                             : peer.in_flight[queue] == 0 ||
-                                                   (in_flight_[queue] < kWindowBytes &&
-                                                    peer.in_flight[queue] < kHolderWindowBytes);
-  if (peer.queues[queue].empty() || !has_room) return false;
+  if (peer.queues[queue].empty() || !has_room(peer, queue)) return false;
   if (peer.link == nullptr) connect(holder);
   Waiting& waiting = peer.queues[queue].front();
   const std::shared_ptr<TableCall> call = waiting.call;
@@ -179,7 +187,7 @@ void Sender::lose(uint32_t holder) {
   Peer& peer = peers_[holder];
   peer.is_lost = true;
   if (peer.link != nullptr) peer.link->close();
-  for (const Queue queue : {kReads, kWrites, kLateWrites}) {
+  for (const Queue queue : kQueues) {
     for (const Waiting& waiting : std::exchange(peer.queues[queue], {})) {
       --waiting_[queue];
       waiting.call->has_lost_a_holder = true;

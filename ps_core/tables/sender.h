@@ -1,8 +1,9 @@
 // A rank's links to the holders, with their queues and windows. The client's thread owns it.
 //
-// Each link has three queues, each in its own order and with its own window. Reads have theirs
-// because they may be parked. Late writes leave only while no other write is under way. They so use
-// the rank's uplink while its next lookup uses the downlink.
+// Each link has four queues, each in its own order and with its own window. Votes pass
+// everything, and reads have a queue of their own because they may be parked. Late writes leave
+// only while no other write is under way. They so use the rank's uplink while its next lookup uses
+// the downlink.
 #pragma once
 
 #include <deque>
@@ -44,7 +45,8 @@ class Sender final : Receiver {
   void poll();   // Sends what the windows allow, and waits a while for replies.
 
  private:
-  enum Queue : uint8_t { kReads, kWrites, kLateWrites };
+  enum Queue : uint8_t { kVotes, kWrites, kReads, kLateWrites };
+  static constexpr std::array kQueues{kVotes, kWrites, kReads, kLateWrites};
   struct Waiting {
     std::shared_ptr<TableCall> call;
     CallCursor cursor;
@@ -57,8 +59,8 @@ class Sender final : Receiver {
     bool is_reported = false;
     std::shared_ptr<Link> link = nullptr;
     std::set<uint64_t> open_tables = {};
-    std::array<std::deque<Waiting>, 3> queues = {};
-    std::array<size_t, 3> in_flight = {};  // Bytes, by queue.
+    std::array<std::deque<Waiting>, kQueues.size()> queues = {};
+    std::array<size_t, kQueues.size()> in_flight = {};  // Bytes, by queue.
     size_t unanswered = 0;
     double last_heard = 0;
   };
@@ -71,6 +73,8 @@ class Sender final : Receiver {
 
   void on_message(Link& link, const Label& label, Buffer payload) override;
   void on_closed(Link& link, const std::string& reason) override;
+  static Queue queue_of(const TableCall& call);
+  bool has_room(const Peer& peer, Queue queue) const;
   void pump();
   bool send_next(uint32_t holder, Queue queue);
   void connect(uint32_t holder);
@@ -84,12 +88,12 @@ class Sender final : Receiver {
   const double timeout_;
   Pool pool_;
   VanPair vans_;
-  std::vector<Peer> peers_;                  // By holder.
-  std::unordered_map<uint64_t, Sent> sent_;  // By the request's id.
-  uint64_t next_id_ = 1;                     // A ping has the id 0.
-  std::array<size_t, 3> in_flight_{};        // Bytes to all holders, by queue.
-  std::array<size_t, 3> waiting_{};          // Cursors in all holders' queues.
-  std::array<uint32_t, 3> turn_{};           // The holder that is served next.
+  std::vector<Peer> peers_;                         // By holder.
+  std::unordered_map<uint64_t, Sent> sent_;         // By the request's id.
+  uint64_t next_id_ = 1;                            // A ping has the id 0.
+  std::array<size_t, kQueues.size()> in_flight_{};  // Bytes to all holders, by queue.
+  std::array<size_t, kQueues.size()> waiting_{};    // Cursors in all holders' queues.
+  std::array<uint32_t, kQueues.size()> turn_{};     // The holder that is served next.
   double next_ping_ = 0;
 };
 

@@ -79,7 +79,7 @@ def time_prefetches(law):
         times = []
         for ids, following in zip(batches, batches[1:] + batches[:1], strict=True):
             times.append(time.perf_counter())
-            table.pull(ids if looks_up else ids[:256])  # Even a few rows wait for the last step.
+            table.pull(ids if looks_up else ids[:1024])  # These too wait for every shard's step.
             if prefetches:
                 table.prefetch(following)
             time.sleep(compute)
