@@ -1,4 +1,4 @@
-"""Reads which processors and memory this process may use, from its affinity, cgroups and hardware."""
+"""Reads which processors and memory this process may use, from its affinity, cgroups and host."""
 
 from __future__ import annotations
 

@@ -231,15 +231,15 @@ def _check_fit(root: Path, manifest: Manifest, tables: list[TrainedTable], wants
     if set(names) - manifest.tables.keys() or (wants_all and len(names) < len(manifest.tables)):
         raise UsageError(
             f"The checkpoint in {root} has the tables {listed(manifest.tables)}, but this job has "
-            f"{listed(names)}. Give the tables the names that they had, or choose some with tables=."
+            f"{listed(names)}. Give the tables their earlier names, or choose some with tables=."
         )
     for table in tables:
         saved = manifest.tables[table.name].identity
         for option, value in files.identity_of(table.options).items():
             if saved[option] != value:
                 raise UsageError(
-                    f'Table "{table.name}" has {option}={value}, but the checkpoint in {root} is of '
-                    f"one with {option}={saved[option]}."
+                    f'Table "{table.name}" has {option}={value}, but the checkpoint in {root} is '
+                    f"of one with {option}={saved[option]}."
                 )
 
 

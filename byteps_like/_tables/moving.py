@@ -115,7 +115,7 @@ def is_filled(agreement: Agreement) -> bool:
 
 
 def take_planned_places(agreement: Agreement) -> None:
-    """Read from the planned primaries, and write to no surplus copy. No request may be under way."""
+    """Read from the planned primaries, and write to no surplus copy. No call may be under way."""
     tables = registry.in_order()
     for table in tables:
         table.move_to(table.position._replace(copies=table.position.planned))

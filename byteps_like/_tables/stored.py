@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -65,6 +65,13 @@ def routes_to(pairs: Iterable[tuple[int, int]]) -> core.Routes:
     return core.Routes(shards)
 
 
+def stop_job(message: str) -> PeerLostError:
+    """End the job for every role, and return the error for this rank to raise."""
+    error = PeerLostError(message)
+    abandon(job.node, error)
+    return error
+
+
 class StoredTable:
     """A rank's view of one table.
 
@@ -109,7 +116,7 @@ class StoredTable:
     def place(self, processes: list[Process], position: Position | None = None) -> None:
         """Give the table, which has no rows yet, its holders."""
         if not processes:
-            self.stop_job(f'Table "{self.name}" has nowhere to go, since every server is lost.')
+            raise stop_job(f'Table "{self.name}" has nowhere to go, since every server is lost.')
         planned = self.plan(NOWHERE, processes)
         if len(planned[0]) < (self.options.copies or 0):
             raise UsageError(
@@ -117,11 +124,6 @@ class StoredTable:
                 f"only {counted(len(planned[0]), 'place')} for them. Start more servers."
             )
         self.move_to((position or Position())._replace(copies=planned, planned=planned))
-
-    def stop_job(self, message: str) -> NoReturn:
-        error = PeerLostError(message)
-        abandon(job.node, error)
-        raise error
 
     def routes(self) -> Routes:
         """The routes to the holders that are not lost. Stops the job if a shard has none."""
@@ -131,7 +133,7 @@ class StoredTable:
             return cached[2]
         numbers, copies = known.numbers, self.position.copies
         if lost := sum(not any(holder in numbers for holder in held) for held in copies):
-            self.stop_job(
+            raise stop_job(
                 f'Table "{self.name}" has lost every copy of {lost} of its {core.SHARDS} shards, '
                 f"with {listed(known.lost_names()) or 'the processes that have left the job'}. "
                 "Start again from a checkpoint."
@@ -194,7 +196,7 @@ class StoredTable:
             )
         if call.refusal == core.Refusal.NO_ROOM:
             raise Error(f'Table "{self.name}" has no room for more rows on {holder}. {MORE_ROOM}')
-        self.stop_job(f'Table "{self.name}" cannot go back to the last commit on {holder}.')
+        raise stop_job(f'Table "{self.name}" cannot go back to the last commit on {holder}.')
 
     def read(self, request: Request, **arguments: Any) -> core.TableCall:
         """Ask the primaries, until none of them is lost during the call."""

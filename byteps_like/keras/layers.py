@@ -55,7 +55,7 @@ class Embedding(keras.layers.Layer):
         embeddings_regularizer: Must be None.
         embeddings_constraint: Must be None.
         mask_zero: Whether the id 0 is padding, which later layers mask out.
-        weights: A matrix with the rows to start from. Every rank must give one, and rank 0's counts.
+        weights: A matrix with the first rows. Every rank must give one, and rank 0's counts.
         **options: Those of any layer. `name` also names the table, and a `dtype` of "bfloat16" is
             that of the stored rows. `seed`, `init`, `copies`, `staleness`, `admit_after` and
             `expire_after` are as for `Table`. `lazy=True` allows Adam, momentum and weight decay,
@@ -93,7 +93,7 @@ class Embedding(keras.layers.Layer):
         self.table = LayerTable(
             output_dim, input_dim, None, dtype=self.variable_dtype, name=self.name, **of_table
         )
-        vars(self)["_of_table"] = of_table  # Keras would track a dict, and change its type.
+        self.__dict__["_of_table"] = of_table  # Keras would track a dict, and change its type.
         if weights is not None:
             self.table.fill(np.asarray(weights[0] if isinstance(weights, list) else weights))
 

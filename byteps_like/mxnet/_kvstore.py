@@ -21,8 +21,10 @@ from ._kvstore_values import AsyncValue, SyncValue, TableValue, Value
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
-TYPES = ("dist", "dist_sync", "dist_async")
-TYPES += ("dist_device_sync", "dist_sync_device", "dist_async_device")
+TYPES = (
+    *("dist", "dist_sync", "dist_async"),
+    *("dist_device_sync", "dist_sync_device", "dist_async_device"),
+)
 
 
 class _Stores(Component):
@@ -147,7 +149,7 @@ class KVStore(mx.kv.KVStore):
     def row_sparse_pull(
         self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None
     ) -> None:
-        """Fill the `row_sparse` arrays `out` with only the rows `row_ids`, one array or one each."""
+        """Fill the `row_sparse` arrays `out` with the rows `row_ids`: one array, or one each."""
         pairs = [(one, array) for one, arrays in _by_key(key, out) for array in arrays]
         lists = row_ids if isinstance(row_ids, list | tuple) else [row_ids] * len(pairs)
         if row_ids is None or len(lists) not in (1, len(pairs)):

@@ -56,7 +56,7 @@ class DistributedStep:
         return self.drift_check is not None
 
     def factor(self, ranks: int) -> float:
-        """What the update's gradient is, as a multiple of the ranks' average of their passes' sums."""
+        """The update's gradient, as a multiple of the ranks' average of their passes' sums."""
         return self._factor * (ranks if self.averager.call.op == Op.SUM else 1)
 
     def add_gradients(

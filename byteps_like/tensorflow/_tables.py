@@ -34,7 +34,6 @@ from ._step import DistributedStep
 def look_up(table: LayerTable, placeholder: Any, ids: tf.Tensor) -> tf.Tensor:
     """Return the rows of integer ids, in float32."""
 
-    @tf.custom_gradient
     def rows_of(value: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], tf.IndexedSlices]]:
         with tf.control_dependencies([value]):  # The last step ends by writing the placeholder.
             rows = tf.numpy_function(table.pull, [ids], tf.float32)
@@ -47,7 +46,9 @@ def look_up(table: LayerTable, placeholder: Any, ids: tf.Tensor) -> tf.Tensor:
 
         return rows, gradient
 
-    return rows_of(tf.convert_to_tensor(keras_internals.tf_variable(placeholder)))
+    return tf.custom_gradient(rows_of)(
+        tf.convert_to_tensor(keras_internals.tf_variable(placeholder))
+    )
 
 
 def _rule_of(optimizer: Any, variable: Any) -> Callable[[float], Update]:
@@ -138,7 +139,7 @@ class TableStep:
             tf.numpy_function(table.push, [gradient.indices, gradient.values], [])
 
     def stand_ins(self, is_due: Any) -> list[tf.Tensor]:
-        """One gradient for each placeholder. Its first value is the norm, or 1 if none is needed."""
+        """One gradient for each placeholder. It begins with the norm, or 1 if none is needed."""
 
         def measure(due: NDArray[np.bool_]) -> NDArray[np.float32]:
             norms = np.ones(len(self._tables), np.float32)
@@ -155,7 +156,7 @@ class TableStep:
         ]
 
     def update(self, is_due: Any, plain_update: Callable[[], Any]) -> Any:
-        """Call `plain_update`, in which the optimizer's update of the placeholders is the tables'."""
+        """Call `plain_update`, and step the tables where it would update their placeholders."""
         plain_step, waiting = self._optimizer.update_step, {}
 
         def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:

@@ -85,7 +85,7 @@ class _TableLayer(torch.nn.Module):
         self.weight = Placeholder(torch.full((1,), VALUE, device=device, dtype=dtype))
         self.weight.table = self.table
         self._checked_version = -1
-        self.register_load_state_dict_pre_hook(_take_plain_weight)
+        self.register_load_state_dict_pre_hook(_take_plain_weight)  # type: ignore[no-untyped-call]
         _table_steps.install()
 
     @classmethod
@@ -101,7 +101,7 @@ class _TableLayer(torch.nn.Module):
         """
         if not isinstance(embeddings, torch.Tensor) or embeddings.dim() != 2:
             raise UsageError("embeddings must be a tensor with two dimensions.")
-        layer = cls(*embeddings.shape, **options)  # type: ignore[call-arg, arg-type]
+        layer = cls(*embeddings.shape, **options)
         layer.table.fill(_RowsOf(embeddings))
         layer.weight.requires_grad_(not freeze)
         return layer.to(embeddings.device)
@@ -135,7 +135,7 @@ class _TableLayer(torch.nn.Module):
         self._check_weight()
         rows = self.table._look_up(self._ids_of(input))
         indices = torch.from_numpy(rows.batch.positions).view(input.shape).to(input.device)
-        fetched = _Fetched.apply(self.weight, self.table, rows)
+        fetched = _Fetched.apply(self.weight, self.table, rows)  # type: ignore[no-untyped-call]
         return fetched, indices, self.table.padding_position(rows.batch)
 
     def _check_weight(self) -> None:

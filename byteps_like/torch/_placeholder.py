@@ -42,7 +42,7 @@ class Placeholder(torch.nn.Parameter):
     table: LayerTable
     is_in_step = False
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> torch.Tensor | None:
         # It exists on a rank without ids too, because all ranks must take part in a norm.
         if self.is_in_step or not self.requires_grad:
@@ -72,7 +72,7 @@ def _refusal(table: LayerTable, action: str) -> UsageError:
 class _Gradient(torch.Tensor):
     table: LayerTable
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f'<the gradient of table "{self.table.name}">'
 
     def scale_by(self, factor: Any) -> None:

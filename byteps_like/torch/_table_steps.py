@@ -40,8 +40,8 @@ def _update(plain: type, group: Group, placeholder: Placeholder) -> Update:
     lr, decay = float(group.get("lr", 0)), float(group.get("weight_decay", 0))
     if plain not in (optim.SGD, optim.Adagrad, optim.SparseAdam, optim.Adam, optim.AdamW):
         raise UsageError(
-            f"{table} cannot be trained by {plain.__name__}. Give its weight to an optimizer of its "
-            "own: SGD, Adagrad or SparseAdam, or with lazy=True also Adam or AdamW."
+            f"{table} cannot be trained by {plain.__name__}. Give its weight to an optimizer of "
+            "its own: SGD, Adagrad or SparseAdam, or with lazy=True also Adam or AdamW."
         )
     for option in ("amsgrad", "dampening", "differentiable", "maximize"):
         if group.get(option):
@@ -49,9 +49,9 @@ def _update(plain: type, group: Group, placeholder: Placeholder) -> Update:
     moving = [option for option in ("momentum", "weight_decay") if group.get(option)]
     if not placeholder.table.is_lazy and (moving or plain in (optim.Adam, optim.AdamW)):
         is_adam = plain in (optim.Adam, optim.AdamW)
+        how = f"by {plain.__name__}" if is_adam else f"with {moving[0]}"
         raise UsageError(
-            f"{table} cannot be trained {f'by {plain.__name__}' if is_adam else 'with ' + moving[0]}"
-            ", which would move every row in every step. "
+            f"{table} cannot be trained {how}, which would move every row in every step. "
             + ("Use SparseAdam for it" if is_adam else f"Set {moving[0]}=0 in its parameter group")
             + ", or give the layer lazy=True to move only the rows that have a gradient."
         )

@@ -16,6 +16,7 @@ import faults
 import jobs
 import numpy as np
 from jobs import INIT, Job, Program, all_fail_with
+from table_jobs import train_tables
 
 import byteps_like.numpy as bps
 
@@ -52,7 +53,7 @@ def train():
 
 
 def train_and_send_less():
-    """Like `train`, but also sends sparse chunks, rows, fragments and asynchronous weights."""
+    """Like `train`, but also sends sparse chunks, rows, fragments, asynchronous weights and tables."""
     random = np.random.default_rng(bps.rank())
     patchy = np.repeat(random.random(400, np.float32) * (random.random(400) < 0.1), 500)
     results = [bps.push_pull(patchy, name="patchy")]
@@ -62,7 +63,8 @@ def train_and_send_less():
     results.append(np.zeros(50_000))
     bps.AsyncWeights({"shared": results[-1]}).add({"shared": np.arange(50_000)})
     bps.finish_async()
-    return train(), hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
+    digest = hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
+    return train(), digest, train_tables(steps=3)
 
 
 def trained_bits(ranks, servers, **variables):

@@ -16,6 +16,7 @@ from jobs import ROOT, Process
 from suites import run_pytest
 
 CORE, ELASTIC = ROOT / "tests/integration/core", ROOT / "tests/integration/job/test_elastic.py"
+TABLES = ROOT / "tests/integration/tables/test_lost_holders.py"
 SHORT_SET = [
     f"{CORE}/test_properties.py::test_random_operations_in_a_random_job[0]",
     f"{CORE}/test_lost_servers.py::test_killed_servers_and_their_replacements_change_no_bit[threads]",
@@ -23,8 +24,9 @@ SHORT_SET = [
     f"{CORE}/test_failures.py::test_a_killed_rank_on_one_machine[0]",
     f"{CORE}/test_waiting.py::test_callers_and_io_threads_take_turns[2-1]",
     f"{ELASTIC}::test_the_survivors_go_on_from_the_last_commit[raise]",
+    f"{TABLES}::test_tables_go_back_with_an_elastic_job[3]",
 ]
-WHOLE_SET = [CORE, ELASTIC, "-k", "not (resources or gibibytes or fallen_silent)"]
+WHOLE_SET = [CORE, ELASTIC, TABLES, "-k", "not (resources or gibibytes or fallen_silent)"]
 
 
 def selection():

@@ -1,5 +1,6 @@
 """A rank that trains embeddings: with our tables, under DDP on Gloo, or with TorchRec on Gloo."""
 
+import itertools
 import os
 import sys
 
@@ -120,7 +121,7 @@ class Dlrm(nn.Module):
 
     @staticmethod
     def layers(*widths):
-        pairs = zip(widths, widths[1:], strict=False)
+        pairs = itertools.pairwise(widths)
         return nn.Sequential(*(one for pair in pairs for one in (nn.Linear(*pair), nn.ReLU())))
 
     def forward(self, numbers, ids):
@@ -142,7 +143,7 @@ def timed_steps(library, optimizer, losses):
 
 
 def embedding(library, case, iterations):
-    """A case is the number of distinct rows of a rank's batch, their width, and the table's rows."""
+    """A case is a batch's number of distinct rows, their width, and the table's rows."""
     count, width, table_rows = case
     layer = library.embedding(table_rows, width)
     model, optimizer = library.wrap(layer)

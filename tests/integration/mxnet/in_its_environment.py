@@ -929,6 +929,7 @@ def owners_of_private_names():
         **dict.fromkeys(["_contains_sparse_grad", "_contains_sparse_weight"], trainer),
         **dict.fromkeys(["_params", "_scale", "_update", "_updaters"], trainer),
         **dict.fromkeys(["_all_index_update_counts", "_index_update_count"], trainer.optimizer),
+        **dict.fromkeys(["_get_lr", "_get_wd", "_update_count"], trainer.optimizer),
         "_set_current_context": trainer.optimizer,
     }
 

@@ -36,6 +36,7 @@ OF_KERAS = {
     "_trainable_variables": (None, "sgd"),
     "_trainable_variables_indices": (None, "sgd"),
     "_unique_id": ("variable", "variable"),
+    "_use_weight_decay": (None, "sgd"),
     "_value": (None, "weight"),
     "_var_key": ("sgd", "sgd"),
     "_variables": ("sgd", "sgd"),
@@ -101,7 +102,8 @@ def test_the_modules_use_just_these_names():
 def test_no_other_module_uses_a_private_name():
     plugins = ["tensorflow", "keras", "_keras", "jax", "compat"]
     found = framework_names.used_outside(plugins, OF_TENSORFLOW | OF_KERAS)
-    assert found == ["compat/__main__.py: _path"]  # The name of a folder of ours.
+    # These are the names of folders of ours.
+    assert found == ["compat/__main__.py: _mxnet_path", "compat/__main__.py: _path"]
 
 
 @pytest.mark.parametrize("version", ["oldest", "newest"])

@@ -35,6 +35,13 @@ def test_version_2_says_what_packing_has_saved():
     assert last.sent + last.received < last.saved < 2 * last.totals.bytes
 
 
+def test_version_3_has_the_tables():
+    samples = recordings.read(DATA / "version-3.bpstrace").samples
+    (table,) = max(samples, key=lambda sample: len(sample.tables)).tables
+    assert (table.name, table.rows) == ("items", 20_000) and table.bytes > 20_000 * 128
+    assert samples[-1].received_for_tables > samples[-1].sent_for_tables > 0
+
+
 def test_only_the_identity():
     first = recordings.read(STORED, only_identity=True)
     assert first.who == recordings.read(STORED).who and not first.operations
@@ -43,7 +50,7 @@ def test_only_the_identity():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"BPSTRACE\3\0\0\0", "has the format version 3, but .* reads only versions 1 to 2"),
+        (b"BPSTRACE\4\0\0\0", "has the format version 4, but .* reads only versions 1 to 3"),
         (b"BPS\0", "is not a recording"),
         (HEADER + record(WAIT, bytes(16)), "is damaged: it does not say whose it is"),
         (STORED.read_bytes() + record(200, b"x"), "is damaged: a record has the type 200"),

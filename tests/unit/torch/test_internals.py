@@ -64,11 +64,13 @@ def test_no_other_module_uses_a_private_name_of_pytorch():
     ours = members_defined(nodes)
     ours |= {"_replace", "_asdict"}  # Of named tuples.
     ours |= {"_options", "_wire"}  # Of our codecs.
+    ours |= {"_add_gradient", "_look_up", "_stored"}  # Of our tables.
     ours |= {"_plain_class", "_has_value_hook"}  # Of the classes that access hooks make.
     ours |= {"_process_sets", "_calls", "_codecs", "_Unchanged"}  # In old saved models.
     ours |= {
         "_Begun",
         "_Function",
+        "_TableLayer",
         "_BYTEPS_DDP_RANK",
         _torch_autoload.GUESSED_MASTER,
     }  # Our other strings.
@@ -379,6 +381,23 @@ def test_the_private_members_of_groups_and_works():
             return 3
 
     assert hasattr(dist.Work, "_source_rank") and Receive()._source_rank() == 3
+
+
+def test_what_pytorch_calls_on_the_gradients_of_a_model():
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(func.__name__)
+            return func(*args, **kwargs or {})
+
+    seen, model, scaler = set(), nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), foreach=True)
+    scaler.scale(model(torch.ones(1))).backward()
+    with Spy():
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
+        optimizer.zero_grad(set_to_none=False)
+        model.double()
+    assert {*_internals.FOREACH_OPERATIONS, _internals.SHALLOW_COPY_TEST} <= seen
 
 
 def test_the_factor_of_a_premultiplied_sum():
