@@ -71,6 +71,7 @@ nav:
           - Keras: guides/keras.md
           - JAX: guides/jax.md
           - MXNet: guides/mxnet.md
+          - Tables: guides/tables.md
           - Collectives: guides/collectives.md
           - Checkpoints and preemption: guides/checkpoints.md
           - Moving over: guides/migration.md
@@ -117,6 +118,7 @@ nav:
       - Architecture: internals/architecture.md
       - The data path: internals/data-path.md
       - Gradients: internals/gradients.md
+      - Tables: internals/tables.md
       - Failures: internals/failures.md
       - Transports: internals/transports.md
       - Formats: internals/formats.md
