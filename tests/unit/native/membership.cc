@@ -40,6 +40,10 @@ class ScriptedMember final : Receiver {
          BrokenLink{peer.roster_index, peer.self().server_version, true, "", "reset"});
   }
 
+  void answer_hold(bool is_leaving = false) {
+    send(Control::kHolding, asked_to_hold.value(), is_leaving, registration.member.addresses);
+  }
+
   const Member& self() const { return roster.at(roster_index); }
   bool is_running() const { return has_started && !failure && !is_released && !regrouping_cause; }
   std::string failure_text() const { return failure ? failure->what() : ""; }
@@ -47,6 +51,7 @@ class ScriptedMember final : Receiver {
   Registration registration;
   bool is_frozen = false;
   bool has_links = true;  // Without them, it does not answer the roster with kReady.
+  bool answers_hold = true;
 
   OperationStatus operation;  // Its answer to a kQuery.
 
@@ -61,6 +66,10 @@ class ScriptedMember final : Receiver {
   std::optional<std::string> regrouping_cause;
   std::vector<ServerChange::Kind> server_changes;
   std::string warnings;
+  std::optional<uint64_t> asked_to_hold;  // The generation's id.
+  // Each holder's host, followed by +, ~ or - if it serves, is leaving or is lost. A full stop ends
+  // the first list.
+  std::string holder_news;
 
  private:
   void on_message(Link& /*link*/, const Label& label, Buffer payload) override {
@@ -90,10 +99,19 @@ class ScriptedMember final : Receiver {
       case Control::kWarning:
         warnings += reader.get<std::string>() + "\n";
         return;
+      case Control::kHold:
+        asked_to_hold = reader.get<uint64_t>();
+        if (answers_hold) answer_hold();
+        return;
+      case Control::kHolderNews:
+        holder_news += reader.left() == 0 ? "." : text_of(reader.get<HolderNews>());
+        return;
       default:
         return on_signal(type_of(label));
     }
   }
+
+  static std::string text_of(const HolderNews& news) { return news.host + "+~-"[news.state]; }
 
   void on_signal(Control type) {
     has_started |= type == Control::kStart;
@@ -511,6 +529,76 @@ TEST_F(Scheduling, TheJobEndsWellWhenItsLastRankHasFinished) {
   }
   EXPECT_TRUE(scheduler().can_exit());
   EXPECT_FALSE(scheduler().failure());
+}
+
+TEST_F(Scheduling, NobodyHoldsTablesUntilARankWantsOneAndThenOnlyTheServers) {
+  start_scheduler(2, 2);
+  auto& first = add(rank_on("a"));
+  const auto& second = add(rank_on("b"));
+  const auto& quick = add(server_on("x"));
+  auto& slow = add(server_on("y"));
+  slow.answers_hold = false;
+  settle();
+  EXPECT_FALSE(quick.asked_to_hold);
+  first.send(Control::kHold);
+  settle();
+  EXPECT_FALSE(first.asked_to_hold);
+  EXPECT_EQ(second.holder_news, "x+");
+  slow.answer_hold();
+  settle();
+  EXPECT_EQ(first.holder_news, "x+y+.");
+  EXPECT_EQ(second.holder_news, "x+y+.");
+  EXPECT_EQ(quick.holder_news, "");
+}
+
+TEST_F(Scheduling, RanksHoldTheTablesOfAJobWithoutServers) {
+  start_scheduler(2);
+  auto& first = add(rank_on("a"));
+  const auto& second = add(rank_on("b"));
+  settle();
+  first.send(Control::kHold);
+  settle();
+  EXPECT_TRUE(first.holder_news == "a+b+." || first.holder_news == "b+a+.") << first.holder_news;
+  EXPECT_EQ(first.holder_news, second.holder_news);
+}
+
+TEST_F(Scheduling, RanksHearOfEachHolderThatComesLeavesOrIsUnreachable) {
+  start_scheduler(1, 1);
+  auto& rank = add(rank_on("a"));
+  auto& server = add(server_on("x"));
+  settle();
+  rank.send(Control::kHold);
+  settle();
+  const auto& standby = add(server_on("y"));
+  settle();
+  server.answer_hold(/*is_leaving=*/true);
+  settle();
+  for (int report = 0; report < 2; ++report) {
+    rank.send(Control::kUnreachable, standby.registration.member.process, std::string("reset"));
+  }
+  rank.send(Control::kUnreachable, std::string("no such process"), std::string("reset"));
+  settle();
+  EXPECT_EQ(rank.holder_news, "x+.y+x~y-");
+  EXPECT_TRUE(mentions(standby.failure_text(), "is gone for the tables of worker rank 0"));
+  EXPECT_TRUE(rank.is_running());
+}
+
+TEST_F(Scheduling, TheFirstListOfHoldersIgnoresAStaleAnswerAndDoesNotWaitForALostServer) {
+  start_scheduler(1, 2);
+  auto& rank = add(rank_on("a"));
+  add(server_on("x"));
+  auto& silent = add(server_on("y"));
+  silent.answers_hold = false;
+  settle();
+  rank.send(Control::kHold);
+  settle();
+  silent.asked_to_hold = silent.asked_to_hold.value() + 1;
+  silent.answer_hold();
+  settle();
+  EXPECT_EQ(rank.holder_news, "x+");
+  silent.exit();
+  settle();
+  EXPECT_EQ(rank.holder_news, "x+.");
 }
 
 }  // namespace
