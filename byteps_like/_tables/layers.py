@@ -21,6 +21,7 @@ from .rules import RuleKind
 from .table import Table
 
 _PART_BYTES = 32 << 20  # A whole matrix moves in parts of this size.
+_STAMPS = 1 << 24  # A float32 holds every integer below this.
 
 
 class Matrix(Protocol):
@@ -62,6 +63,7 @@ class LayerTable(Table):
         self._register(options)
         self.is_lazy, self._is_rowwise, self.is_in_wrapped_step = lazy, rowwise, False
         self._steps_of_model: int | None = None
+        self._last_stamp = 0
 
     def step(self, **options: Any) -> NoReturn:
         """Raise UsageError, since the model's optimizer takes the steps of a layer's table."""
@@ -134,18 +136,31 @@ class LayerTable(Table):
         """Refuse lookups until the table is at the step at which the model was saved."""
         self._steps_of_model = None if steps == self.steps else steps
 
+    def stamp(self) -> int:
+        """Return a number for this step, which a Keras layer keeps among the model's weights."""
+        self._last_stamp = self.steps % _STAMPS
+        return self._last_stamp
+
+    def check_stamp(self, stamp: int) -> None:
+        """Raise UsageError if the model's weights have been set to those of another step."""
+        if stamp not in (self._last_stamp, self.steps % _STAMPS) and not job.is_elastic:
+            self._refuse_weights_of(stamp)
+
+    def _refuse_weights_of(self, steps: int) -> NoReturn:
+        raise UsageError(
+            f"The model was loaded as it was after {steps} steps, but its table "
+            f'"{self.name}" has taken {self.steps}. A model\'s own weights lack the rows. Call '
+            "load_tables() with the folder that save_tables() has written at that step."
+        )
+
     def _parts(self, rows: int) -> list[slice]:
         count = max(_PART_BYTES // (4 * self.width), 1)
         return [slice(first, min(first + count, rows)) for first in range(0, rows, count)]
 
     def _look_up(self, ids: NDArray[np.int64]) -> Rows:
         self._ready().warn_if_left_out()
-        if self._steps_of_model not in (None, self.steps):
-            raise UsageError(
-                f"The model was loaded as it was after {self._steps_of_model} steps, but its table "
-                f'"{self.name}" has taken {self.steps}. A model\'s own files lack the rows. Call '
-                "load_tables() with the folder that save_tables() has written at that step."
-            )
+        if self._steps_of_model is not None and self._steps_of_model != self.steps:
+            self._refuse_weights_of(self._steps_of_model)
         self._steps_of_model = None
         return super()._look_up(ids)
 

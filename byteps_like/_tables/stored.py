@@ -209,7 +209,14 @@ class StoredTable:
         """Send a request to every copy, and wait until those that are left have carried it out."""
         routes = self.routes()
         holders().client.hurry()
-        if not self.wait(self.start(request, routes.every, **arguments)):
+        call = self.start(request, routes.every, **arguments)
+        holders().client.wait(call)
+        if call.refusal == core.Refusal.NO_ROOM and request == Request.ASSIGN:
+            raise stop_job(  # Only writes of several ranks at once get past their own checks.
+                f"{holders().name_of(call.refuser)} has run out of room during a write to table "
+                f'"{self.name}", whose copies may now differ. {MORE_ROOM}'
+            )
+        if not self.wait(call):
             self.routes()
 
     def count(self) -> int:

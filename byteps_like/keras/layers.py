@@ -93,7 +93,7 @@ class Embedding(keras.layers.Layer):
         self.table = LayerTable(
             output_dim, input_dim, None, dtype=self.variable_dtype, name=self.name, **of_table
         )
-        self.__dict__["_of_table"] = of_table  # Keras would track a dict, and change its type.
+        self._table_config = lambda: of_table  # Keras would track a dict, and change its type.
         if weights is not None:
             self.table.fill(np.asarray(weights[0] if isinstance(weights, list) else weights))
 
@@ -136,7 +136,7 @@ class Embedding(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that make this layer again."""
         own = {name: getattr(self, name) for name in ("input_dim", "output_dim", "mask_zero")}
-        return {**super().get_config(), **own, **self._of_table}
+        return {**super().get_config(), **own, **self._table_config()}
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
         """Save the table's count of steps, by which a load notices that the rows are missing."""

@@ -34,9 +34,13 @@ from ._step import DistributedStep
 def look_up(table: LayerTable, placeholder: Any, ids: tf.Tensor) -> tf.Tensor:
     """Return the rows of integer ids, in float32."""
 
+    def pull(wanted: NDArray[Any], stamps: NDArray[np.float32]) -> NDArray[np.float32]:
+        table.check_stamp(int(stamps[0, 0]))
+        return table.pull(wanted)
+
     def rows_of(value: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], tf.IndexedSlices]]:
-        with tf.control_dependencies([value]):  # The last step ends by writing the placeholder.
-            rows = tf.numpy_function(table.pull, [ids], tf.float32)
+        # The last step ends by writing the placeholder, so this comes after it.
+        rows = tf.numpy_function(pull, [ids, value], tf.float32)
         rows.set_shape(ids.shape.concatenate([table.width]))
 
         def gradient(of_rows: Any) -> tf.IndexedSlices:
@@ -123,8 +127,8 @@ class TableStep:
         factor: Callable[[int], float],
     ) -> None:
         self._optimizer, self._factor = optimizer, factor
-        self._variables = [variable for _, variable in pairs]
-        self._tables = [table_of(variable) for variable in self._variables]
+        self._placeholders = [variable for _, variable in pairs]
+        self._tables = [table_of(variable) for variable in self._placeholders]
         clips = optimizer.clipnorm or optimizer.global_clipnorm
         self._needs_norms = bool(clips) or optimizers.checks_for_overflow()
         self._tables[0].check_all_train(ranks)
@@ -167,7 +171,7 @@ class TableStep:
             if len(waiting) == len(self._tables):
                 stand_ins = tf.stack([waiting.pop(table.name) for table in self._tables])
                 # Only by now is the optimizer sure to be built, and to say which variables decay.
-                at_rate = [_rule_of(self._optimizer, one) for one in self._variables]
+                at_rate = [_rule_of(self._optimizer, one) for one in self._placeholders]
                 step = functools.partial(self._step, at_rate)
                 tf.numpy_function(step, [stand_ins, self._norms, learning_rate], [])
 
@@ -186,10 +190,9 @@ class TableStep:
         # The update may be in a branch, or the next step in a loop. TensorFlow orders those only by
         # the variables that they use.
         with tf.control_dependencies([tf.convert_to_tensor(self._optimizer.iterations)]):
-            ended = tf.numpy_function(self._drop_gradients, [is_due], tf.bool)
-        with tf.control_dependencies([ended]):
-            for variable in self._variables:
-                variable.assign(tf.zeros(variable.shape))
+            stamps = tf.numpy_function(self._end_step, [is_due], tf.float32)
+        for index, variable in enumerate(self._placeholders):
+            variable.assign(tf.fill(variable.shape, stamps[index]))
         return outcome
 
     def _step(
@@ -207,11 +210,14 @@ class TableStep:
             updates[table._stored] = rule(float(lr))
         stepping.step(updates)
 
-    def _drop_gradients(self, is_due: NDArray[np.bool_]) -> bool:
+    def _end_step(self, is_due: NDArray[np.bool_]) -> NDArray[np.float32]:
+        self._drop_gradients(is_due)
+        return np.array([table.stamp() for table in self._tables], np.float32)
+
+    def _drop_gradients(self, is_due: NDArray[np.bool_]) -> None:
         """A step that was due may have been skipped or refused, and then left its gradients."""
         for table in self._tables if is_due else ():
             table._stored.gradient.clear()
-        return True
 
 
 def table_of(variable: Any) -> LayerTable:

@@ -19,8 +19,8 @@ from .._tables.gradient import Rows
 from .._tables.layers import LayerTable
 from .._tables.options import Init
 from . import _table_steps
-from ._internals import EXTRA_STATE_SUFFIX, not_compiled_lazily, version_of
-from ._placeholder import VALUE, Placeholder
+from ._internals import EXTRA_STATE_SUFFIX, not_compiled_lazily, version_of, will_accumulate
+from ._placeholder import VALUE, Placeholder, refusal
 
 Layer = TypeVar("Layer", bound="_TableLayer")
 
@@ -36,6 +36,8 @@ class _Fetched(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        if not will_accumulate(ctx.next_functions[0][0]):
+            raise refusal(ctx.table, "be returned by autograd.grad()")
         values = gradient.to("cpu", torch.float32).contiguous().numpy()
         ctx.table._add_gradient(Rows(ctx.batch, values))
         return gradient.new_zeros(1), None, None  # Stock DDP waits for a gradient of each weight.

@@ -157,6 +157,14 @@ def is_accumulating_gradient() -> bool:
     return isinstance(_torch._C._current_autograd_node(), _torch._C._functions.AccumulateGrad)
 
 
+def will_accumulate(accumulator: Any) -> bool:
+    """Whether this pass adds to the `grad` of that node's leaf, which autograd.grad() does not."""
+    try:
+        return bool(_torch._C._will_engine_execute_node(accumulator))
+    except RuntimeError:  # That is its answer for an input of autograd.grad().
+        return False
+
+
 def at_end_of_pass(callback: Callable[[], None]) -> None:
     """Call `callback` just before the script's backward() returns, unless the pass fails."""
 

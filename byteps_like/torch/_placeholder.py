@@ -56,13 +56,13 @@ class Placeholder(torch.nn.Parameter):
         if value is None:
             self.table._stored.gradient.clear()
         elif not isinstance(value, _Gradient) or value.table is not self.table:
-            raise _refusal(self.table, "be assigned")
+            raise refusal(self.table, "be assigned")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.table.__reduce__()
 
 
-def _refusal(table: LayerTable, action: str) -> UsageError:
+def refusal(table: LayerTable, action: str) -> UsageError:
     return UsageError(
         f'The gradient of table "{table.name}" cannot {action}, since it is not in a tensor. It '
         "can be cleared and multiplied by a number, and every rank together can take its norm."
@@ -72,7 +72,7 @@ def _refusal(table: LayerTable, action: str) -> UsageError:
 class _Gradient(torch.Tensor):
     table: LayerTable
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f'<the gradient of table "{self.table.name}">'
 
     def scale_by(self, factor: Any) -> None:
@@ -81,7 +81,7 @@ class _Gradient(torch.Tensor):
     def measured(self, order: Any = 2) -> torch.Tensor:
         order = 2.0 if order in (None, "fro") else float(order)
         if not order > 0:
-            raise _refusal(self.table, f"have a norm of order {order}")
+            raise refusal(self.table, f"have a norm of order {order}")
         norm = stepping.gradient_norm(self.table._stored, order)
         return torch.tensor(norm, dtype=self.dtype, device=self.device)
 
@@ -114,7 +114,7 @@ class _Gradient(torch.Tensor):
         elif name == "zero_":
             first.table._stored.gradient.clear()
             return first
-        raise _refusal(first.table, f"take part in {name}()")
+        raise refusal(first.table, f"take part in {name}()")
 
 
 def _for_each(func: Callable[..., Any], what: str, tensors: Sequence[Any], *more: Any) -> Any:

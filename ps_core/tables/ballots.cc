@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace bps {
 namespace {
@@ -47,6 +48,8 @@ void Ballots::offer(uint32_t rank, uint32_t number, size_t count, const Buffer& 
 void Ballots::vote(uint32_t rank, uint32_t number, uint32_t step, const ShardSet& shards,
                    const Vote& vote) {
   Tally& tally = tallies_[step];
+  tally.is_split |=
+      tally.voters != 0 && Rule::fields(std::as_const(tally.rule)) != Rule::fields(vote.rule);
   tally.voters = vote.voters;
   tally.rule = vote.rule;
   shards.for_each([&](uint32_t shard) {
@@ -95,7 +98,7 @@ std::optional<Rule> Ballots::take(uint32_t shard, uint32_t step, MergedGradient&
       if (offer.step == step) terms.emplace_back(&offer, offer.scale);
     }
   }
-  merge(terms, merged);
+  merge(tally.is_split ? Terms() : terms, merged);
   for (auto& [rank, offers] : offers_[shard]) {
     remove_where(offers, [step](const Offer& offer) { return offer.step == step; });
   }

@@ -32,6 +32,7 @@ class Ballots {
   void vote(uint32_t rank, uint32_t number, uint32_t step, const ShardSet& shards,
             const Vote& vote);
   // If the shard has all that it needs for this step, merges its gradient and returns its rule.
+  // Ranks with staleness learn only later that their rules differ. Such a step has no gradient.
   std::optional<Rule> take(uint32_t shard, uint32_t step, MergedGradient& merged);
   ShardNorm measure(uint32_t shard, const Measure& measure, MergedGradient& merged) const;
 
@@ -54,6 +55,7 @@ class Ballots {
   struct Tally {
     uint32_t voters = 0;
     Rule rule;
+    bool is_split = false;                         // Whether the votes name different rules.
     std::array<uint32_t, kShards> whole_offers{};  // Those with a vote and all their rows.
     size_t open_offers = 0;                        // Of all shards that have yet to take the step.
   };

@@ -103,7 +103,7 @@ bool Sender::send_next(uint32_t holder, Queue queue) {
   const std::shared_ptr<TableCall> call = waiting.call;
   if (call->header.request == TableRequest::kDrop) {
     peer.open_tables.erase(call->spec->key);
-  } else if (peer.open_tables.insert(call->spec->key).second) {
+  } else if (std::exchange(peer.open_tables[call->spec->key], call->spec).lock() != call->spec) {
     peer.link->send(to_label(RequestHeader{TableRequest::kOpen}),
                     Writer(*call->spec).finish(pool_));
   }

@@ -7,7 +7,7 @@
 #pragma once
 
 #include <deque>
-#include <set>
+#include <map>
 #include <unordered_map>
 
 #include "ps_core/member.h"
@@ -58,7 +58,8 @@ class Sender final : Receiver {
     bool is_lost = false;
     bool is_reported = false;
     std::shared_ptr<Link> link = nullptr;
-    std::set<uint64_t> open_tables = {};
+    // By key. Another rank may have dropped a table, so each new spec of a key opens it again.
+    std::map<uint64_t, std::weak_ptr<const TableSpec>> open_tables = {};
     std::array<std::deque<Waiting>, kQueues.size()> queues = {};
     std::array<size_t, kQueues.size()> in_flight = {};  // Bytes, by queue.
     size_t unanswered = 0;

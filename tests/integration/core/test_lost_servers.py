@@ -146,13 +146,16 @@ def train_asynchronously(directory, finishes):
     shared.add({"w": np.ones(200_000)})
     if finishes:
         bps.finish_async()
-    faults.train(directory)
+        return faults.train(directory)
+    while True:
+        shared.add({"w": np.ones(200_000)})
+        faults.log_step(directory)
 
 
-def test_the_loss_of_asynchronous_weights_ends_the_job():
+def test_the_loss_of_the_only_copy_of_asynchronous_weights_ends_the_job():
     with Training(2, 1) as job:
         job.begin(1, train_asynchronously, False).servers[0].popen.kill()
-        all_fail_with([job.scheduler, *job.workers], "server 0 (", "weights of asynchronous")
+        all_fail_with([job.scheduler, *job.workers], "server 0 (", "has lost every copy")
 
 
 def test_after_finish_async_a_server_holds_nothing_that_the_job_needs():
@@ -197,4 +200,4 @@ def test_the_benchmark_of_stored_values_cannot_do_without_its_server():
         worker = job.start("worker", ["bench"], launcher=[BPS])
         worker.wait_for_output("Application goodput")
         server.popen.kill()
-        all_fail_with([worker], "server 0 (", "the values that it stored")
+        all_fail_with([worker], "server 0 (", "has lost every copy")

@@ -160,7 +160,7 @@ def test_version_1_is_read_wherever_it_is_cut(tmp_path):
     ("content", "text"),
     [
         (None, "no recording"),
-        (b"BPSTRACE\3\0\0\0", "format version 3"),
+        (b"BPSTRACE\4\0\0\0", "format version 4"),
         (b"BPSTRACE\1\0\0\0\0\1\0\0\0x", "damaged"),
         (b"something else", "not a recording"),
     ],

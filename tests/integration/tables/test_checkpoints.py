@@ -41,6 +41,22 @@ def test_training_goes_on_bit_for_bit_on_other_servers(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3  # The notes, the manifest and the last rows.
 
 
+def use_a_name_again(folder):
+    table, ids = bps.Table("t", 2, init=0), np.arange(1000)
+    table.push(ids, np.ones((1000, 2)))
+    table.step()
+    bps.save_tables(folder)
+    bps.load_tables(folder)
+    table.close()
+    table = bps.Table("t", 2, init=0)
+    assert bps.rank() == 0 or not table.pull(ids).any()
+    bps.barrier()
+
+
+def test_a_table_that_was_loaded_and_closed_can_be_made_again(tmp_path):
+    jobs.run(use_a_name_again, tmp_path, ranks=2)
+
+
 def save_apart():
     table = bps.Table("wide", 32768, "adam")
     table.push(np.arange(9) + 4 * bps.rank(), np.ones((9, 32768)))

@@ -133,6 +133,16 @@ def save_load_and_make_mistakes(folder):
             mistake()
     np.testing.assert_array_equal(model(ids), trained)
 
+    train(bps.DistributedOptimizer("sgd"))
+    best, trained = model.get_weights(), model(ids)
+    bps.save_tables(folder)
+    model.train_on_batch(ids, wanted)
+    model.set_weights(best)
+    with pytest.raises(byteps_like.UsageError, match=r"after 2 steps, .* has taken 3"):
+        model(ids)
+    bps.load_tables(folder)
+    np.testing.assert_array_equal(model(ids), trained)
+
 
 def test_a_saved_model_needs_its_tables_and_mistakes_are_named(tmp_path):
     jobs.run(save_load_and_make_mistakes, tmp_path, ranks=1)

@@ -212,6 +212,21 @@ def test_staleness_bounds_the_lag_and_loses_no_push(tmp_path):
     assert 0 <= second[0] <= second[1] <= 3
 
 
+def disagree_ahead():
+    table = bps.Table("t", 1, init=0, staleness=1)
+    table.push([1], [[1]])
+    table.step()
+    table.push([2], [[1]])
+    table.step(lr=1 + bps.rank())
+    with pytest.raises(byteps_like.MismatchError):
+        table.step()
+    assert len(table) == 1
+
+
+def test_a_step_on_which_stale_ranks_disagree_changes_no_row():
+    jobs.run(disagree_ahead, ranks=[1, 1], servers=2)
+
+
 def keep_small_updates():
     table, ids = bps.Table("t", 64, "sum", init=1, dtype="bfloat16"), np.arange(100)
     for _ in range(200):

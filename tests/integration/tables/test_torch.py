@@ -232,6 +232,7 @@ def make_mistakes():
         (lambda: layer(torch.tensor([1.0])), "must be a tensor of integers, not torch.float32"),
         (lambda: layer(torch.tensor([10])), "has the ids 0 to 9, but got 10"),
         (lambda: nn.utils.clip_grad_value_(layer.parameters(), 1), "cannot take part in clamp_"),
+        (lambda: torch.autograd.grad(layer(ids).sum(), layer.weight), "returned by autograd.grad"),
         (lambda: layer.weight.grad.sum(), "cannot take part in sum"),
         (lambda: setattr(layer.weight, "grad", torch.ones(1)), "cannot be assigned"),
         (lambda: copy.deepcopy(layer), "cannot be copied or pickled"),

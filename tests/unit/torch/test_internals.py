@@ -400,6 +400,16 @@ def test_what_pytorch_calls_on_the_gradients_of_a_model():
     assert {*_internals.FOREACH_OPERATIONS, _internals.SHALLOW_COPY_TEST} <= seen
 
 
+def test_only_backward_will_accumulate():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    for run in (torch.Tensor.backward, lambda loss: torch.autograd.grad(loss, weight)):
+        loss = weight * 2
+        leaf = loss.grad_fn.next_functions[0][0]
+        loss.register_hook(lambda _, leaf=leaf: seen.append(_internals.will_accumulate(leaf)))
+        run(loss)
+    assert seen == [True, False]
+
+
 def test_the_factor_of_a_premultiplied_sum():
     assert _internals.premultiplier_of(dist._make_nccl_premul_sum(0.5)) == 0.5
 
