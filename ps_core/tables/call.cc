@@ -24,7 +24,7 @@ size_t TableCall::callers_row_bytes() const {
 }
 
 size_t TableCall::sent_row_bytes() const {
-  return header.request == TableRequest::kOffer ? spec->gradient_bytes() : spec->row_bytes();
+  return header.request == TableRequest::kOffer ? callers_row_bytes() : spec->row_bytes();
 }
 
 bool TableCall::advance(CallCursor& cursor) const {

@@ -1,7 +1,8 @@
 # The fuzz targets, which tests/Makefile includes. By default they replay saved inputs.
 # The script `run` builds them with LIBFUZZER set, and they then search for new inputs.
 ifdef LIBFUZZER
-CHECKED += -O1 -fsanitize=fuzzer-no-link
+# With the checks in them, the loops under `omp simd` cannot be vectorised, and clang warns of that.
+CHECKED += -O1 -fsanitize=fuzzer-no-link -Wno-pass-failed
 FUZZ_MAIN := -fsanitize=fuzzer
 else
 FUZZ_MAIN := $(call objects,tests/fuzz/replay.cc)
@@ -18,5 +19,6 @@ $(OUT)/fuzz-packed: $(FUZZ_CODING) $(call units,ps_core/packing) $(call objects,
 $(OUT)/fuzz-rows: $(FUZZ_CODING) $(call objects,tests/fuzz/rows.cc)
 $(OUT)/fuzz-compressed: $(FUZZ_CODING) $(call objects,tests/fuzz/compressed.cc)
 $(OUT)/fuzz-wire: $(call with_exact_heap,$(SIMULATED_CORE)) $(call units,tests/fuzz/wire)
-$(addprefix $(OUT)/fuzz-,packed rows compressed wire): $(filter %.o,$(FUZZ_MAIN))
+$(OUT)/fuzz-tables: $(call with_exact_heap,$(SIMULATED_CORE)) $(call objects,tests/fuzz/tables.cc)
+$(addprefix $(OUT)/fuzz-,packed rows compressed wire tables): $(filter %.o,$(FUZZ_MAIN))
 	$(CXX) $(FLAGS) $(CHECKED) $^ $(filter -%,$(FUZZ_MAIN)) -ldl -o $@

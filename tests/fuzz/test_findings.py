@@ -6,7 +6,7 @@ import pytest
 from jobs import Process
 
 
-@pytest.mark.parametrize("target", ["wire", "packed", "rows", "compressed"])
+@pytest.mark.parametrize("target", ["wire", "packed", "rows", "compressed", "tables"])
 def test_saved_inputs_do_no_harm(native, target):
     inputs = sorted(Path(__file__).parent.glob(f"*/{target}/*"))
     assert inputs

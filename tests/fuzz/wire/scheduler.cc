@@ -1,5 +1,5 @@
-// Fuzzes the scheduler with members that register, report, suspend and vanish in any order, and
-// whose messages may be garbled.
+// Fuzzes the scheduler with members that register, report, hold tables, suspend and vanish in any
+// order, and whose messages may be garbled.
 #include "ps_core/control/scheduler/membership.h"
 #include "tests/fuzz/wire/parts.h"
 #include "tests/support/native/clock.h"
@@ -28,7 +28,17 @@ Registration some_registration(Script& script, const JobConfig& config) {
   return registration;
 }
 
-Writer some_fields(Script& script, Control type, const JobConfig& config) {
+// The id of the generation is random, so a member has to learn it from the scheduler's kHold.
+struct GenerationListener final : Receiver {
+  void on_message(Link& /*link*/, const Label& label, Buffer payload) override {
+    if (type_of(label) == Control::kHold) generation = Reader(std::move(payload)).get<uint64_t>();
+  }
+  void on_closed(Link& /*link*/, const std::string& /*reason*/) override {}
+
+  uint64_t generation = 0;
+};
+
+Writer some_fields(Script& script, Control type, const JobConfig& config, uint64_t generation) {
   switch (type) {
     case Control::kRegister:
       return Writer(kProtocolVersion, some_registration(script, config));
@@ -55,6 +65,11 @@ Writer some_fields(Script& script, Control type, const JobConfig& config) {
       return Writer(std::string(script.one_of({"", "folder"})));
     case Control::kSample:
       return Writer(uint64_t{script.below(4)}, std::string("sample"));
+    case Control::kHolding:
+      return Writer{generation, script.flag(),
+                    std::vector<EndpointAddress>(1 + script.below(2), {"network", "local"})};
+    case Control::kUnreachable:
+      return Writer(std::string(script.one_of({"00", "10", "20", "30", "01"})), std::string("why"));
     default:
       return Writer();
   }
@@ -65,11 +80,15 @@ Writer some_fields(Script& script, Control type, const JobConfig& config) {
 void play_scheduler(Script& script) {
   reset_clock();
   Network network;
+  GenerationListener listener;
+  const auto members_end = std::make_shared<MockLink>(listener);
   const JobConfig config = some_config(script);
   Membership membership(config, {"tcp", "here", ""}, {60, 100});
   const std::string address = membership.channel().van->listen("");
   const auto send = [&](MockLink& link, Control type) {
-    Bytes payload = copy_of(some_fields(script, type, config).finish(membership.channel().pool));
+    link.other = members_end.get();
+    const Writer fields = some_fields(script, type, config, listener.generation);
+    Bytes payload = copy_of(fields.finish(membership.channel().pool));
     script.garble(payload);
     link.receive({static_cast<std::byte>(type)}, payload);
   };
@@ -98,6 +117,9 @@ void play_scheduler(Script& script) {
     }
     advance_clock(std::chrono::milliseconds(1));
     membership.do_due_work();
+    for (const Letter& letter : std::exchange(network.letters, {})) {
+      letter.to->receive(letter.label, letter.payload);
+    }
   }
 }
 
