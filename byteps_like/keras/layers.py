@@ -93,7 +93,7 @@ class Embedding(keras.layers.Layer):
         self.table = LayerTable(
             output_dim, input_dim, None, dtype=self.variable_dtype, name=self.name, **of_table
         )
-        self._table_config = lambda: of_table  # Keras would track a dict, and change its type.
+        self._table_config = of_table.copy  # Keras would track the dict, and change its type.
         if weights is not None:
             self.table.fill(np.asarray(weights[0] if isinstance(weights, list) else weights))
 

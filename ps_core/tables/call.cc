@@ -19,6 +19,10 @@ bool TableCall::only_reads() const {
          request == TableRequest::kCount || request == TableRequest::kScan;
 }
 
+bool TableCall::is_refresh() const {
+  return header.request == TableRequest::kPull && header.detail != 0;
+}
+
 size_t TableCall::callers_row_bytes() const {
   return spec->is_trainable() ? spec->gradient_bytes() : spec->row_bytes();
 }
@@ -61,7 +65,7 @@ CallPart TableCall::cut(CallCursor& cursor, Pool& pool, Buffer& payload) const {
   part.cost = count * each;
   payload = pool.take(input != nullptr ? part.cost : count * sizeof(int64_t));
   // Few rows are sent again, so a full window of such requests would leave the link idle.
-  if (header.request == TableRequest::kPull && header.detail != 0) part.cost /= 4;
+  if (is_refresh()) part.cost /= 4;
   std::byte* to = payload.data();
   for (const auto& [first, taken] : part.ranges) {
     std::memcpy(to, &batch->ids[first], taken * sizeof(int64_t));
@@ -99,7 +103,7 @@ void TableCall::take_reply(const CallPart& part, const Buffer& payload) {
   for (const auto& [first, count] : part.ranges) {
     for (size_t i = first; i < first + count; ++i) {
       const auto what = load<Found>(found++);
-      if (what == Found::kUnchanged) continue;
+      if (what == Found::kUnchanged && is_refresh()) continue;
       std::byte* to = output + i * output_bytes;
       const std::byte* row = next_row;
       if (what == Found::kAbsent) {

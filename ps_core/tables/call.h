@@ -56,6 +56,7 @@ struct TableCall {
   size_t unfinished = 0;  // Its cursors in queues, and its requests without a reply.
 
   bool only_reads() const;
+  bool is_refresh() const;           // Whether it asks again for rows that the rank has.
   size_t callers_row_bytes() const;  // In `input` and `output`.
   // Moves the cursor to what is sent next, and returns false if nothing is left.
   bool advance(CallCursor& cursor) const;

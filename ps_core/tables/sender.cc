@@ -34,7 +34,8 @@ void Sender::on_news(const HolderNews& news) {
   if (is_known) return;
   const bool is_local = news.host == identity_.host || vans_.network == nullptr;
   for (const EndpointAddress& address : news.addresses) {
-    peers_.push_back({news.process, is_local ? address.local : address.network, is_local});
+    peers_.push_back({news.process, is_local ? address.local : address.network, is_local,
+                      news.state == HolderNews::kLost});
   }
 }
 
