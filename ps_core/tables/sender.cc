@@ -47,6 +47,9 @@ Sender::Queue Sender::queue_of(const TableCall& call) {
 
 void Sender::start(const std::shared_ptr<TableCall>& call) {
   const Queue queue = queue_of(*call);
+  // The step waits for the copies of the last one. Were they behind this offer, the next lookup
+  // could not overlap with it.
+  if (queue == kWrites && call->header.request == TableRequest::kOffer) hurry(call->spec->key);
   call->answers.resize(call->routes.size());
   call->unfinished = 1;
   for (size_t route = 0; route < call->routes.size(); ++route) {
@@ -64,12 +67,18 @@ void Sender::start(const std::shared_ptr<TableCall>& call) {
   finish_one(*call);
 }
 
-void Sender::hurry() {
+void Sender::hurry(std::optional<uint64_t> table) {
   for (Peer& peer : peers_) {
-    auto late = std::exchange(peer.queues[kLateWrites], {});
-    std::move(late.begin(), late.end(), std::back_inserter(peer.queues[kWrites]));
+    std::deque<Waiting>& late = peer.queues[kLateWrites];
+    const auto hurried = std::stable_partition(late.begin(), late.end(), [&](const Waiting& one) {
+      return table && one.call->spec->key != *table;
+    });
+    const auto count = static_cast<size_t>(late.end() - hurried);
+    std::move(hurried, late.end(), std::back_inserter(peer.queues[kWrites]));
+    late.erase(hurried, late.end());
+    waiting_[kWrites] += count;
+    waiting_[kLateWrites] -= count;
   }
-  waiting_[kWrites] += std::exchange(waiting_[kLateWrites], 0);
 }
 
 void Sender::poll() {
@@ -91,7 +100,11 @@ void Sender::pump() {
 }
 
 bool Sender::has_room(const Peer& peer, Queue queue) const {
-  if (queue == kLateWrites) return in_flight_[queue] < kLateWindowBytes;
+  // Both directions share one round trip, so a smaller window than the reads' could not fill its
+  // own.
+  if (queue == kLateWrites) {
+    return in_flight_[queue] < std::max(kLateWindowBytes, in_flight_[kReads]);
+  }
   if (queue == kVotes || peer.in_flight[queue] == 0) return true;
   return in_flight_[queue] < kWindowBytes && peer.in_flight[queue] < kHolderWindowBytes;
 }

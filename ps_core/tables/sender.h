@@ -8,6 +8,7 @@
 
 #include <deque>
 #include <map>
+#include <optional>
 #include <unordered_map>
 
 #include "ps_core/member.h"
@@ -41,8 +42,9 @@ class Sender final : Receiver {
   // The threads of a new process become the next holders.
   void on_news(const HolderNews& news);
   void start(const std::shared_ptr<TableCall>& call);
-  void hurry();  // Makes the late writes so far ordinary ones.
-  void poll();   // Sends what the windows allow, and waits a while for replies.
+  // Makes the late writes so far ordinary ones: those of one table, or all.
+  void hurry(std::optional<uint64_t> table = std::nullopt);
+  void poll();  // Sends what the windows allow, and waits a while for replies.
 
  private:
   enum Queue : uint8_t { kVotes, kWrites, kReads, kLateWrites };
