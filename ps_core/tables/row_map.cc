@@ -18,6 +18,7 @@ void prefetch_bytes(const std::byte* data, size_t bytes) {
   bytes = std::min(bytes, 16 * kLine);  // The processor takes over in a longer row.
   for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(data + at);
   __builtin_prefetch(data + bytes - 1);
+  asm volatile("");  // GCC drops the calls of a function whose only effect is to prefetch.
 }
 
 }  // namespace
@@ -60,6 +61,13 @@ uint32_t RowMap::find(int64_t wanted) const {
   return kAbsent;
 }
 
+// A probe often goes on into the next cache line.
+void RowMap::prefetch_index(int64_t id) const {
+  const size_t home = home_of(tag_of(id));
+  const size_t entries = std::min<size_t>(4, index_.size() - home);
+  prefetch_bytes(reinterpret_cast<const std::byte*>(&index_[home]), entries * sizeof(uint64_t));
+}
+
 void RowMap::prefetch_record(int64_t id, bool with_state) const {
   const uint64_t entry = index_[lower_bound(tag_of(id))];
   if (entry >> 32 != tag_of(id) || entry == kEmpty) return;
@@ -86,7 +94,7 @@ uint32_t RowMap::insert(int64_t id) {
 
 // The entries keep their order, so this is one pass that touches no record.
 void RowMap::grow() {
-  homes_ += homes_ / 2;
+  homes_ += homes_ / 3;
   std::vector<uint64_t> grown(homes_ + kOverflowEntries, kEmpty);
   size_t free = 0;
   for (const uint64_t entry : index_) {

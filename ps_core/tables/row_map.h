@@ -1,6 +1,6 @@
 // RowMap, the hash map from an id to its record and its optimizer's state. One thread owns it.
 //
-// It is not a library's map for two reasons. A row costs at most 27 bytes beyond its values, where
+// It is not a library's map for two reasons. A row costs at most 26 bytes beyond its values, where
 // a flat map of ids alone costs up to 39. And its order is the same in every copy of a shard, so a
 // scan can go on in another copy, and while rows come and go.
 //
@@ -62,7 +62,7 @@ class RowMap {
   std::byte* state(uint32_t slot) const { return states_.at(slot); }
 
   // Call these two some time apart, and ahead of find(). They fetch its memory into the cache.
-  void prefetch_index(int64_t id) const { __builtin_prefetch(&index_[home_of(tag_of(id))]); }
+  void prefetch_index(int64_t id) const;
   void prefetch_record(int64_t id, bool with_state) const;
 
   // Appends the slots of about `count` rows whose tags are `tag` or above, in the order of the
