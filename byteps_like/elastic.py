@@ -157,6 +157,7 @@ class ObjectState(State):
 
     def save(self) -> None:
         """Keep a deep copy of each value in this rank's memory."""
+        commits.refuse_save_by_script()
         self._saved = {name: self._copy_of(getattr(self, name)) for name in self._saved}
 
     def restore(self) -> None:

@@ -40,7 +40,7 @@ class Commits(Component):
         self._last: _Commit | None = None
         self._mark = 0
         self._has_restored = False
-        self._is_restoring = False
+        self._is_committing = self._is_restoring = False
 
     @property
     def are_kept(self) -> bool:
@@ -70,7 +70,11 @@ class Commits(Component):
         if leads:
             _send_to_all(Request.MARK, self._mark)
         allgather_object(True, "commit() of the tables")
-        yield
+        self._is_committing = True
+        try:
+            yield
+        finally:
+            self._is_committing = False
         self._last, self._has_restored = _Commit(self._mark, registry.positions()), False
         allgather_object(True, "commit() of the tables")
         if not are_all:
@@ -91,6 +95,13 @@ class Commits(Component):
             yield
         finally:
             self._is_restoring = False
+
+    def refuse_save_by_script(self) -> None:
+        """Raise UsageError if a state is about to be saved without the tables."""
+        if job.is_in_elastic_function and self.are_kept and not self._is_committing:
+            raise UsageError(
+                "In a job with tables, save the state with commit(), which includes them."
+            )
 
     def refuse_restore_by_script(self) -> None:
         """Raise UsageError if a state is about to go back without the tables."""

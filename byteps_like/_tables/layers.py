@@ -21,6 +21,7 @@ from .rules import RuleKind
 from .table import Table
 
 _PART_BYTES = 32 << 20  # A whole matrix moves in parts of this size.
+_ONLY_ASSIGNED = -1  # A model saves this for a table that has rows, but has taken no step.
 _STAMPS = 1 << 24  # A float32 holds every integer below this.
 
 
@@ -39,6 +40,7 @@ class LayerTable(Table):
 
     Attributes:
         is_lazy: Whether rules that would move untouched rows may leave them alone.
+        is_summed: Whether PyTorch's optimizer steps on the sum of the ranks' gradients.
         is_in_wrapped_step: Whether an optimizer that knows of tables is taking or tracing a step.
     """
 
@@ -61,13 +63,19 @@ class LayerTable(Table):
         if padding_id is not None:
             options = dataclasses.replace(options, padding_id=int(options.checked_ids(padding_id)))
         self._register(options)
-        self.is_lazy, self._is_rowwise, self.is_in_wrapped_step = lazy, rowwise, False
+        self.is_lazy, self._is_rowwise = lazy, rowwise
+        self.is_summed = self.is_in_wrapped_step = self._is_assigned = False
         self._steps_of_model: int | None = None
         self._last_stamp = 0
 
     def step(self, **options: Any) -> NoReturn:
         """Raise UsageError, since the model's optimizer takes the steps of a layer's table."""
         raise UsageError(f'Table "{self.name}" belongs to a layer, so its optimizer steps it.')
+
+    def assign(self, ids: Any, rows: Any) -> None:
+        """As for any table."""
+        super().assign(ids, rows)
+        self._is_assigned = True
 
     def adagrad_kind(self, is_adagrad: bool, optimizer: str) -> RuleKind:
         """Which Adagrad the layer wants. Raises UsageError if it has asked for one in vain."""
@@ -118,6 +126,7 @@ class LayerTable(Table):
             problem = str(error)
         if problem := allgather_object(problem, name)[0]:
             raise Error(problem)
+        self._is_assigned = True
 
     def as_matrix(self) -> NDArray[np.float32]:
         """All rows of a table that has a size."""
@@ -130,7 +139,7 @@ class LayerTable(Table):
         """Return the steps, which the model saves in place of the rows."""
         if self.steps and not job.is_elastic:
             self._stored.is_left_out = True
-        return self.steps
+        return self.steps or (_ONLY_ASSIGNED if self._has_given_rows() else 0)
 
     def note_model_loaded(self, steps: int) -> None:
         """Refuse lookups until the table is at the step at which the model was saved."""
@@ -146,6 +155,18 @@ class LayerTable(Table):
         if stamp not in (self._last_stamp, self.steps % _STAMPS) and not job.is_elastic:
             self._refuse_weights_of(stamp)
 
+    def _has_given_rows(self) -> bool:
+        return self._is_assigned or self._stored.position.incarnation > 0
+
+    def _check_loaded_model(self, steps: int) -> None:
+        if max(steps, 0) != self.steps:
+            self._refuse_weights_of(max(steps, 0))
+        if steps == _ONLY_ASSIGNED and not self._has_given_rows() and len(self) == 0:
+            raise UsageError(
+                f'Table "{self.name}" had rows when the model was saved, and has none now. A '
+                "model's own weights lack the rows. Assign them again, or call load_tables()."
+            )
+
     def _refuse_weights_of(self, steps: int) -> NoReturn:
         raise UsageError(
             f"The model was loaded as it was after {steps} steps, but its table "
@@ -159,8 +180,8 @@ class LayerTable(Table):
 
     def _look_up(self, ids: NDArray[np.int64]) -> Rows:
         self._ready().warn_if_left_out()
-        if self._steps_of_model is not None and self._steps_of_model != self.steps:
-            self._refuse_weights_of(self._steps_of_model)
+        if self._steps_of_model is not None:
+            self._check_loaded_model(self._steps_of_model)
         self._steps_of_model = None
         return super()._look_up(ids)
 

@@ -70,6 +70,8 @@ def fill(agreement: Agreement, seconds: float) -> None:
     for outcomes in allgather_object(ended, "the tables' new copies"):
         for copy, is_whole in outcomes.items():
             _note(copy, is_whole)
+    for copy in cursors.keys() - set(unfilled()):  # Another copy of its shard was given up.
+        del cursors[copy]
 
 
 def _carry(cursors: dict[Copy, int]) -> list[tuple[Copy, int]]:

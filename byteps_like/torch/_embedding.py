@@ -86,6 +86,7 @@ class _TableLayer(torch.nn.Module):
         )
         self.weight = Placeholder(torch.full((1,), VALUE, device=device, dtype=dtype))
         self.weight.table = self.table
+        self.weight.register_hook(self.weight.refuse_own_gradient)  # type: ignore[no-untyped-call]
         self._checked_version = -1
         self.register_load_state_dict_pre_hook(_take_plain_weight)  # type: ignore[no-untyped-call]
         _table_steps.install()
@@ -142,6 +143,11 @@ class _TableLayer(torch.nn.Module):
 
     def _check_weight(self) -> None:
         weight = self.weight
+        if type(weight) is Placeholder and weight.table is not self.table:
+            raise UsageError(
+                f'The layer of table "{self.table.name}" has been given the weight of table '
+                f'"{weight.table.name}". To share rows, use one layer in both places.'
+            )
         if type(weight) is Placeholder and version_of(weight) == self._checked_version:
             weight.is_in_step = False  # An optimizer's step may have raised.
         elif type(weight) is Placeholder and weight.item() == VALUE:

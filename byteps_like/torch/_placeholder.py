@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .._errors import UsageError
+from .._job import basics
 from .._tables import stepping
 from .._tables.layers import LayerTable
 from ._internals import (
@@ -58,6 +59,14 @@ class Placeholder(torch.nn.Parameter):
         elif not isinstance(value, _Gradient) or value.table is not self.table:
             raise refusal(self.table, "be assigned")
 
+    def refuse_own_gradient(self, gradient: torch.Tensor) -> None:
+        """Lookups give the placeholder itself a gradient of zero, so any other is a mistake."""
+        if gradient.any():
+            raise UsageError(
+                f'The loss uses the weight of table "{self.table.name}", which only stands for its '
+                "rows. Regularise the rows that the layer returns, or use weight_decay."
+            )
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.table.__reduce__()
 
@@ -83,6 +92,7 @@ class _Gradient(torch.Tensor):
         if not order > 0:
             raise refusal(self.table, f"have a norm of order {order}")
         norm = stepping.gradient_norm(self.table._stored, order)
+        norm *= basics.size() if self.table.is_summed else 1
         return torch.tensor(norm, dtype=self.dtype, device=self.device)
 
     @classmethod

@@ -100,8 +100,7 @@ void Sender::pump() {
 }
 
 bool Sender::has_room(const Peer& peer, Queue queue) const {
-  // Both directions share one round trip, so a smaller window than the reads' could not fill its
-  // own.
+  // Both directions share one round trip, so a window below the reads' would leave the uplink idle.
   if (queue == kLateWrites) {
     return in_flight_[queue] < std::max(kLateWindowBytes, in_flight_[kReads]);
   }

@@ -148,6 +148,9 @@ class Averager:
             self.consensus, self._hooks, self.listed, self._unoptimized = consensus, {}, [], None
             self._enrol()
         watched = self._watched = dict.fromkeys(parameters)
+        for parameter in watched:
+            if type(parameter) is Placeholder:
+                parameter.table.is_summed = self.policy.sums
         if consensus is None:
             return
         known = len(self._hooks)

@@ -47,6 +47,26 @@ def test_servers_are_frozen_and_cut_off(netlab):
         assert_undisturbed(job.finish(), [1, 1])
 
 
+def train_a_wide_table(directory):
+    table, ids = bps.Table("wide", 16384, "sum"), np.arange(2048)
+    if bps.rank() == 0:
+        table.assign(ids, np.ones((2048, 16384), np.float32))
+    bps.barrier()
+    while not faults.must_stop(directory):
+        table.push(ids[:0], np.ones((0, 16384)))  # The full server would refuse any row.
+        table.step()
+    assert (table.pull(ids) == 1).all()
+
+
+def test_a_new_server_without_room_leaves_its_shards_where_they_are():
+    with Training(1, 1, BYTEPS_FORCE_DISTRIBUTED=1) as job:
+        job.begin(1, train_a_wide_table)
+        job.servers += [job.start("server", BYTEPS_TABLE_MEMORY_MB=mb) for mb in (40, 1000)]
+        job.wait_until(lambda: job.count("has no room for a copy") and job.count(RESTORED))
+        job.wait_for_steps()
+        job.finish()
+
+
 def test_the_job_stops_when_a_shard_has_lost_every_copy():
     with Training(2, 3) as job:
         first, second, third = job.begin(1, train_tables).servers
@@ -94,6 +114,8 @@ def lose_a_rank_after_a_load(folder):
                 byteps_like.UsageError, match=r'Only elastic.run can take table "t"'
             ):
                 state.restore()
+            with pytest.raises(byteps_like.UsageError, match="save the state with commit"):
+                state.save()
             table.assign([2], [[5]])
             bps.load_tables(folder)
             add(300)

@@ -202,6 +202,7 @@ def train_lazily():
     torch.compile(layer, backend="eager")(torch.tensor([-(2**60)])).mul(
         torch.tensor([1, 7])
     ).sum().backward()
+    assert layer.weight.grad.norm(float("inf")) == 7 * bps.size()
     optimizer.step()
     assert layer.float()(torch.tensor(-(2**60))).tolist() == [-1, -7]
 
@@ -223,7 +224,14 @@ def make_mistakes():
         other.weight.data.normal_()
         other(ids)
 
+    def tie():
+        other = bps.Embedding(10, 2)
+        other.weight = layer.weight
+        other(ids)
+
     for mistake, text in [
+        (tie, 'has been given the weight of table "items"'),
+        (lambda: layer.weight.norm().backward(), 'The loss uses the weight of table "items"'),
         (lambda: step(optim.Adam), '"items" cannot be trained by Adam.*Use SparseAdam.*lazy=True'),
         (lambda: step(optim.SGD, momentum=0.9), "with momentum, which would move every row"),
         (lambda: step(optim.Adagrad, weight_decay=0.1), "Set weight_decay=0"),
@@ -274,6 +282,13 @@ def save_and_load(folder):
     layer.load_state_dict(state)
     with pytest.raises(byteps_like.UsageError, match=r"after 1 steps.*Call load_tables"):
         layer(ids)
+
+    empty = bps.Embedding(4, 2)
+    empty.load_state_dict(frozen.state_dict())
+    with pytest.raises(byteps_like.UsageError, match="had rows when the model was saved"):
+        empty(ids)
+    empty.table.close()
+    frozen.load_state_dict(frozen.state_dict())
 
     layer.load_state_dict(nn.Embedding.from_pretrained(weights * 2).state_dict())
     state = layer.state_dict()
