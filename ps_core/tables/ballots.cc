@@ -104,7 +104,8 @@ std::optional<Rule> Ballots::take(uint32_t shard, uint32_t step, MergedGradient&
   }
   const Rule rule = tally.rule;
   tally.whole_offers[shard] = 0;
-  if ((tally.open_offers -= terms.size()) == 0) tallies_.erase(found);
+  tally.open_offers -= terms.size();
+  if (tally.open_offers == 0) tallies_.erase(found);
   return rule;
 }
 

@@ -37,7 +37,7 @@ void Column::resize(size_t count) {
 
 RowMap::RowMap(size_t value_bytes, uint32_t shard)
     : value_bytes_(value_bytes),
-      homes_(kFewestHomes + kFewestHomes * shard / (2 * kShards)),
+      homes_(kFewestHomes + kFewestHomes * shard / (size_t{2} * kShards)),
       index_(homes_ + 1, kEmpty),
       records_(kValuesAt + (value_bytes + 3) / 4 * 4) {}
 

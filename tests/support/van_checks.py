@@ -53,7 +53,7 @@ def train():
 
 
 def train_and_send_less():
-    """Like `train`, but also sends sparse chunks, rows, fragments, asynchronous weights and tables."""
+    """Like `train`, with sparse chunks, rows, fragments, asynchronous weights and tables too."""
     random = np.random.default_rng(bps.rank())
     patchy = np.repeat(random.random(400, np.float32) * (random.random(400) < 0.1), 500)
     results = [bps.push_pull(patchy, name="patchy")]

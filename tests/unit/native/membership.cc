@@ -41,7 +41,7 @@ class ScriptedMember final : Receiver {
   }
 
   void answer_hold(bool is_leaving = false) {
-    send(Control::kHolding, asked_to_hold.value(), is_leaving, registration.member.addresses);
+    send(Control::kHolding, asked_to_hold.value_or(0), is_leaving, registration.member.addresses);
   }
 
   const Member& self() const { return roster.at(roster_index); }
@@ -592,7 +592,7 @@ TEST_F(Scheduling, TheFirstListOfHoldersIgnoresAStaleAnswerAndDoesNotWaitForALos
   settle();
   rank.send(Control::kHold);
   settle();
-  silent.asked_to_hold = silent.asked_to_hold.value() + 1;
+  silent.asked_to_hold = silent.asked_to_hold.value_or(0) + 1;
   silent.answer_hold();
   settle();
   EXPECT_EQ(rank.holder_news, "x+");

@@ -48,7 +48,7 @@ void expect_equal(const RowMap& map, const std::map<int64_t, uint32_t>& expected
 
 // The map grows, shrinks and grows again. Its rows are so wide that they fill many blocks.
 void change_at_random(const std::vector<int64_t>& ids) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   RowMap map(1001, 3);
   map.reset_states(600);
   std::map<int64_t, uint32_t> expected;

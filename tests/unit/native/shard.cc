@@ -33,6 +33,7 @@ void step(Shard& shard, const std::set<size_t>& numbers, Rule::Kind kind = Rule:
   Rule rule{kind, 1};
   rule.momentum = rule.eps = rule.rate1 = rule.rate2 = 0.5;
   std::vector<int64_t> ids;
+  ids.reserve(numbers.size());
   for (const size_t number : numbers) ids.push_back(id_at(number));
   std::vector<float> gradients(ids.size(), -1);
   shard.step(rule, ids, gradients.data());
