@@ -64,7 +64,7 @@ def train_and_send_less():
     bps.AsyncWeights({"shared": results[-1]}).add({"shared": np.arange(50_000)})
     bps.finish_async()
     digest = hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
-    return train(), digest, train_tables(steps=3)
+    return train(), (digest, train_tables(steps=3))
 
 
 def trained_bits(ranks, servers, **variables):

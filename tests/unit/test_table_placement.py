@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from byteps_like._tables.holders import Process
+from byteps_like._tables.holders import Process as Member
 from byteps_like._tables.placement import NOWHERE, candidates, default_copies, plan
 
 
 def servers(count, hosts=None, threads=1):
-    return [Process(f"host{i % (hosts or count)}", f"server{i}", threads) for i in range(count)]
+    return [Member(f"host{i % (hosts or count)}", f"server{i}", threads) for i in range(count)]
 
 
 def pairs_of(placement):
@@ -46,15 +46,15 @@ def test_a_change_moves_little_more_than_it_must(before, after):
 
 
 def test_ranks_and_leaving_servers_hold_rows_only_if_nobody_else_can():
-    rank = Process("host0", "rank", 1, is_server=False)
-    leaving, staying = Process("host1", "leaving", 1, is_leaving=True), Process("host2", "s", 1)
+    rank = Member("host0", "rank", 1, is_server=False)
+    leaving, staying = Member("host1", "leaving", 1, is_leaving=True), Member("host2", "s", 1)
     assert candidates([rank, leaving, staying]) == [staying]
     assert candidates([rank, leaving]) == [leaving]
     assert candidates([rank]) == [rank]
 
 
 def test_only_ranks_that_end_together_keep_no_second_copy():
-    ranks = [Process("host0", f"rank{i}", 1, is_server=False) for i in range(2)]
+    ranks = [Member("host0", f"rank{i}", 1, is_server=False) for i in range(2)]
     assert default_copies(ranks, is_elastic=False) == 1
     assert default_copies(ranks, is_elastic=True) == 2
     assert default_copies([ranks[0], ranks[1]._replace(host="host1")], is_elastic=False) == 2

@@ -89,7 +89,8 @@ def test_registered_memory_is_bounded_although_a_server_keeps_what_it_gets(van, 
         for role in (*job.servers, *job.workers):
             counts = van_checks.statistics(role.output)
             assert counts["received"] > keys
-            assert counts["registered_kib"] <= (limit or 256) * 1024
+            # The threads of tables, which hold these keys, have a second budget.
+            assert counts["registered_kib"] <= 2 * (limit or 256) * 1024
 
 
 @strict_only
