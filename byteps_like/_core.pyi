@@ -87,7 +87,17 @@ class Timeouts:
 
 class DeviceOptions:
     def __init__(
-        self, *, devices: str, gid_index: int, traffic_class: int, memory_bytes: int
+        self,
+        *,
+        devices: str,
+        gid_index: int,
+        traffic_class: int,
+        service_level: int,
+        partition_index: int,
+        separate_rails: bool,
+        memory_bytes: int,
+        process: int,
+        processes: int,
     ) -> None: ...
 
 class Lossless:
@@ -264,6 +274,9 @@ class Node:
 
     def wait_for_regrouping(self) -> None: ...
     def wait_ended(self) -> None: ...
+    def keep_tensors_in(self, memory: NDArray[Any], /) -> None:
+        """Say that tensors will lie in this array, so that an RDMA van can register it once."""
+
     def finish(self) -> None: ...
     def suspend(self) -> None: ...
     def check_open(self) -> None:

@@ -15,7 +15,7 @@ std::string Member::name() const {
     role = "local rank " + std::to_string(local_rank) + " of " +
            (worker_id < 0 ? "a worker" : "worker " + std::to_string(worker_id));
   }
-  return role + " (" + location + ")";
+  return location.empty() ? role : role + " (" + location + ")";
 }
 
 std::string Member::host(bool shared_memory) const {

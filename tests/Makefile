@@ -6,10 +6,12 @@ OUT := $(ROOT)/build/native
 FLAGS := -std=c++17 -I$(ROOT) -pthread -ffp-contract=off -fopenmp-simd -fno-math-errno \
 	-Wall -Wextra -Wconversion -Wshadow -Werror
 LIBRARIES := -ldl -lssl -lcrypto
-# Everything is built with CHECKED, except that the objects in $(OUT)/thread use RACE_CHECKED.
+# Everything is built with CHECKED, except that the objects in $(OUT)/thread use RACE_CHECKED, and
+# those in $(OUT)/fast use FAST.
 CHECKED := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 # Under ThreadSanitizer, GCC takes a std::optional that is moved in a sort for uninitialized.
 RACE_CHECKED := -O1 -g1 -fsanitize=thread -Wno-maybe-uninitialized
+FAST := -O2 -g1
 
 # $(call objects,PATTERNS) is one object for each source file that matches.
 objects = $(patsubst $(ROOT)/%.cc,$(OUT)/%.o,$(wildcard $(addprefix $(ROOT)/,$(1))))
@@ -37,7 +39,7 @@ SIMULATED_CORE := $(filter-out $(call objects,transports/van.cc),$(CORE)) \
 # See support/simulation/hosts.h.
 $(OUT)/unit: LIBRARIES += -Wl,--wrap=_ZN3bps11awake_sinceEd
 $(OUT)/unit: $(SIMULATED_CORE) $(call units,tests/support/simulation) \
-	$(call objects,tests/unit/native/*.cc transports/verbs/ports.cc transports/fabric/domains.cc)
+	$(call objects,tests/unit/native/*.cc transports/verbs/ports.cc transports/fabric/providers.cc)
 $(OUT)/conformance: $(VANS) $(call objects,tests/integration/transports/conformance.cc) \
 	| $(OUT)/_van_verbs.so $(OUT)/_van_fabric.so
 $(OUT)/healing: $(VANS) $(call objects,tests/integration/transports/healing.cc) \
@@ -56,8 +58,11 @@ $(OUT)/_core_address.so: $(CORE) $(call units,ps_core/binding)
 $(OUT)/_core_thread.so: $(RACE_CORE) $(call units,thread/ps_core/binding)
 	$(CXX) $(FLAGS) $(RACE_CHECKED) -shared $^ $(LIBRARIES) -o $@
 
-# This library is also preloaded into Python, so it is built without the sanitizers.
+# These libraries are also preloaded into Python, so they are built without the sanitizers.
 $(OUT)/strict_fabric.so: integration/transports/strict_fabric.cc
+$(OUT)/call_counter.so: FLAGS += -fno-builtin
+$(OUT)/call_counter.so: support/call_counter.cc
+$(OUT)/strict_fabric.so $(OUT)/call_counter.so:
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) -O1 -fPIC -shared $< -ldl -o $@
 
@@ -79,6 +84,21 @@ $(OUT)/coder-%: $(PLANE_KERNELS) $(KERNEL_HEADERS) benchmarks/coder.cc \
 	$(addprefix $(ROOT)/,transports/pool.cc transports/system.cc)
 	$(build_optimised)
 
+# The core as the package has it, for the benchmarks' programs. They use no kernel.
+FAST_FOLDERS := $(CORE_FOLDERS) ps_core/coding transports/shm
+FAST_CORE := $(call units,$(addprefix fast/,$(FAST_FOLDERS))) \
+	$(patsubst $(OUT)/%,$(OUT)/fast/%,$(call objects,transports/*.cc ps_core/kernels/*.cc \
+		ps_core/coding/result_memory.cc) $(filter-out %/loader.o,$(call objects,transports/rdma/*.cc)))
+$(OUT)/fast/ps_core/kernels/%.o: FAST := -O0
+# See benchmarks/fabric/payloads.h and process.cc.
+REPLACED := memcpy memmove mmap _ZN3bps11sum_kernelsEv _ZNK3bps8Balancer6speedsEv
+$(OUT)/fabric: LIBRARIES += $(foreach name,$(REPLACED),-Wl,--wrap=$(name))
+$(OUT)/fabric: $(FAST_CORE) $(call units,fast/tests/benchmarks/fabric)
+$(OUT)/roster: $(FAST_CORE) $(call units,fast/transports/tcp) $(OUT)/fast/transports/rdma/loader.o \
+	$(OUT)/fast/tests/benchmarks/roster.o
+$(OUT)/fabric $(OUT)/roster:
+	$(CXX) $(FLAGS) $^ $(LIBRARIES) -o $@
+
 # What `./dev test` builds while pip is still installing. None of it needs a Python package.
 .PHONY: early
 early: $(OUT)/unit $(OUT)/conformance $(OUT)/healing $(RACE_CORE)
@@ -99,11 +119,16 @@ $(OUT)/%.o: $(ROOT)/%.cc
 $(OUT)/thread/%.o: $(ROOT)/%.cc
 	@mkdir -p $(@D)
 	$(call compile,$(RACE_CHECKED),$<)
+$(OUT)/fast/%.o: $(ROOT)/%.cc
+	@mkdir -p $(@D)
+	$(call compile,$(FAST),$<)
 .SECONDEXPANSION:
 $(OUT)/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
 	$(call compile_unit,$(CHECKED))
 $(OUT)/thread/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
 	$(call compile_unit,$(RACE_CHECKED))
+$(OUT)/fast/%/unit.o: $$(wildcard $(ROOT)/$$*/*.cc)
+	$(call compile_unit,$(FAST))
 
 # The unit tests' own code is quick to run, and slow to optimise.
 $(OUT)/tests/unit/%.o $(OUT)/tests/integration/transports/healing.o: CHECKED += -O0

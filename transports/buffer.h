@@ -8,11 +8,16 @@
 
 namespace bps {
 
-// Whole pages that stay mapped for as long as their pool lives, so that a van may register them
-// once.
+// Whole pages that stay mapped for as long as the vans that use them, so that a van may register
+// them once.
 struct Slab {
   std::byte* base;
   size_t size;
+  bool holds_tensors = false;  // Otherwise it belongs to a pool or to a van.
+
+  bool contains(const std::byte* data, size_t bytes) const {
+    return data >= base && data + bytes <= base + size;
+  }
 };
 
 // The owner of some memory, which keeps it valid while buffers point into it.
@@ -54,6 +59,8 @@ class Buffer {
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
   const Slab* slab() const { return lease_ != nullptr ? lease_->slab() : nullptr; }
+  // Whether somebody waits to get this memory back, as the owner of a tensor does.
+  bool is_borrowed() const { return slab() == nullptr || slab()->holds_tensors; }
   Buffer slice(size_t offset, size_t size) const { return {data_ + offset, size, lease_}; }
 
  private:

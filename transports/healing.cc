@@ -20,11 +20,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// An end acknowledges once it has received this much. A smaller payload may therefore be kept for
-// long, and is copied if its owner waits for its memory. A tiny one is always copied, since it may
-// be a slice of a large buffer.
-constexpr size_t kAckAfterBytes = size_t{96} << 10;
 constexpr uint64_t kAckAfterMessages = 16;
+// A tiny payload is always copied, since it may be a slice of a large buffer.
 constexpr size_t kTinyBytes = size_t{8} << 10;
 
 constexpr double kTickSeconds = 0.02;
@@ -111,8 +108,9 @@ struct HealingLink final : Link {
 
 class HealingVan final : public Van, Receiver {
  public:
-  HealingVan(const VanMaker& make, const VanContext& context)
+  HealingVan(const VanMaker& make, const VanContext& context, size_t ack_after_bytes)
       : context_(context),
+        ack_after_bytes_(ack_after_bytes),
         own_address_(context.process_address),
         timer_(context.poller, [this] { on_tick(); }),
         inner_(make(context.with_receiver(*this))) {}
@@ -139,12 +137,10 @@ class HealingVan final : public Van, Receiver {
   }
   bool progress() override { return inner_->progress(); }
   bool arm() override { return inner_->arm(); }
+  Buffer share(Buffer payload) override { return inner_->share(keepable(std::move(payload))); }
 
   void send(HealingLink& link, const Label& label, Buffer payload) const {
-    const size_t size = payload.size();
-    if (size < kTinyBytes || (size < kAckAfterBytes && payload.slab() == nullptr)) {
-      payload = context_.pool.copy(payload.data(), size);
-    }
+    payload = keepable(std::move(payload));
     if (link.is_up) link.connection->send(label, payload);
     link.unacknowledged.push_back({label, std::move(payload)});
   }
@@ -158,6 +154,12 @@ class HealingVan final : public Van, Receiver {
   }
 
  private:
+  Buffer keepable(Buffer payload) const {
+    const size_t size = payload.size();
+    const bool is_copied = size < kTinyBytes || (size < ack_after_bytes_ && payload.is_borrowed());
+    return is_copied ? context_.pool.copy(payload.data(), size) : std::move(payload);
+  }
+
   void attach(HealingLink& link, std::shared_ptr<Link> connection) {
     by_connection_[connection.get()] = &link;
     link.connection = std::move(connection);
@@ -322,10 +324,22 @@ class HealingVan final : public Van, Receiver {
     return found != by_connection_.end() ? found->second : nullptr;
   }
 
-  Buffer destination(Link& connection, const Label& label, size_t size) override {
+  // The link whose user gets this message. It is null for this layer's own messages.
+  Link* users_link(const Link& connection, const Label& label) const {
     HealingLink* const link = link_of(connection);
-    if (link == nullptr || !link->is_up || Note::of(label).id() == link->id) return {};
+    return link != nullptr && link->is_up && Note::of(label).id() != link->id ? link : nullptr;
+  }
+
+  Buffer destination(Link& connection, const Label& label, size_t size) override {
+    Link* const link = users_link(connection, label);
+    if (link == nullptr) return {};
     return context_.receiver.destination(*link->shared_from_this(), label, size);
+  }
+
+  Buffer destination_in_advance(Link& connection, const Label& label, size_t size) override {
+    Link* const link = users_link(connection, label);
+    if (link == nullptr) return {};
+    return context_.receiver.destination_in_advance(*link->shared_from_this(), label, size);
   }
 
   void on_message(Link& connection, const Label& label, Buffer payload) override {
@@ -342,7 +356,7 @@ class HealingVan final : public Van, Receiver {
     }
     link->bytes_since_last_ack += payload.size();
     if (++link->received - link->received_at_last_ack >= kAckAfterMessages ||
-        link->bytes_since_last_ack >= kAckAfterBytes) {
+        link->bytes_since_last_ack >= ack_after_bytes_) {
       link->received_at_last_ack = link->received;
       link->bytes_since_last_ack = 0;
       connection.send(link->note(Note::kAck), {});
@@ -358,6 +372,7 @@ class HealingVan final : public Van, Receiver {
   }
 
   VanContext context_;
+  size_t ack_after_bytes_;
   uint64_t id_ = random_id();
   std::string own_address_;
   bool listens_ = false;
@@ -380,8 +395,9 @@ void HealingLink::close() {
 
 }  // namespace
 
-std::unique_ptr<Van> make_healing(const VanMaker& make, const VanContext& context) {
-  return std::make_unique<HealingVan>(make, context);
+std::unique_ptr<Van> make_healing(const VanMaker& make, const VanContext& context,
+                                  size_t ack_after_bytes) {
+  return std::make_unique<HealingVan>(make, context, ack_after_bytes);
 }
 
 }  // namespace bps

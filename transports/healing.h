@@ -25,6 +25,9 @@ namespace bps {
 
 using VanMaker = std::function<std::unique_ptr<Van>(const VanContext&)>;
 
-std::unique_ptr<Van> make_healing(const VanMaker& make, const VanContext& context);
+// An end acknowledges once it has received `ack_after_bytes`. A smaller payload may therefore be
+// kept for long, and is copied if its owner waits for its memory.
+std::unique_ptr<Van> make_healing(const VanMaker& make, const VanContext& context,
+                                  size_t ack_after_bytes);
 
 }  // namespace bps

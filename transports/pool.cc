@@ -26,13 +26,17 @@ Buffer Pool::copy(const void* data, size_t size) {
   return buffer;
 }
 
+const Slab& Pool::add_slab() {
+  const Region& added = regions_.emplace_back();
+  // A thread that only ever sends small messages should not pay for a huge page.
+  if (regions_.size() > 1) madvise(added.slab.base, kSlabBytes, MADV_HUGEPAGE);
+  return added.slab;
+}
+
 Pool::Block& Pool::carve(size_t bytes, Block*& free_list) {
-  if (regions_.empty() || regions_.back().used + bytes > kSlabBytes) {
-    const Region& added = regions_.emplace_back();
-    // A thread that only ever sends small messages should not pay for a huge page.
-    if (regions_.size() > 1) madvise(added.slab.base, kSlabBytes, MADV_HUGEPAGE);
-  }
-  Region& region = regions_.back();
+  if (!regions_.empty() && regions_[current_].used + bytes > kSlabBytes) ++current_;
+  if (current_ == regions_.size()) add_slab();
+  Region& region = regions_[current_];
   std::byte* data = region.slab.base + region.used;
   region.used += bytes;
   return blocks_.emplace_back(region.slab, data, free_list);

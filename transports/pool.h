@@ -15,6 +15,8 @@ class Pool {
  public:
   Buffer take(size_t size);  // At most kMaxPayload bytes.
   Buffer copy(const void* data, size_t size);
+  // Adds a slab before it is needed, so that a van can register it.
+  const Slab& add_slab();
 
  private:
   static constexpr size_t kSlabBytes = size_t{2} << 20;
@@ -45,6 +47,7 @@ class Pool {
   Block& carve(size_t bytes, Block*& free_list);
 
   std::deque<Region> regions_;
+  size_t current_ = 0;  // The region from which new blocks come.
   std::deque<Block> blocks_;
   std::array<Block*, 16> free_{};  // By size: kSmallestBlock << index.
 };

@@ -17,10 +17,13 @@ constexpr const char* kOtherEncryption = "its BYTEPS_ENCRYPT differs from this r
 // Nothing listens at the other end's address. If something did, that process has ended.
 inline bool is_refusal(const std::string& reason) { return reason == describe_errno(ECONNREFUSED); }
 
-// The other end's host could not be reached, or has not answered.
+// The other end's host could not be reached, or has not answered. An RDMA van adds the names of
+// the ports to the system's words.
 inline bool is_silence(const std::string& reason) {
-  return reason == describe_errno(ETIMEDOUT) || reason == describe_errno(EHOSTUNREACH) ||
-         reason == describe_errno(ENETUNREACH) || reason == describe_errno(ENETDOWN);
+  const auto says = [&](int error) {
+    return reason.find(describe_errno(error)) != std::string::npos;
+  };
+  return says(ETIMEDOUT) || says(EHOSTUNREACH) || says(ENETUNREACH) || says(ENETDOWN);
 }
 
 // The connection was there, and something has ended it.

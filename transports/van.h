@@ -67,6 +67,10 @@ class Receiver {
   // Returns where the receiver wants a payload of `size` bytes, or an empty buffer. The van may
   // still deliver the payload elsewhere, and may ask again for a message that was cut short.
   virtual Buffer destination(Link& /*link*/, const Label& /*label*/, size_t /*size*/) { return {}; }
+  // The same, but earlier messages of the link may still be on their way. It must not call the van.
+  virtual Buffer destination_in_advance(Link& /*link*/, const Label& /*label*/, size_t /*size*/) {
+    return {};
+  }
   // The receiver may keep `payload` for any time. That never stops the link.
   virtual void on_message(Link& link, const Label& label, Buffer payload) = 0;
   // The link broke for good, could not be made, or was closed by the peer. In the last case, all
@@ -80,6 +84,9 @@ class Van {
   // Returns the address for peers to connect to.
   virtual std::string listen(const std::string& where) = 0;
   virtual std::shared_ptr<Link> connect(const std::string& address) = 0;
+  // Prepares a payload that is about to go to several links. A van that would copy it for each of
+  // them returns one copy, which it can send as it is.
+  virtual Buffer share(Buffer payload) { return payload; }
   // Sends what is queued and reaps completions. Returns true if it called the receiver.
   virtual bool progress() = 0;
   // Prepares for sleep, by asking to be woken through the poller. Returns false if there is work,
@@ -92,7 +99,22 @@ struct DeviceOptions {
   std::string devices;  // BYTEPS_RDMA_DEVICES
   int gid_index = -1;   // -1 to choose one.
   uint8_t traffic_class = 0;
+  uint8_t service_level = 0;
+  uint16_t partition_index = 0;
+  bool separate_rails = false;              // BYTEPS_RDMA_SEPARATE_RAILS
   size_t memory_bytes = size_t{256} << 20;  // The most that this van may register.
+  // The host's ports are divided among its processes, and each process's among its threads.
+  uint32_t process = 0;
+  uint32_t processes = 1;
+  uint32_t thread = 0;
+  uint32_t threads = 1;
+
+  DeviceOptions for_thread(size_t index, size_t count) const {
+    DeviceOptions options = *this;
+    options.thread = static_cast<uint32_t>(index);
+    options.threads = static_cast<uint32_t>(count);
+    return options;
+  }
 };
 
 struct Security {

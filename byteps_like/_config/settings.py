@@ -146,7 +146,10 @@ class Settings:
     rdma_devices: str = _variable("BYTEPS_RDMA_DEVICES", _device_list, "")
     gid_index: int = _variable("BYTEPS_RDMA_GID_INDEX", whole_number(0, 255), -1)
     traffic_class: int = _variable("BYTEPS_RDMA_TRAFFIC_CLASS", whole_number(0, 255), 0)
-    rdma_memory_mb: int = _variable("BYTEPS_RDMA_MEMORY_MB", whole_number(4, 1 << 20), 256)
+    service_level: int = _variable("BYTEPS_RDMA_SERVICE_LEVEL", whole_number(0, 15), 0)
+    partition_index: int = _variable("BYTEPS_RDMA_PKEY_INDEX", whole_number(0, 65535), 0)
+    separate_rails: bool = _variable("BYTEPS_RDMA_SEPARATE_RAILS", switch, False)
+    rdma_memory_mb: int | None = _variable("BYTEPS_RDMA_MEMORY_MB", whole_number(4, 1 << 20))
 
     timeout: float = _variable("BYTEPS_TIMEOUT", seconds(1), 60.0)
     start_timeout: float = _variable("BYTEPS_START_TIMEOUT", seconds(1), 600.0)

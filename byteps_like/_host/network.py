@@ -130,6 +130,12 @@ def allow_many_sockets(is_large: bool = True) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def allow_locked_memory() -> None:
+    """Raise the limit on locked memory to the hard one. Slurm passes a shell's soft one on."""
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
 @contextmanager
 def explaining_descriptor_limit(who: str) -> Iterator[None]:
     """Turn EMFILE in a block into the error that the core raises for it."""

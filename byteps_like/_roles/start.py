@@ -22,6 +22,8 @@ from . import core_log
 
 _EARLY_FAILURE_SECONDS = 5.0
 _MIN_MB_PER_IO_THREAD = 4
+_USUAL_MB_PER_IO_THREAD = 64
+_LEAST_USUAL_MB = 256
 _MANY_LOCAL_RANKS = 16  # More than these may need more descriptors than the default limit.
 # They slow down the guessing of a weak token by somebody who has posed as a role of the job.
 _KEY_ITERATIONS = 20_000
@@ -76,11 +78,20 @@ def _io_thread_count(settings: Settings) -> int:
     return settings.worker_threads or min(max(cpus // 4, 1), 8)
 
 
+def rdma_memory_mb(settings: Settings) -> int:
+    """The most memory that this role's I/O threads register together."""
+    usual = max(_LEAST_USUAL_MB, _USUAL_MB_PER_IO_THREAD * _io_thread_count(settings))
+    return settings.rdma_memory_mb or usual
+
+
+def _uses_rdma(settings: Settings) -> bool:
+    return settings.distributed and settings.van not in ("", "tcp")
+
+
 def _van_problem(settings: Settings) -> str:
     """Why this role cannot use its van, or "". The role still registers, to tell the others."""
     threads = _io_thread_count(settings)
-    uses_rdma = settings.distributed and settings.van not in ("", "tcp")
-    if not uses_rdma or settings.rdma_memory_mb >= _MIN_MB_PER_IO_THREAD * threads:
+    if not _uses_rdma(settings) or rdma_memory_mb(settings) >= _MIN_MB_PER_IO_THREAD * threads:
         return settings.van_problem
     return (
         f"BYTEPS_RDMA_MEMORY_MB is {settings.rdma_memory_mb}, but this role's {threads} I/O "
@@ -89,12 +100,17 @@ def _van_problem(settings: Settings) -> str:
 
 
 def _device_options(settings: Settings) -> core.DeviceOptions:
-    memory = (settings.rdma_memory_mb << 20) // _io_thread_count(settings)
+    is_worker = settings.role == "worker"
     return core.DeviceOptions(
         devices=settings.rdma_devices,
         gid_index=settings.gid_index,
         traffic_class=settings.traffic_class,
-        memory_bytes=memory,
+        service_level=settings.service_level,
+        partition_index=settings.partition_index,
+        separate_rails=settings.separate_rails,
+        memory_bytes=(rdma_memory_mb(settings) << 20) // _io_thread_count(settings),
+        process=settings.local_rank if is_worker else 0,
+        processes=settings.local_size if is_worker else 1,
     )
 
 
@@ -248,6 +264,8 @@ def start_node(
         core_log.apply_level(settings)
     location, address = socket.gethostname(), ""
     network.allow_many_sockets(settings.distributed or settings.local_size > _MANY_LOCAL_RANKS)
+    if _uses_rdma(settings):
+        network.allow_locked_memory()
     if settings.distributed:
         scheduler_ip = network.scheduler_address(settings)
         address = network.own_address(settings, scheduler_ip)

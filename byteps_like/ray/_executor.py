@@ -88,7 +88,7 @@ class RayExecutor:
     ) -> None:
         """Start all roles, and wait until they have entered the job.
 
-        All roles inherit this process's settings of byteps_like.
+        All roles inherit this process's settings of byteps_like, and libfabric's `FI_*`.
 
         Args:
             executable_cls: If given, each rank makes one instance of it, which `execute` then uses.
@@ -110,7 +110,7 @@ class RayExecutor:
         variables = {
             name: value
             for name, value in os.environ.items()
-            if name in inherited and name[0] != "_"
+            if (name in inherited and name[0] != "_") or name.startswith("FI_")
         }
         variables |= {name: str(value) for name, value in (extra_env_vars or {}).items()}
         if refused := sorted(variables.keys() & JOB_VARIABLES):

@@ -21,6 +21,7 @@ from byteps_like._errors import ConfigError
 from byteps_like._host.interfaces import Interface, read_interfaces
 from byteps_like._host.pinning import share_out
 from byteps_like._host.processors import Processors, read_processors
+from byteps_like._roles.start import rdma_memory_mb
 
 from .findings import Finding
 from .packages import Packages
@@ -70,7 +71,7 @@ def _vans() -> dict[str, str]:
 
 def _lockable_mib() -> int | None:
     """How much memory this process may lock. None if there is no limit."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]  # A role raises its soft limit to this.
     rights = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     is_exempt = rights is not None and int(rights[1], 16) >> _CAP_IPC_LOCK & 1
     return None if is_exempt or limit == resource.RLIM_INFINITY else limit >> 20
@@ -112,12 +113,12 @@ def _check_rdma(
         problem = f"The RDMA port {port.name} cannot be used: {port.problem}."
         fix = "Install ibverbs-providers, and give this user or container /dev/infiniband."
         yield Finding("unusable-rdma-port", port.name, problem, fix)
-    if lockable is not None and lockable < settings.rdma_memory_mb:
+    if lockable is not None and lockable < rdma_memory_mb(settings):
         yield Finding(
             "locked-memory",
             "ulimit -l",
             f"A process may lock {lockable} MiB, but the van registers up to "
-            f"{settings.rdma_memory_mb}.",
+            f"{rdma_memory_mb(settings)}.",
             "Set `ulimit -l unlimited` (memlock in /etc/security/limits.conf, or Docker's "
             "--ulimit memlock=-1), or lower BYTEPS_RDMA_MEMORY_MB.",
         )

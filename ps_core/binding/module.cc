@@ -87,8 +87,11 @@ void bind_settings(py::module_& module) {
            py::arg("start"), py::arg("stall_warning"), py::arg("stall"),
            py::arg("starts_with_a_rank"));
   py::class_<DeviceOptions>(module, "DeviceOptions")
-      .def(py::init<std::string, int, uint8_t, size_t>(), py::kw_only(), py::arg("devices"),
-           py::arg("gid_index"), py::arg("traffic_class"), py::arg("memory_bytes"));
+      .def(py::init<std::string, int, uint8_t, uint8_t, uint16_t, bool, size_t, uint32_t,
+                    uint32_t>(),
+           py::kw_only(), py::arg("devices"), py::arg("gid_index"), py::arg("traffic_class"),
+           py::arg("service_level"), py::arg("partition_index"), py::arg("separate_rails"),
+           py::arg("memory_bytes"), py::arg("process"), py::arg("processes"));
   py::enum_<Lossless>(module, "Lossless")
       .value("auto", Lossless::kAuto)
       .value("on", Lossless::kOn)
@@ -124,6 +127,12 @@ void bind_settings(py::module_& module) {
   py::class_<Registration>(module, "Registration")
       .def(py::init<JobConfig, Member, double, std::string, bool>(), py::kw_only(), py::arg("job"),
            py::arg("member"), py::arg("timeout"), py::arg("problem"), py::arg("resumes"));
+}
+
+void keep_tensors_in(Node& node, const py::buffer& memory) {
+  const py::buffer_info bytes = memory.request(/*writable=*/true);
+  node.keep_tensors_in(static_cast<std::byte*>(bytes.ptr),
+                       static_cast<size_t>(bytes.size * bytes.itemsize));
 }
 
 std::vector<std::vector<uint32_t>> ranks_by_host(const Node& node) {
@@ -202,6 +211,7 @@ void bind_node(py::module_& module) {
       .def_property_readonly("has_newcomers", &Node::has_newcomers)
       .def_property_readonly("has_finished_peer", &Node::has_finished_peer)
       .def("announce_next_exchange", &Node::announce_next_exchange)
+      .def("keep_tensors_in", keep_tensors_in, py::keep_alive<1, 2>())
       .def("finish", &Node::finish)
       .def("abandon", &Node::abandon)
       .def_property_readonly("member", &Node::self)

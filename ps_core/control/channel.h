@@ -11,7 +11,7 @@
 namespace bps {
 
 // Roles with different versions refuse each other. Raise the version with any change to a message.
-constexpr uint32_t kProtocolVersion = 10;
+constexpr uint32_t kProtocolVersion = 11;
 
 // The type of a control message. Each comment gives the sender, and then the message's fields.
 // M is a member (a rank or a server), S the scheduler, D a deputy, and C a status client such as
@@ -25,8 +25,8 @@ enum class Control : uint8_t {
   // M: its time, and the last that it has had from S. S: that member's time, its own, and the
   // seconds since every rank was known to follow it. D: nothing.
   kHeartbeat,
-  kMembers,       // S: some of the roster's members
-  kRosterEnd,     // S: job id, generation, the receiver's roster index
+  kMembers,       // S: some of the members on the receiver's machine. See briefing.h.
+  kRosterEnd,     // S: job id, generation, the receiver's roster index, the keepers' deputies
   kReady,         // M, when all of its links work
   kStart,         // S, when all members are ready
   kStalled,       // M: Stall
@@ -66,6 +66,10 @@ enum class Control : uint8_t {
   kGathering,
   kNews,      // M, in answer: an index, and that News
   kRollCall,  // D, which is taking over, to an absent member's deputy: its Takeover::Claim
+  // The other parts of a briefing, which precede kRosterEnd.
+  kOutline,      // S: some entries of the outline
+  kAddresses,    // S: some of the addresses that the receiver must dial
+  kWholeRoster,  // S, to a keeper: some of the roster's members
 };
 
 // How to reach a scheduler.

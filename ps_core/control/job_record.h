@@ -53,12 +53,14 @@ struct JobRecord {
   std::vector<std::string> successors;  // The deputies to ask, in order.
   std::vector<Standby> standbys;
   JobConfig config;
-  // The roster of the last generation that this process saw start, and those that came since.
+  uint64_t latest_roster = 0;        // Its id.
+  size_t members = 0;                // How many that has.
+  std::vector<std::string> keepers;  // As in its briefing.
+  // Only a keeper has these: the roster of the last generation that it saw start, and those that
+  // came since.
   std::vector<std::shared_ptr<const Roster>> rosters;
   std::vector<News> news;  // Of the last roster's generation.
   bool has_held = false;   // Whether it has been asked to hold tables.
-
-  uint64_t latest_roster() const { return rosters.empty() ? 0 : rosters.back()->job; }
 };
 
 class SharedJobRecord {

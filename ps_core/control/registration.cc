@@ -1,5 +1,7 @@
 #include "ps_core/control/registration.h"
 
+#include <algorithm>
+
 #include "ps_core/failure.h"
 #include "transports/wire.h"
 
@@ -28,7 +30,9 @@ void compare(const Member& member, const char* variable, const std::string& thei
 }  // namespace
 
 void Registration::check(const JobConfig& expected) const {
-  if (Writer(member).size() > kMaxMemberBytes || member.location.size() > kMaxTextBytes ||
+  const auto is_long = [](const EndpointAddress& one) { return one.network.size() > kMaxIdBytes; };
+  if (std::any_of(member.addresses.begin(), member.addresses.end(), is_long) ||
+      Writer(member).size() > kMaxMemberBytes || member.location.size() > kMaxTextBytes ||
       member.process.size() > kMaxIdBytes || member.deputy.size() > kMaxIdBytes ||
       member.addresses.size() > kMaxIoThreads || member.local_rank >= member.local_size ||
       member.local_size > kMaxLocalSize || !(timeout > 0) || job.workers == 0 ||

@@ -47,12 +47,13 @@ struct Standing {
   uint64_t roster = 0;
   uint32_t news = 0;
   bool has_held = false;
+  bool is_keeper = false;            // It has had a whole roster, and so needs all later ones.
   bool roster_has_receiver = false;  // Whether the deputy that gets this is in that roster.
 
   template <typename Self>
   static auto fields(Self& self) {
     return std::tie(self.stage, self.regrouping_cause, self.lost_scheduler, self.dial, self.roster,
-                    self.news, self.has_held, self.roster_has_receiver);
+                    self.news, self.has_held, self.is_keeper, self.roster_has_receiver);
   }
 };
 

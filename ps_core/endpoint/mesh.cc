@@ -129,6 +129,10 @@ void Mesh::send(uint32_t endpoint, const Header& header, Buffer payload) {
   peer->second.link->send(header.label(), std::move(payload));
 }
 
+Buffer Mesh::share_on_network(Buffer payload) const {
+  return payload.size() <= kMaxPayload ? network_->share(std::move(payload)) : payload;
+}
+
 bool Mesh::progress() {
   bool called_handler = !to_self_.empty();
   while (!to_self_.empty()) {
@@ -153,6 +157,12 @@ Buffer Mesh::destination(Link& link, const Label& label, size_t size) {
                       ? room_for_fragment(peers_.at(from), Fragment::of(header), size)
                       : handler_->destination(from, header);
   return wanted.size() == size ? wanted : Buffer();
+}
+
+// A fragment's place depends on the messages before it.
+Buffer Mesh::destination_in_advance(Link& link, const Label& label, size_t size) {
+  if (Header::from(label).message == Message::kFragment) return {};
+  return destination(link, label, size);
 }
 
 // Where a fragment of `size` bytes belongs. Empty unless it is the fragment that must come next.

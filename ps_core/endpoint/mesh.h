@@ -32,7 +32,8 @@ class Mesh final : Receiver {
   class Handler {
    public:
     virtual ~Handler() = default;
-    // Where the payload of that message should land. May be empty, and may be ignored.
+    // Where the payload of that message should land. May be empty, and may be ignored. Earlier
+    // messages may still be on their way.
     virtual Buffer destination(uint32_t from, const Header& header) = 0;
     // May throw Garbled, which closes the link.
     virtual void on_message(uint32_t from, const Header& header, Buffer payload) = 0;
@@ -49,6 +50,9 @@ class Mesh final : Receiver {
   void connect(const Topology& topology, uint32_t self, Handler& handler, Traffic& traffic);
   // The payload may have up to kMaxEncodedChunk bytes.
   void send(uint32_t endpoint, const Header& header, Buffer payload = {});
+  // These are Van::share(), for several ranks of this host and for several other hosts.
+  Buffer share_on_host(Buffer payload) const { return local_->share(std::move(payload)); }
+  Buffer share_on_network(Buffer payload) const;
   // Closes the links to a lost server. Nothing more goes to that server or is taken from it.
   void drop(uint32_t roster_index);
   // Starts to make the links to a lost server's replacement. It never connects to a host itself.
@@ -84,6 +88,7 @@ class Mesh final : Receiver {
   };
 
   Buffer destination(Link& link, const Label& label, size_t size) override;
+  Buffer destination_in_advance(Link& link, const Label& label, size_t size) override;
   void on_message(Link& link, const Label& label, Buffer payload) override;
   void on_closed(Link& link, const std::string& reason) override;
   Buffer room_for_fragment(Peer& peer, Fragment fragment, size_t size);

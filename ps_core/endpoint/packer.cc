@@ -46,10 +46,18 @@ Buffer Packer::packed_for(uint32_t endpoint, OutgoingChunk& chunk) {
   return *chunk.without_zeros_;
 }
 
+// A result goes to every host, and may lie in this rank's tensor.
+Buffer Packer::unpacked_for(uint32_t endpoint, const Header& header, OutgoingChunk& chunk) const {
+  const Buffer& values = chunk.lines_.values;
+  if (header.message != Message::kResult || mesh_.traffic_with(endpoint) == nullptr) return values;
+  if (!chunk.shared_) chunk.shared_ = mesh_.share_on_network(values);
+  return *chunk.shared_;
+}
+
 void Packer::send(uint32_t endpoint, Header header, OutgoingChunk& chunk) {
   Buffer payload = packed_for(endpoint, chunk);
   Packing{/*is_packed=*/!payload.empty(), has_time()}.write(header);
-  if (payload.empty()) payload = chunk.lines_.values;
+  if (payload.empty()) payload = unpacked_for(endpoint, header, chunk);
   count(endpoint, chunk.lines_, payload.size());
   mesh_.send(endpoint, header, std::move(payload));
 }

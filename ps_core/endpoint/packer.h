@@ -50,6 +50,7 @@ class OutgoingChunk {
   // The two packed forms. An empty buffer means that the form gains nothing.
   std::optional<Buffer> without_zeros_;
   std::optional<Buffer> coded_;
+  std::optional<Buffer> shared_;  // A result's values, as the network's van wants them.
 };
 
 class Packer {
@@ -69,6 +70,7 @@ class Packer {
   bool has_time() const;
   // The packed form for that endpoint, or an empty buffer.
   Buffer packed_for(uint32_t endpoint, OutgoingChunk& chunk);
+  Buffer unpacked_for(uint32_t endpoint, const Header& header, OutgoingChunk& chunk) const;
   void count(uint32_t endpoint, const Lines& lines, size_t link_bytes);
 
   Mesh& mesh_;

@@ -28,11 +28,13 @@ void Relay::on_rank_piece(const Header& header, Piece piece) {
   auto ranks = rank_pieces_.add(ChunkKey::of(header), route.ranks_here, std::move(piece));
   if (!ranks) return;
   if (route.is_encoded) return push_encoded(header, std::move(*ranks));
-  const Buffer combined =
-      context_.reducer.on_host(header, *ranks, own_transfers_.output_for(header));
-  if (route.hosts != 1) return push_plain(header, std::move(*ranks), combined);
-  // No other host takes part, so this is the result.
-  deliver(with(header, {HostResult::kFullDensity, 0}), *ranks, combined);
+  if (route.hosts != 1) {
+    // The host's sum goes into the pool, from which every van sends without a copy.
+    const Buffer combined = context_.reducer.on_host(header, *ranks);
+    return push_plain(header, std::move(*ranks), combined);
+  }
+  const Buffer result = context_.reducer.on_host(header, *ranks, own_transfers_.output_for(header));
+  deliver(with(header, {HostResult::kFullDensity, 0}), *ranks, result);
 }
 
 void Relay::push_plain(const Header& header, Pieces ranks, const Buffer& partial_result) {
@@ -158,12 +160,17 @@ Buffer Relay::with_zeros(const Lines& result, const Push& push, Buffer output) {
 }
 
 void Relay::deliver(const Header& result, const Pieces& ranks, const Buffer& payload) {
+  const auto needs_message = [this](const Piece& piece) {
+    return piece.wants_result && piece.from != context_.self;
+  };
+  const bool goes_to_several = std::count_if(ranks.begin(), ranks.end(), needs_message) > 1;
+  const Buffer shared = goes_to_several ? context_.mesh.share_on_host(payload) : payload;
   for (const Piece& piece : ranks) {
-    Buffer given = piece.wants_result ? payload : Buffer();
     if (piece.from == context_.self) {
-      own_transfers_.on_result(result, given);
+      own_transfers_.on_result(result, piece.wants_result ? payload : Buffer());
     } else {
-      context_.mesh.send(piece.from, result.as(Message::kHostResult), std::move(given));
+      context_.mesh.send(piece.from, result.as(Message::kHostResult),
+                         piece.wants_result ? shared : Buffer());
     }
   }
 }

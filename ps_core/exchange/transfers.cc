@@ -167,6 +167,7 @@ void Transfers::measure(HostResult result, const SentChunk& sent, size_t receive
   Delivery delivery;
   delivery.bytes = chunk.cost;
   delivery.site = chunk.site;
+  delivery.is_own_site = chunk.site == context_.where.site;
   delivery.latency = time - sent.sent_at;
   delivery.elapsed = time - std::exchange(last_event_at_, time);
   delivery.backlog = window_full_;
@@ -185,7 +186,7 @@ void Transfers::measure(HostResult result, const SentChunk& sent, size_t receive
   pacer_.record(delivery, context_.mesh.round_trip());
   if (!transfer.loads_all_links) return;
   // A chunk that this host sums stands for the other hosts' chunks, which do cross its link.
-  if (chunk.site != context_.where.site) size_on_link_ = result.size_on_link;
+  if (!delivery.is_own_site) size_on_link_ = result.size_on_link;
   delivery.bytes = chunk.size * size_on_link_ / HostResult::kFullDensity;
   balancer_.record(delivery);
 }

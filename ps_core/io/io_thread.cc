@@ -19,6 +19,9 @@ constexpr double kUnannouncedSeconds = 30e-6;
 constexpr std::chrono::milliseconds kLongestTurn{2};
 // The turns in which a caller tries to leave the endpoint idle, which saves the thread's wake-up.
 constexpr int kLastTurns = 3;
+// An RDMA van finds its completions without the poller. So a busy thread makes that system call
+// only once in so many turns, for the links' set-up and their ends.
+constexpr uint32_t kBusyTurnsBetweenWaits = 32;
 
 }  // namespace
 
@@ -28,6 +31,7 @@ IoThread::IoThread(IoThreadOwner& owner, OperationTable& operation_table,
       operation_table_(operation_table),
       lossless_(lossless),
       lends_(options.network_address.empty()),
+      polls_devices_(!lends_ && options.van != "tcp"),
       mesh_(std::make_unique<Mesh>(poller_, pool_, options)) {}
 
 void IoThread::start(const Topology& topology, uint32_t endpoint) {
@@ -40,6 +44,7 @@ void IoThread::start(const Topology& topology, uint32_t endpoint) {
     } catch (const std::exception& error) {
       owner_.on_io_thread_failure(system_failure(topology.member_at(endpoint).name(), error));
     }
+    close_links_when_asked();
     ending_.set_value();
   });
 }
@@ -49,16 +54,26 @@ void IoThread::run(const Topology& topology, uint32_t endpoint) {
   Dispatcher dispatcher(context, owner_);
   mesh_->connect(topology, endpoint, dispatcher, traffic_);
   dispatcher_ = &dispatcher;
-  while (run_tasks()) {
+  for (uint32_t turn = 0; run_tasks(); ++turn) {
     const bool is_connecting = mesh_->watch_connecting();
     const bool idle = !mesh_->progress() && mesh_->arm() && prepare_to_sleep();
     if (lends_ && !is_connecting && let_go(idle)) {
       sleep_until_needed();
-    } else {
+    } else if (idle || !polls_devices_ || turn % kBusyTurnsBetweenWaits == 0) {
       const auto sleep = is_connecting ? kShortSleep : kLongSleep;
       poller_.wait(idle ? sleep : std::chrono::milliseconds(0));
     }
   }
+}
+
+// A device's library may never return from closing, and only this thread's end is waited for with a
+// bound. After a failure the links stay open until then, so that the peers hear the cause first.
+void IoThread::close_links_when_asked() {
+  if (!polls_devices_) return;
+  std::unique_lock lock(mutex_);
+  stop_asked_.wait(lock, [this] { return stopping_; });
+  lock.unlock();
+  mesh_.reset();
 }
 
 bool IoThread::run_tasks() {
@@ -211,6 +226,7 @@ bool IoThread::ask_to_stop(std::chrono::milliseconds timeout) {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
+  stop_asked_.notify_all();
   poller_.wake();
   return !thread_.joinable() || ended_.wait_for(timeout) == std::future_status::ready;
 }

@@ -71,6 +71,7 @@ class IoThread {
   // For the I/O thread.
 
   void run(const Topology& topology, uint32_t endpoint);
+  void close_links_when_asked();
   // Returns false if there is work. Otherwise the next post() will wake the thread.
   bool prepare_to_sleep();
   // Lets go of the endpoint, if it is idle or a caller asks for it. Returns whether it did.
@@ -89,6 +90,7 @@ class IoThread {
   OperationTable& operation_table_;
   Lossless lossless_;
   const bool lends_;
+  const bool polls_devices_;  // Whether the network's van is one for RDMA.
 
   // The endpoint, which only its holder uses.
   Poller poller_;
@@ -105,6 +107,7 @@ class IoThread {
   bool asleep_ = false;
   std::thread::id thread_id_;
   bool stopping_ = false;
+  std::condition_variable stop_asked_;
   Holder holder_ = Holder::kThread;
   bool is_asked_for_ = false;  // Whoever does not hold the endpoint waits for it.
   // The thread has left a doorbell to a caller, which has not begun another turn since.

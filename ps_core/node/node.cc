@@ -1,5 +1,7 @@
 #include "ps_core/node/node.h"
 
+#include <unistd.h>
+
 #include "ps_core/exchange/encoded_chunks.h"
 #include "ps_core/match/match_client.h"
 #include "ps_core/telemetry/process.h"
@@ -53,8 +55,10 @@ void Node::open_io_threads() {
   if (!registration.problem.empty()) return;
   try {
     for (const std::string& address : config_.listen_addresses) {
-      const MeshOptions options{registration.job.van, address, config_.timeouts.peer,
-                                config_.devices, config_.scheduler.security};
+      const MeshOptions options{
+          registration.job.van, address, config_.timeouts.peer,
+          config_.devices.for_thread(io_threads_.size(), config_.listen_addresses.size()),
+          config_.scheduler.security};
       io_threads_.push_back(std::make_unique<IoThread>(
           static_cast<IoThreadOwner&>(*this), operation_table_, options, config_.lossless));
       registration.member.addresses.push_back(io_threads_.back()->address());
@@ -104,10 +108,19 @@ Plan Node::own_plan(const Operation& operation) {
   return plan;
 }
 
+void Node::keep_tensors_in(std::byte* memory, size_t bytes) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t skipped = -reinterpret_cast<uintptr_t>(memory) % page;
+  if (tensor_slab_ != nullptr || bytes < skipped + page) return;
+  tensor_memory_ = {memory + skipped, (bytes - skipped) / page * page, /*holds_tensors=*/true};
+  tensor_slab_ = &tensor_memory_;
+}
+
 Operations Node::submit(std::vector<Request> requests, bool blocks) {
   Operations operations;
   operations.reserve(requests.size());
   for (Request& request : requests) {
+    request.slab = tensor_slab_;
     operations.push_back(std::make_shared<Operation>(std::move(request), *topology_, self().rank));
   }
   operation_table_.open(operations);

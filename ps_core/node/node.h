@@ -50,6 +50,9 @@ class Node final : IoThreadOwner {
   const Member& self() const { return config_.registration.member; }
   const Topology& topology() const { return *topology_; }
   const std::shared_ptr<const Group>& whole_job() const { return whole_job_; }
+  // Says that this memory stays mapped for as long as the node lives, and that tensors will lie in
+  // it. An RDMA van can then register it once, and need not copy them. Only the first call counts.
+  void keep_tensors_in(std::byte* memory, size_t bytes);
   // Submits all requests, or throws and submits none. `blocks` says that the caller goes straight
   // on to wait_done(), in which it may do the work itself.
   Operations submit(std::vector<Request> requests, bool blocks);
@@ -118,7 +121,7 @@ class Node final : IoThreadOwner {
   void run_control();
   void run_tasks();
   void on_control(Control type, Reader& reader);
-  void start_io_threads(uint32_t roster_index);
+  void start_io_threads(Briefing briefing);
   void change_server(ServerChange change);
   void hold_tables(uint64_t generation);
   void open_tables();
@@ -129,7 +132,7 @@ class Node final : IoThreadOwner {
   void record_for_ranks(const std::string& folder);
   void request_scheduler_time();
   void on_scheduler_time(Reader& reader);
-  void stop_io_threads(const std::string& cause, double timeout);
+  void stop_threads(const std::string& cause, double timeout);
   [[noreturn]] void exit_at_once(const std::string& message);
   void begin_regrouping(const std::string& cause);
   void end(const std::optional<Failure>& failure);
@@ -137,6 +140,8 @@ class Node final : IoThreadOwner {
   NodeConfig config_;
   LauncherPipe launcher_;
   std::atomic<bool> announces_exchange_{false};
+  Slab tensor_memory_{};
+  std::atomic<const Slab*> tensor_slab_{nullptr};  // It points to that, once that is set.
   OperationTable operation_table_;
   StallWatch stalls_{operation_table_, config_.timeouts};
   Outcome outcome_;
@@ -162,7 +167,6 @@ class Node final : IoThreadOwner {
 
   // The control thread owns these.
   std::unique_ptr<ControlClient> client_;
-  Roster roster_;  // While its pieces arrive.
   bool released_ = false;
   std::optional<uint64_t> holds_for_;  // The generation whose tables it was last asked to hold.
   std::string servers_recording_;      // The folder that a server was last told to record in.

@@ -79,13 +79,9 @@ void Node::watch_stalls() {
 
 void Node::on_control(Control type, Reader& reader) {
   switch (type) {
-    case Control::kMembers:
-      while (reader.left() != 0) roster_.members.push_back(reader.get<Member>());
-      return;
     case Control::kRosterEnd:
-      roster_.job = reader.get<uint64_t>();
-      roster_.generation = reader.get<uint32_t>();
-      return start_io_threads(reader.get<uint32_t>());
+      if (topology_ != nullptr) throw Garbled();
+      return start_io_threads(client_->accept_briefing(reader, config_.registration.job));
     case Control::kStart:
       if (topology_ == nullptr) throw Garbled();
       launcher_.tell_started(topology_->generation());
@@ -137,12 +133,11 @@ void Node::on_control(Control type, Reader& reader) {
   }
 }
 
-void Node::start_io_threads(uint32_t roster_index) {
-  if (topology_ != nullptr || roster_index >= roster_.members.size()) throw Garbled();
-  client_->accept_roster(roster_, config_.registration.job);
-  config_.registration.member = roster_.members[roster_index];
-  callers_may_spin_ = callers_can_work() && each_has_a_cpu(roster_.members);
-  adopt({std::move(roster_), config_.registration.job.shared_memory});
+void Node::start_io_threads(Briefing briefing) {
+  const uint32_t roster_index = briefing.own_index;
+  config_.registration.member = briefing.roster.members[roster_index];
+  callers_may_spin_ = callers_can_work() && each_has_a_cpu(briefing.roster.members);
+  adopt({std::move(briefing.roster), config_.registration.job.shared_memory});
   site_ = &topology_->sites()[topology_->site_of(roster_index)];
   io_threads_connecting_ = site_->io_thread_count;
   for (uint32_t i = 0; i < site_->io_thread_count; ++i) {
@@ -166,13 +161,13 @@ void Node::change_server(ServerChange change) {
 
 // The threads stop before operations fail, so that no caller gets back a tensor that is still being
 // written. The slices are counted and not timed, since the whole process may be paused meanwhile.
-void Node::stop_io_threads(const std::string& cause, double timeout) {
+void Node::stop_threads(const std::string& cause, double timeout) {
   const double step = config_.timeouts.heartbeat();
   const auto slice =
       std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(step));
   double left = timeout;
-  for (const auto& io_thread : io_threads_) {
-    while (!io_thread->ask_to_stop(slice)) {
+  const auto stop = [&](auto& thread) {
+    while (!thread.ask_to_stop(slice)) {
       launcher_.tell_alive(config_.timeouts.peer);
       left -= step;
       if (left > 0) continue;
@@ -181,8 +176,12 @@ void Node::stop_io_threads(const std::string& cause, double timeout) {
                    std::to_string(std::lround(timeout)) +
                    " s. It may be stuck in the network's library or driver.");
     }
+  };
+  for (const auto& io_thread : io_threads_) {
+    stop(*io_thread);
     io_thread->stop();
   }
+  stop(tables_);
 }
 
 // Raising an error is not safe while an I/O thread may yet wake up and write into the caller's
@@ -199,7 +198,7 @@ void Node::exit_at_once(const std::string& message) {
 
 // The link to the scheduler stays open, so that the scheduler can tell a busy rank from a dead one.
 void Node::begin_regrouping(const std::string& cause) {
-  stop_io_threads(cause, std::max(kStopSeconds, config_.timeouts.peer));
+  stop_threads(cause, std::max(kStopSeconds, config_.timeouts.peer));
   if (!cause.empty()) operation_table_.journal().add(Record::kFailure, cause);
   stop_recording();
   {
@@ -216,9 +215,9 @@ void Node::begin_regrouping(const std::string& cause) {
 void Node::end(const std::optional<Failure>& failure) {
   client_->close();
   if (failure) {
-    stop_io_threads(failure->what(), kStopSeconds);
+    stop_threads(failure->what(), kStopSeconds);
   } else {
-    stop_io_threads("", std::max(kStopSeconds, config_.timeouts.peer));
+    stop_threads("", std::max(kStopSeconds, config_.timeouts.peer));
   }
   if (failure) operation_table_.journal().add(Record::kFailure, std::string(failure->what()));
   stop_recording();  // The last sample shows what was in flight.

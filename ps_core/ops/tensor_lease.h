@@ -27,6 +27,13 @@ class TensorLease {
   struct State final : Lease {
     State(OperationTable& owner, std::shared_ptr<Operation> leased)
         : operation_table(owner), operation(std::move(leased)) {}
+    const Slab* slab() const override {
+      const Slab* const given = operation->slab;
+      const bool has_both = given != nullptr &&
+                            given->contains(operation->input, operation->bytes) &&
+                            given->contains(operation->output, operation->output_bytes);
+      return has_both ? given : nullptr;
+    }
     void returned() noexcept override {
       const std::unique_ptr<State> self(this);
       if (finished && --operation->io_threads_left == 0) operation_table.complete(*operation);

@@ -11,11 +11,19 @@ constexpr double kKiB = 1024;
 constexpr double kInitialRate = 125e6;  // 1 Gbit/s
 // The queue is long enough to bridge a late wake-up on any host, and switches can still buffer it.
 constexpr double kQueueSeconds = 0.008;
-constexpr double kMaxQueueBytes = 4096 * kKiB;  // More would fall out of the caches.
+// More would fall out of the caches. Only a link that would otherwise run empty gets more:
+// enough for the hosts' skew, and for a chunk's way.
+constexpr double kCachedQueueBytes = 4096 * kKiB;
+constexpr double kMinQueueSeconds = 0.0005;
+constexpr double kLatenciesInQueue = 2;
 constexpr double kRoundsInQueue = 4;
 constexpr double kMinWindow = 64 * kKiB;
-constexpr double kMaxWindow = 32768 * kKiB;
+constexpr double kMaxWindow = 256 * 1024 * kKiB;
 constexpr double kMinChunk = 8 * kKiB;
+// A chunk costs some microseconds whatever its size. So however many sites there are, a fast thread
+// gets chunks that take this long, or have this size.
+constexpr double kMinChunkSeconds = 20e-6;
+constexpr double kAmpleChunk = 128 * kKiB;
 // Each chunk costs wake-ups, system calls and packets. Chunks of these sizes take a third less CPU
 // time than those of 40 KiB. Smaller ones gain too little to be worth a longer queue.
 constexpr double kMinBulkChunk = 96 * kKiB;
@@ -38,6 +46,9 @@ Pacer::Pacer(const Topology& topology, uint32_t io_thread_count)
 
 void Pacer::record(const Delivery& delivery, double round_trip) {
   const auto bytes = static_cast<double>(delivery.bytes);
+  if (!delivery.is_own_site && (least_latency_ == 0 || delivery.latency < least_latency_)) {
+    least_latency_ = delivery.latency;
+  }
   interval_.bytes += bytes;
   interval_.seconds += delivery.elapsed;
   interval_.byte_seconds += bytes * delivery.latency;
@@ -53,7 +64,10 @@ void Pacer::record(const Delivery& delivery, double round_trip) {
   interval_ = {};
 }
 
-double Pacer::queue_bytes() const { return std::min(rate_ * kQueueSeconds, kMaxQueueBytes); }
+double Pacer::queue_bytes() const {
+  const double needed = rate_ * std::max(kMinQueueSeconds, kLatenciesInQueue * least_latency_);
+  return std::min(rate_ * kQueueSeconds, std::max(kCachedQueueBytes, needed));
+}
 
 size_t Pacer::window(double round_trip) const {
   if (topology_.hosts() == 1) return size_t{2} * topology_.ranks() * chunk_bytes(1);
@@ -66,8 +80,10 @@ uint32_t Pacer::chunk_bytes(double largest_share, size_t tensor_bytes) const {
     return static_cast<uint32_t>(
         std::max(kSingleHostWindow / 2 / topology_.ranks(), kMinSingleHostChunk));
   }
-  double bytes = queue_bytes() / kRoundsInQueue * largest_share;
-  const double round = std::min(queue_bytes(), static_cast<double>(tensor_bytes) / kMinBulkRounds);
+  const double queue = std::min(queue_bytes(), kCachedQueueBytes);
+  double bytes = std::max(queue / kRoundsInQueue * largest_share,
+                          std::min(rate_ * kMinChunkSeconds, kAmpleChunk));
+  const double round = std::min(queue, static_cast<double>(tensor_bytes) / kMinBulkRounds);
   const double bulk = std::min(round * largest_share, kMaxBulkChunk);
   if (bulk >= kMinBulkChunk) bytes = std::max(bytes, bulk);
   return static_cast<uint32_t>(std::clamp(bytes, kMinChunk, double{kMaxPayload}));

@@ -4,13 +4,14 @@
 // long queues gain nothing: they let the hosts drift apart, lose packets and delay urgent tensors.
 // The window therefore holds what the path needs, plus a short queue Q:
 //
-//   Q             = min(8 ms x rate, 4 MiB)
-//   window        = Q + 2 x round trip x rate, kept between 64 KiB and 32 MiB
-//   largest chunk = Q / 4 x the largest share of a site, kept between 8 KiB and 512 KiB
+//   Q      = min(8 ms x rate, max(4 MiB, 0.5 ms x rate, 2 x least latency of a chunk x rate))
+//   window = Q + 2 x round trip x rate, and at least 64 KiB
+//   round  = min(Q, 4 MiB) / 4
 //
-// So a round, which is one chunk for each summing site, has about Q / 4 bytes. A large sum gets
-// rounds of up to Q where that saves much CPU time. A job on one host has no link to measure, and
-// its sizes are fixed so that chunks stay in the cache.
+// A *round* is one chunk for each summing site. A large sum gets up to four times that where it
+// saves much CPU time. However many sites there are, the largest chunk has at least 8 KiB, and at
+// least what the thread moves in 20 µs, up to 128 KiB. A job on one host has no link to measure,
+// and its sizes are fixed so that chunks stay in the cache.
 //
 // Each I/O thread owns one pacer.
 #pragma once
@@ -31,6 +32,7 @@ struct Delivery {
   bool backlog = false;  // More chunks were waiting for room in the window.
   double waited = 0;  // The part of `latency` spent at the site, waiting for other hosts' pieces.
   uint8_t speed = 0;  // Of that site in the chunk's plan.
+  bool is_own_site = false;
 };
 
 class Pacer {
@@ -59,7 +61,8 @@ class Pacer {
 
   const Topology& topology_;
   uint32_t io_thread_count_;
-  double rate_;  // Tensor bytes per second, through this I/O thread.
+  double rate_;               // Tensor bytes per second, through this I/O thread.
+  double least_latency_ = 0;  // 0 until a chunk has come back from another site.
   Interval interval_;
 };
 

@@ -30,8 +30,10 @@ void TableClient::open(const VanOptions& options, SenderIdentity identity) {
       on_failure_(failure);
       const std::lock_guard failing(mutex_);
       failure_ = failure;
-      changed_.notify_all();
     }
+    const std::lock_guard ending(mutex_);
+    has_thread_ended_ = true;
+    changed_.notify_all();
   });
   changed_.notify_all();
 }
@@ -49,14 +51,19 @@ void TableClient::run(const VanOptions& options, const SenderIdentity& identity)
   }
 }
 
-void TableClient::close(const Failure& failure) {
-  const std::lock_guard closing(closing_);
+bool TableClient::ask_to_stop(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   is_stopping_ = true;
-  if (poller_) poller_->wake();
-  lock.unlock();
+  if (!poller_) return true;
+  poller_->wake();
+  return changed_.wait_for(lock, timeout, [this] { return has_thread_ended_; });
+}
+
+void TableClient::close(const Failure& failure) {
+  const std::lock_guard closing(closing_);
+  ask_to_stop(std::chrono::milliseconds(0));
   if (thread_.joinable()) thread_.join();
-  lock.lock();
+  const std::lock_guard lock(mutex_);
   if (!failure_) failure_ = failure;
   changed_.notify_all();
 }

@@ -27,6 +27,8 @@ class TableClient final : Sender::Owner {
   void add_news(const HolderNews& news);
   // Starts the thread. The news so far are the generation's first list of holders.
   void open(const VanOptions& options, SenderIdentity identity);
+  // Returns whether the thread ended within `timeout`. One that is stuck in a library never ends.
+  bool ask_to_stop(std::chrono::milliseconds timeout);
   // Stops the thread. No call's memory is touched afterwards, and all waits throw `failure`.
   void close(const Failure& failure);
 
@@ -71,6 +73,7 @@ class TableClient final : Sender::Owner {
   std::vector<size_t> rooms_;
   size_t open_calls_ = 0;
   bool is_stopping_ = false;
+  bool has_thread_ended_ = false;
   std::optional<Failure> failure_;
   std::thread thread_;
 };

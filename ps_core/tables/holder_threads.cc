@@ -5,6 +5,24 @@
 #include "transports/log.h"
 
 namespace bps {
+namespace {
+
+constexpr double kStopSeconds = 10;
+
+// The seconds are counted and not timed, since the whole process may be paused meanwhile.
+void exit_unless_ended(const std::future<void>& ended, double seconds) {
+  for (int waited = 0; waited < seconds; ++waited) {
+    if (ended.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return;
+  }
+  log(Level::kError,
+      "This role exits at once, since the thread that holds tables has not stopped. It may be "
+      "stuck in the network's library or driver.");
+  close_log_sink();
+  flush_log();
+  std::_Exit(1);
+}
+
+}  // namespace
 
 HolderThreads::HolderThreads(VanOptions options, std::vector<std::string> listen_addresses,
                              size_t memory_limit)
@@ -19,7 +37,9 @@ std::vector<EndpointAddress> HolderThreads::serve(uint64_t generation) {
   for (const std::string& where : listen_addresses_) {
     Lane& lane = lanes_.emplace_back();
     lane.holder = std::make_unique<Holder>(lane.pool, budget_, traffic_, generation_);
-    lane.vans = std::make_unique<VanPair>(lane.poller, lane.pool, *lane.holder, options_);
+    VanOptions options = options_;
+    options.devices = options.devices.for_thread(lanes_.size() - 1, listen_addresses_.size());
+    lane.vans = std::make_unique<VanPair>(lane.poller, lane.pool, *lane.holder, options);
     const auto& network = lane.vans->network;
     addresses_.push_back({network ? network->listen(where) : "", lane.vans->local->listen("")});
     lane.thread = start_thread("bps-holder", [this, &lane] { run(lane); });
@@ -36,6 +56,7 @@ void HolderThreads::run(Lane& lane) {
   }
   lane.holder.reset();  // It may have buffers that belong to the vans.
   lane.vans.reset();
+  lane.ending.set_value();
 }
 
 void HolderThreads::stop() {
@@ -43,7 +64,9 @@ void HolderThreads::stop() {
   is_stopping_ = true;
   for (const Lane& lane : lanes_) lane.poller.wake();
   for (Lane& lane : lanes_) {
-    if (lane.thread.joinable()) lane.thread.join();
+    if (!lane.thread.joinable()) continue;
+    exit_unless_ended(lane.ending.get_future(), std::max(kStopSeconds, options_.timeout));
+    lane.thread.join();
   }
   lanes_.clear();
 }

@@ -2,6 +2,7 @@
 // its Nodes. They start only once the job has a table. Any thread may call these methods.
 #pragma once
 
+#include <future>
 #include <thread>
 
 #include "ps_core/member.h"
@@ -32,6 +33,7 @@ class HolderThreads {
     Pool pool;
     std::unique_ptr<Holder> holder;
     std::unique_ptr<VanPair> vans;
+    std::promise<void> ending;
     std::thread thread;
   };
 

@@ -9,8 +9,8 @@
 namespace bps {
 namespace {
 
-// The bytes that one queue may have in flight to all holders, and to one. A holder with nothing in
-// flight may always get a request, unless that is late.
+// The bytes that one queue may have in flight to all holders, and to one, unless the links need
+// more. A holder with nothing in flight may always get a request, unless that is late.
 constexpr size_t kWindowBytes = size_t{2} << 20;
 constexpr size_t kHolderWindowBytes = size_t{1} << 20;
 // A lookup's ids may have to queue behind this much.
@@ -105,7 +105,8 @@ bool Sender::has_room(const Peer& peer, Queue queue) const {
     return in_flight_[queue] < std::max(kLateWindowBytes, in_flight_[kReads]);
   }
   if (queue == kVotes || peer.in_flight[queue] == 0) return true;
-  return in_flight_[queue] < kWindowBytes && peer.in_flight[queue] < kHolderWindowBytes;
+  return in_flight_[queue] < std::max(kWindowBytes, meter_.needed()) &&
+         peer.in_flight[queue] < std::max(kHolderWindowBytes, meter_.needed());
 }
 
 bool Sender::send_next(uint32_t holder, Queue queue) {
@@ -130,7 +131,7 @@ bool Sender::send_next(uint32_t holder, Queue queue) {
   in_flight_[queue] += part.cost;
   if (peer.unanswered++ == 0) peer.last_heard = now();
   const uint64_t id = part.header.id;
-  sent_.emplace(id, Sent{call, std::move(part), holder, queue});
+  sent_.emplace(id, Sent{call, std::move(part), holder, queue, now()});
   if (call->advance(waiting.cursor)) {
     ++call->unfinished;
   } else {
@@ -171,6 +172,7 @@ void Sender::on_message(Link& link, const Label& label, Buffer payload) {
     } else {
       throw Garbled();
     }
+    if (!peer.is_local) meter_.record(found->second.part.cost, found->second.at, peer.last_heard);
     settle(sent_.extract(found).mapped());
   } catch (const Garbled& error) {
     link.close();

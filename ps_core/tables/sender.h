@@ -14,6 +14,7 @@
 #include "ps_core/member.h"
 #include "ps_core/tables/call.h"
 #include "ps_core/tables/van_pair.h"
+#include "ps_core/tables/window_meter.h"
 #include "ps_core/telemetry/traffic.h"
 
 namespace bps {
@@ -72,6 +73,7 @@ class Sender final : Receiver {
     CallPart part;
     uint32_t holder;
     Queue queue;
+    double at;
   };
 
   void on_message(Link& link, const Label& label, Buffer payload) override;
@@ -97,6 +99,7 @@ class Sender final : Receiver {
   std::array<size_t, kQueues.size()> in_flight_{};  // Bytes to all holders, by queue.
   std::array<size_t, kQueues.size()> waiting_{};    // Cursors in all holders' queues.
   std::array<uint32_t, kQueues.size()> turn_{};     // The holder that is served next.
+  WindowMeter meter_;
   double next_ping_ = 0;
 };
 

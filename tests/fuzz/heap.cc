@@ -21,6 +21,9 @@ Buffer Pool::copy(const void* data, size_t size) {
   return buffer;
 }
 
+// Only an RDMA van with a device asks for one.
+const Slab& Pool::add_slab() { throw std::logic_error("this pool has no slabs"); }
+
 std::shared_ptr<std::byte> take_result_memory(size_t bytes) {
   if (bytes > kMaxResultBytes) throw std::length_error("no stated limit bounds this result");
   if (bytes > kMaxAllocatedResult) throw test::OutOfMemory();

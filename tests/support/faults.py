@@ -120,6 +120,10 @@ class Training(Job):
         wanted = len(self.step_times()) + steps
         self.wait_until(lambda: len(self.step_times()) >= wanted)
 
+    def wait_until_still(self):
+        """Waits until no step has ended for a while."""
+        self.wait_until(lambda: time.monotonic() - self.step_times()[-1] > 0.3)
+
     def survive(self, role, fault, text=TAKEN_OVER):
         """Calls `fault`, which strikes `role`. Waits until the job logs `text` and trains again."""
         before = self.count(text)

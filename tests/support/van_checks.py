@@ -19,6 +19,7 @@ from jobs import INIT, Job, Program, all_fail_with
 from table_jobs import train_tables
 
 import byteps_like.numpy as bps
+from byteps_like._job.state import job as own_job
 
 # These are longer than any test waits, so a role that stops has not merely run out of time.
 NO_TIMEOUTS = {"BYTEPS_TIMEOUT": 3600, "BYTEPS_START_TIMEOUT": 3600}
@@ -135,6 +136,16 @@ def sum_a_model(megabytes):
     handles = [bps.byteps_push_pull(layer, False, f"{i}") for i, layer in enumerate(layers)]
     assert all((bps.synchronize(handle) == bps.size()).all() for handle in handles)
     return int(re.search(r"VmPin:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def sum_in_lasting_memory():
+    """Sums a tensor that lies where the van may register it, as a GPU's staged tensors do."""
+    memory = np.ones(1 << 20)
+    own_job.node.keep_tensors_in(memory)
+    tensor = memory[1024:-1024]
+    for _ in range(3):
+        bps.synchronize(bps.byteps_push_pull(tensor, False, "staged"))
+    assert (tensor == bps.size() ** 3).all()
 
 
 def idle_share():

@@ -1,11 +1,11 @@
-// The libfabric driver's entry point, which lists the domains and opens the chosen ones.
+// The libfabric driver's entry point, which lists the domains and offers the chosen ones.
 #include <rdma/fi_errno.h>
 
 #include <cstdio>
 #include <cstdlib>
 
-#include "transports/fabric/domains.h"
-#include "transports/fabric/rail.h"
+#include "transports/fabric/providers.h"
+#include "transports/fabric/rails.h"
 
 namespace bps::fabric {
 namespace {
@@ -70,21 +70,39 @@ rdma::RailInfo describe(const fi_info& info, const DomainInfo& domain) {
                       "allows all traffic in from itself and out to itself"
                     : "Check that " + domain.provider + " reaches that host, as with fi_pingpong";
   rail.numa_node = numa_node_of(info);
+  if (info.nic != nullptr && info.nic->link_attr != nullptr) {
+    rail.gbit_per_second = static_cast<double>(info.nic->link_attr->speed) / 1e9;
+  }
+  const bool needs_regions = (info.domain_attr->mr_mode & (FI_MR_LOCAL | FI_MR_ENDPOINT)) != 0;
+  rail.stops_with_path = rail.takes_any_memory = is_software(domain.provider) && !needs_regions;
   return rail;
 }
+
+// NOLINTBEGIN(concurrency-mt-unsafe): libfabric takes its settings only from the environment.
+// Returns FI_PROVIDER. libfabric reads its variables at its first call.
+std::string prepare_environment() {
+  // Without this, EFA aborts a process that forks, unless the kernel and rdma-core are recent.
+  setenv("FI_EFA_FORK_SAFE", "1", 0);
+  // With huge pages in its buffers, the fork of a data loader can fail for lack of them.
+  setenv("FI_EFA_USE_HUGE_PAGE", "0", 0);
+  // Otherwise EFA goes around the card within a host, so a test there would not show its faults.
+  setenv("FI_EFA_ENABLE_SHM_TRANSFER", "0", 0);
+  // Without this, tcp;ofi_rxm crashes if an endpoint is closed while a write has half arrived.
+  setenv("FI_OFI_RXM_ENABLE_PASSTHRU", "1", 1);
+  const char* const variable = std::getenv("FI_PROVIDER");
+  std::string wanted = variable != nullptr ? variable : "";
+  if (wanted.empty()) unsetenv("FI_PROVIDER");  // To libfabric, an empty list admits no provider.
+  return wanted;
+}
+// NOLINTEND(concurrency-mt-unsafe)
 
 }  // namespace
 }  // namespace bps::fabric
 
-// NOLINTBEGIN(concurrency-mt-unsafe): libfabric takes its settings only from the environment.
-void bps_open_rails(const bps::rdma::Request& request, bps::rdma::Rails& rails) {
+void bps_offer_rails(const bps::rdma::Request& request, bps::rdma::Offers& offers) {
   using namespace bps::fabric;
-  // Without this, EFA aborts a process that forks, unless the kernel and rdma-core are recent.
-  setenv("FI_EFA_FORK_SAFE", "1", 0);
-  const char* const variable = std::getenv("FI_PROVIDER");
-  const std::string wanted = variable != nullptr ? variable : "";
-  if (wanted.empty()) unsetenv("FI_PROVIDER");  // To libfabric, an empty list admits no provider.
-  const Owned<fi_info> found = list_domains();
+  const std::string wanted = prepare_environment();
+  const std::shared_ptr<fi_info> found = list_domains();
   std::vector<const fi_info*> infos;
   std::vector<DomainInfo> domains;
   for (const fi_info* info = found.get(); info != nullptr; info = info->next) {
@@ -94,8 +112,9 @@ void bps_open_rails(const bps::rdma::Request& request, bps::rdma::Rails& rails) 
     infos.push_back(info);
     domains.push_back(summarise(*info));
   }
-  for (const size_t index : choose_domains(domains, request, wanted)) {
-    rails.push_back(std::make_unique<Rail>(*infos[index], describe(*infos[index], domains[index])));
+  for (const size_t index : choose_domains(domains, request, wanted, offers.left_out)) {
+    const std::shared_ptr<const fi_info> attributes(found, infos[index]);
+    const bps::rdma::RailInfo info = describe(*attributes, domains[index]);
+    offers.usable.push_back({info, [=] { return open_rail(*attributes, info); }});
   }
 }
-// NOLINTEND(concurrency-mt-unsafe)

@@ -1,5 +1,7 @@
 #include "transports/rdma/arena.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <optional>
 #include <system_error>
@@ -58,33 +60,40 @@ class Arena::Segment : public std::enable_shared_from_this<Segment> {
   std::array<Block, kMaxUnits> blocks_;
 };
 
-Arena::Arena(const Shape& shape, RegisterSlab register_slab, Refused refused)
-    : shape_(shape), register_slab_(std::move(register_slab)), refused_(std::move(refused)) {
-  add_segment(shape_.least_units);
-  shape_.limit = std::max(shape_.limit, bytes_);
+Arena::Arena(const Shape& shape, Registrar& registrar) : shape_(shape), registrar_(registrar) {
+  segments_.push_back(make_segment(shape_.least_units));
+  shape_.limit = std::max(shape_.limit - shape_.limit % bytes_, bytes_);
 }
 
-void Arena::add_segment(size_t units) {
+std::shared_ptr<Arena::Segment> Arena::make_segment(size_t units) {
   auto segment = std::make_shared<Segment>(shape_.unit, units);
-  register_slab_(segment->slab());
+  registrar_.add(segment->slab(), shape_.lends);
   bytes_ += segment->slab().size;
-  segments_.push_back(std::move(segment));
+  return segment;
 }
 
 bool Arena::grow() {
   std::optional<std::system_error> refusal;
-  for (size_t units = std::min((shape_.limit - bytes_) / shape_.unit, kMaxUnits);
-       units >= shape_.least_units; units /= 2) {
+  const size_t room = limit() - std::min(limit(), bytes_);
+  for (size_t units = std::min(room / shape_.unit, kMaxUnits); units >= shape_.least_units;
+       units /= 2) {
     try {
-      add_segment(units);
+      segments_.push_back(make_segment(units));
       return true;
     } catch (const std::system_error& error) {
       refusal = error;
     }
   }
-  shape_.limit = bytes_;
-  if (refusal) refused_(*refusal);
+  if (refusal) {
+    shape_.limit = bytes_ - std::min(bytes_, stranded_bytes_);
+    registrar_.on_refused(*refusal);
+  }
   return false;
+}
+
+void Arena::grow_to(size_t bytes) {
+  while (bytes_ < bytes && grow()) {
+  }
 }
 
 Buffer Arena::take(size_t size) {
@@ -95,9 +104,38 @@ Buffer Arena::take(size_t size) {
 }
 
 bool Arena::can_spare(const Buffer& buffer) const {
-  size_t room = shape_.limit - bytes_;
-  for (const auto& segment : segments_) room += segment->free_bytes();
-  return buffer.slab() != &segments_.front()->slab() && room >= shape_.limit / 4;
+  size_t room = limit() - std::min(limit(), bytes_);
+  for (size_t i = 0; i < segments_.size() && room < limit() / 4; ++i) {
+    room += segments_[i]->free_bytes();
+  }
+  return buffer.slab() != &segments_.front()->slab() && room >= limit() / 4;
+}
+
+// A software provider may be halfway through the write, and go on without asking for the key again.
+// That is why the addresses must stay mapped.
+void Arena::write_off(Buffer buffer) {
+  const auto home = std::find_if(segments_.begin(), segments_.end(), [&](const auto& segment) {
+    return &segment->slab() == buffer.slab();
+  });
+  buffer = Buffer();
+  const bool is_reserve = home == segments_.begin();
+  if (home != segments_.end()) {
+    bytes_ -= (*home)->slab().size;
+    retired_.push_back(std::move(*home));
+    segments_.erase(home);
+  }
+  for (auto segment = retired_.begin(); segment != retired_.end();) {
+    const Slab& slab = (*segment)->slab();
+    if ((*segment)->free_bytes() != slab.size) {
+      ++segment;
+      continue;
+    }
+    registrar_.remove(slab);
+    madvise(slab.base, slab.size, MADV_DONTNEED);
+    emptied_.push_back(std::move(*segment));
+    segment = retired_.erase(segment);
+  }
+  if (is_reserve) segments_.insert(segments_.begin(), make_segment(shape_.least_units));
 }
 
 }  // namespace bps::rdma

@@ -32,7 +32,7 @@ Connection::Connection(Shared& shared, uint32_t id, std::shared_ptr<Link> tcp_li
     : shared_(shared),
       key_{id, random_id()},
       tcp_link_(std::move(tcp_link)),
-      stream_(std::make_unique<Stream>(*shared.hub, shared.context.pool, id)) {}
+      stream_(std::make_unique<Stream>(*shared.hub, shared.context, *this, id)) {}
 
 template <typename... T>
 void Connection::signal(Signal type, const T&... fields) {
@@ -51,8 +51,10 @@ void Connection::send(const Label& label, Buffer payload) {
   schedule();
 }
 
+LinkEnd Connection::own_end() const { return {shared_.hub->ports(), shared_.hub->links, id()}; }
+
 void Connection::send_hello() {
-  signal(Signal::kHello, key_, shared_.hub->ports());
+  signal(Signal::kHello, key_, own_end());
   state_ = State::kHelloSent;
   schedule();
 }
@@ -96,18 +98,21 @@ void Connection::on_signal(Signal type, Reader& reader) {
 
 void Connection::on_hello(Reader& reader) {
   peer_key_ = reader.get<LinkKey>();
-  const auto theirs = reader.get<std::vector<Port>>();
+  const auto their_end = reader.get<LinkEnd>();
+  const LinkEnd our_end = own_end();
+  const std::vector<Port>&ours = our_end.ports, &theirs = their_end.ports;
   if (theirs.size() > kMaxRails) throw Garbled();
-  const std::vector<Port> ours = shared_.hub->ports();
+  std::vector<Pair> pairs = pair_ports(our_end, their_end);
+  if (pairs.empty()) {
+    return fail("none of the ports " + describe(theirs) + " is of a kind with " + describe(ours) +
+                ". BYTEPS_RDMA_DEVICES, BYTEPS_RDMA_GID_INDEX and FI_PROVIDER choose them");
+  }
+  pairs.insert(pairs.begin(), Pair(pairs[0]));  // For the packets.
   std::vector<ProposedPath> proposal;
-  for (const Pair& pair : pair_ports(ours, theirs, id())) {
+  for (const Pair& pair : pairs) {
     const std::string& port = ours[pair.ours].name;
     proposal.push_back({pair.theirs, port, stream_->add_path(pair.ours).address()});
     path_names_.push_back(theirs[pair.theirs].name + " to " + port);
-  }
-  if (proposal.empty()) {
-    return fail("none of the ports " + describe(theirs) + " is of a kind with " + describe(ours) +
-                ". BYTEPS_RDMA_DEVICES, BYTEPS_RDMA_GID_INDEX and FI_PROVIDER choose them");
   }
   signal(Signal::kProposal, key_, proposal);
   state_ = State::kProposed;
@@ -116,7 +121,7 @@ void Connection::on_hello(Reader& reader) {
 void Connection::on_proposal(Reader& reader) {
   peer_key_ = reader.get<LinkKey>();
   const auto proposal = reader.get<std::vector<ProposedPath>>();
-  if (proposal.empty() || proposal.size() > kMaxPaths) throw Garbled();
+  if (proposal.size() < 2 || proposal.size() > kMaxPaths) throw Garbled();
   const Rails& rails = shared_.hub->rails();
   std::vector<std::string> addresses;
   for (const ProposedPath& proposed : proposal) {
@@ -157,17 +162,17 @@ void Connection::on_packet(const PacketHeader& header, const Buffer& records) {
   }
 }
 
-void Connection::on_landed(uint32_t write_id, Buffer buffer) {
+void Connection::on_landed(const Landing& landing) {
   if (state_ != State::kOpen) return;
   stalled_ = {};
   schedule();
-  stream_->on_landed(write_id, std::move(buffer));
+  stream_->on_landed(landing);
 }
 
 void Connection::on_path_failed(size_t path, const std::string& reason) {
   if (gone()) return;
   fail("the path from " + path_names_.at(path) + " failed: " + reason + ". " +
-       shared_.hub->rails()[0]->info.advice);
+       shared_.hub->traits().advice);
 }
 
 // An earlier reason is kept, but the link stops waiting for arrivals.
@@ -179,14 +184,17 @@ void Connection::fail(const std::string& reason) {
 
 void Connection::close() {
   if (state_ >= State::kLeaving) return;
-  leave(stream_->posted(), "");
+  leave("");
   shared_.tcp_van->progress();  // The peer must hear of it even if this thread never polls again.
 }
 
-// The paths stay until the peer has received all that was posted, and hangs up.
-void Connection::leave(uint64_t posted, const std::string& reason) {
-  signal(Signal::kGoodbye, posted, reason);
+// The paths of a link that is closed in good order stay until the peer has received all that was
+// posted, and hangs up. But no tensor waits for that, since the peer may be frozen.
+void Connection::leave(const std::string& reason) {
   stream_->drop_messages();
+  const bool keeps_paths = reason.empty() && !stream_->holds_tensors();
+  signal(Signal::kGoodbye, keeps_paths ? stream_->posted() : uint64_t{0}, reason);
+  if (!keeps_paths) stream_->drop_paths();
   state_ = State::kLeaving;
   stalled_ = {};
   schedule();
@@ -204,7 +212,7 @@ bool Connection::deliver() {
   if (gone()) return false;
   Receiver& receiver = shared_.context.receiver;
   bool called = false;
-  while (state_ == State::kOpen && stream_->deliver_next(receiver, *this)) called = true;
+  while (state_ == State::kOpen && stream_->deliver_next()) called = true;
   if (!ending_) return called;
   if (state_ == State::kLeaving) {
     abandon();
@@ -216,8 +224,7 @@ bool Connection::deliver() {
     abandon();
   } else {
     ending_.reset();
-    leave(0, reason);
-    stream_->drop_paths();
+    leave(reason);
   }
   receiver.on_closed(*this, reason);
   return true;
@@ -247,8 +254,8 @@ std::string Connection::silence_problem() const {
   const auto seconds = std::lround(std::chrono::duration<double>(stalled_).count());
   const std::string time = " in " + std::to_string(seconds) + " s";
   if (state_ != State::kOpen) return "no answer" + time;
-  return "nothing got through" + time + " from " + joined(path_names_) + ". " +
-         shared_.hub->rails()[0]->info.advice;
+  return "nothing got through" + time + " from " +
+         joined({path_names_.begin() + 1, path_names_.end()}) + ". " + shared_.hub->traits().advice;
 }
 
 Connection::Need Connection::review(Clock::time_point now, Clock::duration elapsed,

@@ -44,7 +44,7 @@ class Connection final : public Link {
   void on_tcp_message(const Label& label, Buffer payload);
   void on_tcp_closed(const std::string& reason);
   void on_packet(const PacketHeader& header, const Buffer& records);
-  void on_landed(uint32_t write_id, Buffer buffer);
+  void on_landed(const Landing& landing);
   void on_path_failed(size_t path, const std::string& reason);
 
   bool deliver();  // Returns true if it called the receiver.
@@ -60,7 +60,7 @@ class Connection final : public Link {
   enum class State : uint8_t { kNew, kHelloSent, kProposed, kOpen, kLeaving, kGone };
   // The messages on the TCP link, with their fields. The connecting end sends kHello and kConfirm.
   enum class Signal : uint8_t {
-    kHello,     // LinkKey, ports
+    kHello,     // LinkKey, LinkEnd
     kProposal,  // LinkKey, paths
     kConfirm,   // The paths' addresses
     kWake,      // Asks the peer to poll until a kRest.
@@ -80,9 +80,10 @@ class Connection final : public Link {
   void on_hello(Reader& reader);
   void on_proposal(Reader& reader);
   void on_confirm(Reader& reader);
+  LinkEnd own_end() const;
   void schedule();
   void fail(const std::string& reason);
-  void leave(uint64_t posted, const std::string& reason);
+  void leave(const std::string& reason);
   std::string silence_problem() const;
 
   Shared& shared_;

@@ -23,6 +23,8 @@ inline std::string joined(const std::vector<std::string>& items) {
   return text;
 }
 
+constexpr const char* kFilteredOut = " is not chosen by BYTEPS_RDMA_DEVICES";
+
 // Applies BYTEPS_RDMA_DEVICES, a list of shell patterns with commas between. A pattern that starts
 // with ^ excludes. Any thread may use it, since it does not change.
 class DeviceFilter {
@@ -46,6 +48,9 @@ class DeviceFilter {
     return (wanted_.empty() || std::any_of(wanted_.begin(), wanted_.end(), fits)) &&
            std::none_of(unwanted_.begin(), unwanted_.end(), fits);
   }
+
+  // Whether the list names the ports to use, and not only those to leave out.
+  bool names_ports() const { return !wanted_.empty(); }
 
   // Returns the first including pattern that matches none of `names`, or "" if there is none.
   std::string unmatched(const std::vector<std::string>& names) const {

@@ -1,8 +1,5 @@
 #include "transports/rdma/hub.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <system_error>
@@ -13,29 +10,26 @@
 namespace bps::rdma {
 namespace {
 
-constexpr size_t kPayloadUnit = size_t{32} << 10;
 constexpr size_t kFirstReceives = 2;  // For each rail, so that no rail is ever without.
-// The most bytes that all peers together may have been granted. It is more than one thread can take
-// in a millisecond.
-constexpr size_t kMaxBytesExpected = size_t{16} << 20;
+// Each kind of memory starts with what the rails carry in this time, which is about one window.
+constexpr double kSecondsAhead = 1e-3;
 
 Arena::Shape for_packets(size_t limit, size_t least = 0) {
   return {kPacketBytes, std::max<size_t>(least, 16), false, limit};
 }
-Arena::Shape for_payloads(size_t limit, bool lends) {
-  return {kPayloadUnit, kMaxPayload / kPayloadUnit, lends, limit};
-}
 
 }  // namespace
 
-Hub::Hub(Rails rails, size_t memory_bytes)
+Hub::Hub(Rails rails, Pool& pool, size_t memory_bytes)
     : rails_(std::move(rails)),
-      receives_(make_arena(for_packets(memory_bytes / 8, kFirstReceives * rails_.size()), false)),
-      packets_(make_arena(for_packets(memory_bytes / 16), false)),
-      inbound_(make_arena(for_payloads(memory_bytes / 16 * 7, true), true)),
-      staging_(make_arena(for_payloads(memory_bytes / 16 * 3, false), false)),
+      pool_(pool),
+      polled_(rails_[0]->wake_descriptors().empty()),
+      receives_(for_packets(memory_bytes / 8, kFirstReceives * rails_.size()), *this),
+      packets_(for_packets(memory_bytes / 16), *this),
+      landings_(memory_bytes / 16 * 7, *this),
+      staging_(Arena::Shape::for_payloads(memory_bytes / 16 * 3, /*lends=*/false), *this),
       pool_allowance_(memory_bytes / 16 * 3),
-      loads_(rails_.size(), {0, 0, kFirstReceives, 0, 0}) {
+      loads_(rails_.size()) {
   for (size_t rail = 0; rail < rails_.size(); ++rail) top_up(rail);
 }
 
@@ -45,11 +39,7 @@ Hub::~Hub() {
   registry_ = Registry();
 }
 
-Arena Hub::make_arena(const Arena::Shape& shape, bool peers_write) {
-  return {shape,
-          [this, peers_write](const Slab& slab) { registry_.add(rails_, slab, peers_write); },
-          [this](const std::exception& error) { on_refused(error); }};
-}
+void Hub::add(const Slab& slab, bool peers_write) { registry_.add(rails_, slab, peers_write); }
 
 void Hub::on_refused(const std::exception& error) {
   if (std::exchange(warned_, true)) return;
@@ -57,42 +47,45 @@ void Hub::on_refused(const std::exception& error) {
       "The RDMA van goes on with a smaller pool, which may be slower, since " + explain(error));
 }
 
+void Hub::register_ahead() {
+  if (traits().takes_any_memory) return;
+  double gbit_per_second = 0;
+  for (const auto& rail : rails_) gbit_per_second += rail->info.gbit_per_second;
+  const auto bytes = static_cast<size_t>(gbit_per_second / 8 * 1e9 * kSecondsAhead);
+  landings_.grow_to(2 * bytes);  // Receivers keep about as much as is on its way.
+  staging_.grow_to(bytes);
+  // The pool's first slab is in use already, and must still fit.
+  for (size_t added = 0, wanted = std::min(bytes, pool_allowance_ / 2); added < wanted;) {
+    const Slab& slab = pool_.add_slab();
+    if (!register_foreign(slab)) return;
+    added += slab.size;
+  }
+}
+
 std::vector<Port> Hub::ports() const {
   std::vector<Port> ports;
-  for (size_t rail = 0; rail < rails_.size(); ++rail) {
-    const RailInfo& info = rails_[rail]->info;
-    ports.push_back({info.name, info.kind, info.network, is_far(rail), loads_[rail].paths});
+  for (const auto& rail : rails_) {
+    ports.push_back({rail->info.name, rail->info.kind, rail->info.network});
   }
   return ports;
 }
 
-void Hub::locate_thread() {
-  unsigned node = 0;
-  if (syscall(SYS_getcpu, nullptr, &node, nullptr) == 0) numa_node_ = static_cast<int>(node);
-}
-
-bool Hub::is_far(size_t rail) const {
-  const int node = rails_[rail]->info.numa_node;
-  return node >= 0 && node != numa_node_;
-}
-
 void Hub::add_path(size_t rail, size_t packets) {
-  ++loads_[rail].paths;
-  loads_[rail].receives_needed += packets;
+  if (!std::exchange(loads_[rail].has_had_path, true)) rails_in_use_.push_back(rails_[rail].get());
+  loads_[rail].packets += packets;
   top_up(rail);
 }
 
-void Hub::remove_path(size_t rail, size_t packets) {
-  --loads_[rail].paths;
-  loads_[rail].receives_needed -= packets;
-}
+void Hub::remove_path(size_t rail, size_t packets) { loads_[rail].packets -= packets; }
 
-// With more links than the queue or the memory can serve in full, the device's own retries cover
-// the rare moment when all of them use their credit at once.
+// On verbs, a write that reports its landing uses up a receive too. With more links than the queue
+// or the rail's part of the memory can serve in full, the device's own retries cover the rare
+// moment when all of them use their credit at once.
 void Hub::top_up(size_t rail) {
   Load& load = loads_[rail];
-  for (; load.receives < std::min(load.receives_needed, rails_[rail]->info.max_receives);
-       ++load.receives) {
+  const size_t needed = kFirstReceives + load.packets + landings_.expected();
+  const size_t part = receives_.limit() / kPacketBytes / rails_.size();
+  for (; load.receives < std::min({needed, part, rails_[rail]->max_receives}); ++load.receives) {
     Buffer buffer = receives_.take(kPacketBytes);
     if (buffer.empty()) return;
     const Region& registered = *region(buffer, rail);
@@ -101,34 +94,47 @@ void Hub::top_up(size_t rail) {
 }
 
 void Hub::flush() {
-  for (const auto& rail : rails_) rail->flush();
+  size_t stranded_packets = 0, stranded_writes = 0;
+  for (Rail* rail : rails_in_use_) {
+    rail->flush();
+    stranded_packets += rail->counts.stranded_packets;
+    stranded_writes += rail->counts.stranded_writes;
+  }
+  packets_.set_stranded(stranded_packets * kPacketBytes);
+  staging_.set_stranded(stranded_writes * kMaxPayload);
 }
 
-bool Hub::register_pool_slab(const Slab& slab) {
-  if (slab.size > pool_allowance_) return false;
+bool Hub::poll(Rail::Events& events) {
+  bool any = false;
+  for (Rail* rail : rails_in_use_) any |= rail->poll(events);
+  return any;
+}
+
+// Registers a slab of the pool or of tensors. Only the pool's count against the van's budget.
+bool Hub::register_foreign(const Slab& slab) {
+  const size_t cost = slab.holds_tensors ? 0 : slab.size;
+  if (cost > pool_allowance_ || refused_.count(&slab) != 0) return false;
   try {
-    registry_.add(rails_, slab, false);
+    add(slab, /*peers_write=*/slab.holds_tensors && traits().stops_with_path);
   } catch (const std::system_error& error) {
-    pool_allowance_ = 0;
+    refused_.insert(&slab);
     on_refused(error);
     return false;
   }
-  pool_allowance_ -= slab.size;
+  pool_allowance_ -= cost;
   return true;
 }
 
-// A tensor is copied rather than registered: its pages may be freed and reused at any time, and
-// registering it for each use costs more than the copy. Nor is it lent to a provider that needs no
-// registration, which would keep it for as long as a frozen peer does not read.
-Buffer Hub::make_sendable(const Buffer& payload, Pool& pool) {
+// A tensor outside a slab is never registered with a card. Its pages may be freed and reused at any
+// time, and registering it for each use costs more than a copy.
+bool Hub::is_registered(const Buffer& buffer) {
+  return buffer.slab() != nullptr &&
+         (region(buffer, 0) != nullptr || register_foreign(*buffer.slab()));
+}
+
+Buffer Hub::make_sendable(const Buffer& payload) {
   Buffer sendable = payload;
-  if (rails_[0]->info.sends_unregistered) {
-    if (payload.slab() == nullptr) {
-      sendable = pool.copy(payload.data(), payload.size());
-      ++copies_;
-    }
-  } else if (region(payload, 0) == nullptr &&
-             (payload.slab() == nullptr || !register_pool_slab(*payload.slab()))) {
+  if (!traits().takes_any_memory && !is_registered(payload)) {
     sendable = staging_.take(payload.size());
     if (sendable.empty()) return {};
     std::memcpy(sendable.data(), payload.data(), payload.size());
@@ -138,56 +144,35 @@ Buffer Hub::make_sendable(const Buffer& payload, Pool& pool) {
   return sendable;
 }
 
-std::optional<Target> Hub::open_landing(uint32_t link, size_t rail, size_t size) {
-  if (bytes_expected_ >= std::min(kMaxBytesExpected, inbound_.limit() / 2)) return std::nullopt;
-  Buffer buffer = inbound_.take(size);
-  if (buffer.empty() && landings_.empty() && !quarantined_.empty()) {
-    throw std::runtime_error(
-        "its registered memory is all set aside for writes that lost peers never finished. Raise "
-        "BYTEPS_RDMA_MEMORY_MB");
+// The copy goes into the pool, since it may be kept until all of its receivers acknowledge it.
+Buffer Hub::share(Buffer payload) {
+  if (traits().takes_any_memory || !payload.is_borrowed() || is_registered(payload)) return payload;
+  ++copies_;
+  return pool_.copy(payload.data(), payload.size());
+}
+
+// The receiver will want its memory back if the link ends, so a late write must be impossible.
+bool Hub::can_land_in(const Buffer& wanted) {
+  return !wanted.empty() && wanted.is_borrowed() && traits().stops_with_path &&
+         (traits().takes_any_memory || is_registered(wanted));
+}
+
+Target Hub::open_landing(Landing landing, size_t rail) {
+  const Buffer& buffer = landing.buffer;
+  if (buffer.is_borrowed() && traits().takes_any_memory) {
+    landing.own_region = rails_[rail]->register_memory({buffer.data(), buffer.size()}, true);
   }
-  if (buffer.empty()) return std::nullopt;
-  do {
-    ++next_write_id_;
-  } while (landings_.count(next_write_id_) + quarantined_.count(next_write_id_) != 0);
-  const Region& registered = *region(buffer, rail);
-  const Target target{reinterpret_cast<uintptr_t>(buffer.data()) - registered.origin,
-                      registered.key, next_write_id_};
-  landings_.emplace(next_write_id_, Landing{link, rail, std::move(buffer)});
-  bytes_expected_ += size;
-  loads_[rail].bytes_expected += size;
-  loads_[rail].bytes_granted += size;
-  ++loads_[rail].receives_needed;  // On verbs, a write that reports its landing uses up a receive.
+  const Region& registered = landing.own_region ? *landing.own_region : *region(buffer, rail);
+  Target target{reinterpret_cast<uintptr_t>(buffer.data()) - registered.origin, registered.key, 0};
+  target.write_id = landings_.open(std::move(landing));
   top_up(rail);
   return target;
 }
 
-std::optional<Hub::Landing> Hub::close_landing(uint32_t write_id) {
-  auto entry = landings_.extract(write_id);
-  if (entry.empty()) {
-    quarantined_.erase(write_id);
-    return std::nullopt;
-  }
-  Landing& landing = entry.mapped();
-  bytes_expected_ -= landing.buffer.size();
-  loads_[landing.rail].bytes_expected -= landing.buffer.size();
-  --loads_[landing.rail].receives_needed;
-  return std::move(landing);
-}
-
-void Hub::quarantine(uint32_t write_id) {
-  if (auto landing = close_landing(write_id))
-    quarantined_.emplace(write_id, std::move(landing->buffer));
-}
-
-void Hub::on_paths_gone(uint32_t write_id) {
-  if (rails_[0]->info.ends_writes) quarantined_.erase(write_id);
-}
-
-Buffer Hub::hand_over(Buffer landed, Buffer wanted, Pool& pool) {
+Buffer Hub::hand_over(Buffer landed, Buffer wanted) {
   ++chunks_received_;
-  if (wanted.empty() && inbound_.can_spare(landed)) return landed;
-  if (wanted.empty()) wanted = pool.take(landed.size());
+  if (landed.is_borrowed() || (wanted.empty() && landings_.can_spare(landed))) return landed;
+  if (wanted.empty()) wanted = pool_.take(landed.size());
   std::memcpy(wanted.data(), landed.data(), landed.size());
   ++copies_;
   return wanted;
@@ -196,9 +181,9 @@ Buffer Hub::hand_over(Buffer landed, Buffer wanted, Pool& pool) {
 std::string Hub::statistics() const {
   uint64_t posts = 0, post_calls = 0, completions = 0;
   for (const auto& rail : rails_) {
-    posts += rail->posts;
-    post_calls += rail->post_calls;
-    completions += rail->completions;
+    posts += rail->counts.posts;
+    post_calls += rail->counts.post_calls;
+    completions += rail->counts.completions;
   }
   using std::to_string;
   return "sent " + to_string(chunks_sent_) + " chunks and received " + to_string(chunks_received_) +

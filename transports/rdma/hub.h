@@ -2,89 +2,85 @@
 // The van's thread owns it.
 #pragma once
 
-#include "transports/rdma/arena.h"
+#include <unordered_set>
+
+#include "transports/rdma/landings.h"
 #include "transports/rdma/pairing.h"
 #include "transports/rdma/registry.h"
 
 namespace bps::rdma {
 
-constexpr size_t kPacketBytes = size_t{8} << 10;
-
-class Hub {
+class Hub final : Arena::Registrar {
  public:
-  // Registered memory for one payload, which a peer has been told to write into.
-  struct Landing {
-    uint32_t link;
-    size_t rail;
-    Buffer buffer;
-  };
-
-  Hub(Rails rails, size_t memory_bytes);
-  ~Hub();
+  Hub(Rails rails, Pool& pool, size_t memory_bytes);
+  ~Hub() override;
 
   const Rails& rails() const { return rails_; }
+  // All rails of a van come from one provider, so what the first one can do, all can.
+  const RailInfo& traits() const { return rails_[0]->info; }
   std::vector<Port> ports() const;
   // Whether transfers advance only while both ends poll.
-  bool polled() const { return rails_[0]->wake_descriptor() < 0; }
-  void locate_thread();            // Notes the NUMA node on which the calling thread runs.
-  bool is_far(size_t rail) const;  // Whether the rail is on another NUMA node.
+  bool polled() const { return polled_; }
+  // Registers now what the rails' rates will call for, so that no sum has to wait for that.
+  void register_ahead();
+
   // These count a path on a rail. Up to `packets` packets may be on their way here over it.
   void add_path(size_t rail, size_t packets);
   void remove_path(size_t rail, size_t packets);
+  // These two leave out the rails that have never had a path.
   void flush();
+  bool poll(Rail::Events& events);
 
-  // These three return nothing while registered memory is short. Completions alone are enough to
-  // free it.
+  // These two return nothing while registered memory is short. Completions alone are enough to free
+  // it.
   Buffer take_packet() { return packets_.take(kPacketBytes); }
-  Buffer make_sendable(const Buffer& payload, Pool& pool);
-  std::optional<Target> open_landing(uint32_t link, size_t rail, size_t size);
-
+  Buffer make_sendable(const Buffer& payload);
+  Buffer share(Buffer payload);  // As in Van.
   const Region* region(const Buffer& buffer, size_t rail) const {
     return registry_.find(buffer, rail);
   }
-  size_t bytes_expected(size_t rail) const { return loads_[rail].bytes_expected; }
-  uint64_t bytes_granted(size_t rail) const { return loads_[rail].bytes_granted; }
-  std::optional<Landing> close_landing(uint32_t write_id);
-  // Sets aside a landing of a link that has ended. Its memory stays out of use while a late write
-  // could reach it: until the write has landed or, on devices that can stop a write, until the
-  // link's paths are gone.
-  void quarantine(uint32_t write_id);
-  void on_paths_gone(uint32_t write_id);
+
+  Landings& landings() { return landings_; }
+  // Whether a peer can write straight into this memory of the receiver's.
+  bool can_land_in(const Buffer& wanted);
+  // `landing` has a buffer from landings(), or one that has passed can_land_in().
+  Target open_landing(Landing landing, size_t rail);
   // Returns a landed payload in memory that the receiver may keep. That is `wanted` if it is given,
-  // else where it has landed if the arena can spare that, else the pool.
-  Buffer hand_over(Buffer landed, Buffer wanted, Pool& pool);
+  // else where it has landed if that can be spared, else the pool.
+  Buffer hand_over(Buffer landed, Buffer wanted);
 
   std::string statistics() const;
 
+  uint32_t links = 0;  // Their streams count themselves.
+
  private:
   struct Load {
-    uint32_t paths = 0;
     size_t receives = 0;
-    size_t receives_needed = 0;
-    size_t bytes_expected = 0;
-    uint64_t bytes_granted = 0;  // Since the start.
+    size_t packets = 0;  // That may be on their way.
+    bool has_had_path = false;
   };
 
-  Arena make_arena(const Arena::Shape& shape, bool peers_write);
-  void on_refused(const std::exception& error);
+  void add(const Slab& slab, bool peers_write) override;
+  void remove(const Slab& slab) override { registry_.remove(slab); }
+  void on_refused(const std::exception& error) override;
   void top_up(size_t rail);
-  bool register_pool_slab(const Slab& slab);
+  bool register_foreign(const Slab& slab);
+  bool is_registered(const Buffer& buffer);
 
   Rails rails_;
+  Pool& pool_;
+  const bool polled_;
   Registry registry_;
   Arena receives_;
   Arena packets_;
-  Arena inbound_;
+  Landings landings_;
   Arena staging_;
   size_t pool_allowance_;
+  std::unordered_set<const Slab*> refused_;
   bool warned_ = false;
 
   std::vector<Load> loads_;
-  std::unordered_map<uint32_t, Landing> landings_;
-  std::unordered_map<uint32_t, Buffer> quarantined_;
-  uint32_t next_write_id_ = 0;
-  size_t bytes_expected_ = 0;
-  int numa_node_ = -1;
+  std::vector<Rail*> rails_in_use_;
 
   uint64_t chunks_sent_ = 0;
   uint64_t chunks_received_ = 0;

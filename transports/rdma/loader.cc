@@ -65,7 +65,7 @@ Driver load_driver(const std::string& name) {
     }
     const SignalsKept kept;
     void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    void* const driver = library != nullptr ? dlsym(library, "bps_open_rails") : nullptr;
+    void* const driver = library != nullptr ? dlsym(library, "bps_offer_rails") : nullptr;
     if (driver != nullptr) return reinterpret_cast<Driver>(driver);
     const std::string cause = dlerror();  // NOLINT(concurrency-mt-unsafe): it is per thread.
     throw std::runtime_error("its library cannot be loaded: " + cause + ". Install " +

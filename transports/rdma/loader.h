@@ -5,7 +5,7 @@
 
 namespace bps::rdma {
 
-using Driver = decltype(&bps_open_rails);
+using Driver = decltype(&bps_offer_rails);
 
 // Throws a std::runtime_error that says what to install.
 Driver load_driver(const std::string& name);

@@ -1,4 +1,4 @@
-// Chooses which ports of two hosts carry a link.
+// Chooses which ports of two vans carry a link.
 #pragma once
 
 #include <cstdint>
@@ -8,34 +8,46 @@
 
 namespace bps::rdma {
 
-// One end's view of one of its rails.
 struct Port {
   std::string name;
   std::string kind;
   std::string network;
-  bool far = false;    // On another NUMA node than the thread.
-  uint32_t paths = 0;  // How many paths the van has on it already.
 
   template <typename Self>
   static auto fields(Self& self) {
-    return std::tie(self.name, self.kind, self.network, self.far, self.paths);
+    return std::tie(self.name, self.kind, self.network);
+  }
+};
+
+// What one end of a new link says of its van.
+struct LinkEnd {
+  std::vector<Port> ports;
+  uint32_t links = 0;  // How many the van has.
+  uint32_t turn = 0;   // It rises by one from each of the van's links to the next.
+
+  template <typename Self>
+  static auto fields(Self& self) {
+    return std::tie(self.ports, self.links, self.turn);
   }
 };
 
 struct Pair {
   uint32_t ours;
   uint32_t theirs;
+
+  bool operator==(const Pair& other) const { return ours == other.ours && theirs == other.theirs; }
 };
 
-constexpr size_t kMaxPaths = 8;
+constexpr size_t kMaxPairs = 15;
 
-// Pairs ports that are alike, since that is how hosts are cabled: by network, else by name, else by
-// index. The best pair comes first, and `rotation` decides between equals. The result is empty if
-// no two ports are of one kind.
+// Returns pairs that load the ports of both ends evenly. The result is empty if no two ports are of
+// one kind.
 //
-// A van's first links get every pair, so that a few links fill all ports. Later links get one pair
-// each, since a card caches the state of only so many connections.
-std::vector<Pair> pair_ports(const std::vector<Port>& ours, const std::vector<Port>& theirs,
-                             uint32_t rotation);
+// A port pairs only within its network, if the other end has a port there. Otherwise ends with
+// equally many ports pair them by position, since that is how hosts are cabled.
+//
+// A van's first links use all of its ports. Later links take one port each, in turn, since a card
+// caches the state of only so many connections.
+std::vector<Pair> pair_ports(const LinkEnd& ours, const LinkEnd& theirs);
 
 }  // namespace bps::rdma

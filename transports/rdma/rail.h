@@ -5,6 +5,7 @@
 // A rail promises no order at all: between packets, between writes, or between completions.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -13,6 +14,7 @@
 namespace bps::rdma {
 
 constexpr size_t kMaxRails = 32;
+constexpr size_t kPacketBytes = size_t{8} << 10;
 
 // Memory that is registered with one rail. It may outlive the rail.
 class Region {
@@ -27,7 +29,8 @@ class Region {
 struct Target {
   uint64_t address;
   uint64_t key;
-  uint32_t write_id;  // The peer's rail reports this when the write has landed.
+  uint32_t write_id;    // The peer's rail reports this when the write has landed.
+  uint32_t unused = 0;  // So that no byte of it travels uninitialised.
 };
 
 // A packet for one of the peer's receives or, if it has a target, a remote write.
@@ -51,13 +54,25 @@ class Path {
 struct RailInfo {
   std::string name;     // As the user knows it.
   std::string kind;     // Only rails of one kind can be paired.
-  std::string network;  // Equal for rails that surely reach each other. May be empty.
+  std::string network;  // Its subnet. It is empty on a fabric that has none.
   std::string detail;   // For the log.
   std::string advice;   // What to check when nothing gets through.
   int numa_node = -1;
-  size_t max_receives = 0;
-  bool ends_writes = false;         // No write lands once its path is destroyed.
-  bool sends_unregistered = false;  // A post's region may be null.
+  double gbit_per_second = 0;  // 0 if the port does not say.
+  // Once a path is destroyed, none of its posts is read, and no write lands through it.
+  bool stops_with_path = false;
+  // It is software: a post's region may be null, and a registration costs next to nothing. Such a
+  // rail must stop with its paths.
+  bool takes_any_memory = false;
+};
+
+struct Counts {
+  uint64_t posts = 0;  // Packets and writes.
+  uint64_t post_calls = 0;
+  uint64_t completions = 0;  // Of posts, and of what arrived.
+  // Posts that have outlived their paths. Their peers may be dead, so they may never complete.
+  size_t stranded_packets = 0;
+  size_t stranded_writes = 0;
 };
 
 // A rail's methods throw std::system_error if the device refuses, and std::runtime_error otherwise.
@@ -69,27 +84,30 @@ class Rail {
     virtual void on_packet(const Buffer& packet) = 0;  // Valid only during the call.
     virtual void on_landed(uint32_t write_id) = 0;
     virtual void on_path_failed(uint64_t owner, const std::string& reason) = 0;
+    virtual void on_trouble(const std::string& warning) = 0;  // Of the whole port.
   };
 
   virtual ~Rail() = default;
   virtual std::unique_ptr<Region> register_memory(const Slab& slab, bool peers_write) = 0;
-  virtual std::unique_ptr<Path> make_path(uint64_t owner) = 0;
+  // What a path `for_packets` is given must not wait behind the writes of other paths.
+  virtual std::unique_ptr<Path> make_path(uint64_t owner, bool for_packets) = 0;
   // The rail keeps the buffer, and posts it again whenever it has been used.
   virtual void add_receive(Buffer buffer, const Region& region) = 0;
   virtual void flush() = 0;               // Posts the receives, and then the sends.
   virtual bool poll(Events& events) = 0;  // True if anything completed.
 
-  // Returns a descriptor that becomes readable at the first completion after arm(). If it is -1,
-  // there is no such signal, and transfers advance only while both ends poll.
-  virtual int wake_descriptor() const { return -1; }
+  // Returns descriptors of which one becomes readable at the first completion after arm(). With
+  // none, transfers advance only while both ends poll.
+  virtual std::vector<int> wake_descriptors() const { return {}; }
   virtual void arm() {}
   virtual void on_wake() {}
 
   RailInfo info;
-  uint64_t posts = 0;  // Packets and writes.
-  uint64_t post_calls = 0;
-  uint64_t completions = 0;  // Of posts, and of what arrived.
+  size_t max_receives = 0;
+  Counts counts;
 };
+
+using Rails = std::vector<std::unique_ptr<Rail>>;
 
 // What the van asks of a driver.
 struct Request {
@@ -98,10 +116,19 @@ struct Request {
   double timeout_seconds;
 };
 
-using Rails = std::vector<std::unique_ptr<Rail>>;
+// A port that works, and is not open yet.
+struct Offer {
+  RailInfo info;
+  std::function<std::unique_ptr<Rail>()> open;
+};
+
+struct Offers {
+  std::vector<Offer> usable;
+  std::vector<std::string> left_out;  // Each says why, as in "mlx5_2:1 is down".
+};
 
 }  // namespace bps::rdma
 
-// A driver's one export. It opens at least one rail, or throws.
-extern "C" __attribute__((visibility("default"))) void bps_open_rails(
-    const bps::rdma::Request& request, bps::rdma::Rails& rails);
+// A driver's one export. It offers at least one port, or throws.
+extern "C" __attribute__((visibility("default"))) void bps_offer_rails(
+    const bps::rdma::Request& request, bps::rdma::Offers& offers);

@@ -2,13 +2,12 @@
 
 #include <cstring>
 #include <random>
-#include <system_error>
+#include <thread>
 #include <unordered_set>
 
 #include "transports/log.h"
 #include "transports/rdma/connection.h"
-#include "transports/rdma/devices.h"
-#include "transports/rdma/loader.h"
+#include "transports/rdma/opening.h"
 #include "transports/rdma/waker.h"
 #include "transports/tcp/tcp_van.h"
 
@@ -22,33 +21,13 @@ using namespace std::chrono_literals;
 constexpr Clock::duration kSpin = 50us;
 // On a device that cannot wake the thread, a sleep always takes its whole length, so spin longer.
 constexpr Clock::duration kSpinWhenPolled = 500us;
+// A longer spin lets other threads have the core, such as the one whose next call is awaited.
+constexpr Clock::duration kYieldAfter = 20us;
 constexpr Clock::duration kLongestNap = 1ms;
 // A peer keeps polling for this long x the number of links after our last post, since waking it
 // costs a TCP message.
 constexpr Clock::duration kPausePerLink = 5ms;
 constexpr Clock::duration kWatchInterval = 250ms;
-
-// Locked memory counts once for each port, so fewer ports may fit where all do not.
-std::unique_ptr<Hub> open_hub(Driver driver, const Request& request) {
-  std::string refusal;
-  for (size_t count = kMaxRails;; count /= 2) {
-    Rails rails;
-    driver(request, rails);
-    count = std::min(count, rails.size());
-    rails.resize(count);
-    try {
-      auto hub = std::make_unique<Hub>(std::move(rails), request.options.memory_bytes);
-      if (!refusal.empty()) {
-        log(Level::kWarning, "The RDMA van goes on with only " + std::to_string(count) +
-                                 " of its ports, since " + refusal);
-      }
-      return hub;
-    } catch (const std::system_error& error) {
-      if (count == 1) throw;
-      refusal = explain(error);
-    }
-  }
-}
 
 class RdmaVan final : public Van, Receiver, Rail::Events {
  public:
@@ -74,6 +53,10 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     return connection;
   }
 
+  Buffer share(Buffer payload) override {
+    return shared_.hub ? hub().share(std::move(payload)) : payload;
+  }
+
   bool progress() override {
     if (!shared_.hub) return false;
     poll();
@@ -93,7 +76,10 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     if (!waker_) return true;
     const Clock::time_point now = Clock::now();
     const Clock::duration quiet = now - last_activity_;
-    if (quiet < (hub().polled() ? kSpinWhenPolled : kSpin)) return false;
+    if (quiet < (hub().polled() ? kSpinWhenPolled : kSpin)) {
+      if (quiet > kYieldAfter) std::this_thread::yield();
+      return false;
+    }
     const Connection::Need need = review(now);
     if (!shared_.due.empty() || !shared_.tcp_van->arm()) return false;
     for (const auto& rail : hub().rails()) rail->arm();
@@ -113,22 +99,21 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
 
   void open(const std::string& address) {
     const VanContext& context = shared_.context;
-    try {
-      shared_.hub =
-          open_hub(load_driver(driver_), {context.devices, address, context.timeout_seconds});
-    } catch (const std::runtime_error& error) {
-      throw VanError("DMLC_ENABLE_RDMA asks for the " + driver_ + " van, but " + explain(error));
-    }
+    shared_.hub =
+        open_hub(driver_, {context.devices, address, context.timeout_seconds}, context.pool);
     waker_ = std::make_unique<Waker>(context.poller, hub().rails());
-    std::vector<std::string> names;
-    for (const auto& rail : hub().rails()) {
-      names.push_back(rail->info.name + " (" + rail->info.detail + ")");
-    }
-    log(Level::kInfo, "The " + driver_ + " van uses " + joined(names) + ".");
+  }
+
+  // This runs on the van's own thread, so the pages come from that thread's NUMA node. Under a low
+  // limit the first van would leave nothing for the others.
+  void register_ahead() {
+    const DeviceOptions& options = shared_.context.devices;
+    const size_t most = options.memory_bytes * options.threads * hub().rails().size();
+    if (lockable_bytes() >= most) hub().register_ahead();
   }
 
   std::shared_ptr<Connection> adopt(std::shared_ptr<Link> tcp_link) {
-    hub().locate_thread();
+    if (!std::exchange(has_had_link_, true)) register_ahead();
     auto connection = std::make_shared<Connection>(shared_, next_id_++, std::move(tcp_link));
     by_tcp_link_.emplace(connection->tcp_link(), connection.get());
     by_id_.emplace(connection->id(), connection);
@@ -136,20 +121,16 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
   }
 
   bool poll() {
-    bool any = false;
-    for (const auto& rail : hub().rails()) any |= rail->poll(*this);
+    const bool any = hub().poll(*this);
     if (any) last_activity_ = Clock::now();
     return any;
   }
 
   // Links that ran out of memory go first, and among them those that have waited longest.
   void transmit() {
+    if (shared_.due.empty() && starved_.empty()) return hub().flush();
     const Clock::time_point now = Clock::now();
     if (!shared_.due.empty()) last_activity_ = now;
-    if (now - located_at_ > kWatchInterval) {
-      located_at_ = now;
-      hub().locate_thread();
-    }
     batch_.swap(starved_);
     for (auto& connection : shared_.due) {
       if (!connection->starved) batch_.push_back(std::move(connection));
@@ -207,12 +188,12 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
   }
 
   void on_landed(uint32_t write_id) override {
-    auto landing = hub().close_landing(write_id);
-    if (!landing) return;
-    if (Connection* connection = find(landing->link)) {
-      connection->on_landed(write_id, std::move(landing->buffer));
-    }
+    const Landing* const landing = hub().landings().on_landed(write_id);
+    if (landing == nullptr) return;
+    if (Connection* connection = find(landing->link)) connection->on_landed(*landing);
   }
+
+  void on_trouble(const std::string& warning) override { log(Level::kWarning, warning); }
 
   void on_path_failed(uint64_t owner, const std::string& reason) override {
     if (Connection* connection = find(static_cast<uint32_t>(owner >> 32))) {
@@ -242,7 +223,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
   std::vector<std::shared_ptr<Connection>> batch_;
   Clock::time_point last_activity_;
   Clock::time_point reviewed_at_;
-  Clock::time_point located_at_;
+  bool has_had_link_ = false;
 };
 
 }  // namespace

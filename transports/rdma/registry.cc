@@ -28,13 +28,12 @@ bool may_lock_anything() {
 }
 
 std::string memory_advice() {
-  rlimit limit{};
-  getrlimit(RLIMIT_MEMLOCK, &limit);
-  if (limit.rlim_cur != RLIM_INFINITY && !may_lock_anything()) {
-    return "This process may lock " + size_text(limit.rlim_cur) +
-           " (ulimit -l), whatever a login shell shows. Make that unlimited where the role is "
-           "started: memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity in the unit of "
-           "slurmd or another service, or docker's --ulimit memlock=-1.";
+  if (const size_t limit = lockable_bytes(); limit != SIZE_MAX) {
+    return "This process may lock " + size_text(limit) +
+           " (ulimit -l), whatever a login shell shows. Make the hard limit unlimited where the "
+           "role is started: memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity in the "
+           "unit of slurmd or another service, or docker's --ulimit memlock=-1. Under Slurm, also "
+           "pass --propagate=NONE.";
   }
   return "Locked memory (ulimit -l) is unlimited for this process, so look elsewhere: free memory, "
          "the cgroup's memory.max and rdma.max, vm.max_map_count, and the card's translation "
@@ -42,6 +41,12 @@ std::string memory_advice() {
 }
 
 }  // namespace
+
+size_t lockable_bytes() {
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  return limit.rlim_cur == RLIM_INFINITY || may_lock_anything() ? SIZE_MAX : limit.rlim_cur;
+}
 
 void Registry::add(const Rails& rails, const Slab& slab, bool peers_write) {
   std::vector<std::unique_ptr<Region>> regions;
@@ -57,6 +62,8 @@ void Registry::add(const Rails& rails, const Slab& slab, bool peers_write) {
   regions_.emplace(&slab, std::move(regions));
   bytes_ += slab.size;
 }
+
+void Registry::remove(const Slab& slab) { bytes_ -= regions_.erase(&slab) * slab.size; }
 
 const Region* Registry::find(const Buffer& buffer, size_t rail) const {
   const auto found = regions_.find(buffer.slab());

@@ -11,18 +11,33 @@ namespace {
 constexpr uint32_t kCredit = 16;
 // A bare acknowledgement goes out for half of the credit, so at most two are on their way.
 constexpr size_t kPacketsInFlight = kCredit + 2;
-// At 100 Gbit/s this lasts 80 µs, which covers a grant's round trip. More only falls out of the
-// caches, and delays the packets that queue behind it.
-constexpr size_t kBytesExpectedOnAPath = 2 * kMaxPayload;
-static_assert(kMaxPaths <= kCredit && kMaxPaths <= 8 * sizeof(PacketHeader::far_paths));
+static_assert(kMaxPaths <= kCredit);
 
 size_t packets_on(size_t path) { return path == 0 ? kPacketsInFlight : 1; }
 
 }  // namespace
 
+Stream::Stream(Hub& hub, const VanContext& context, Link& link, uint32_t id)
+    : hub_(hub),
+      pool_(context.pool),
+      receiver_(context.receiver),
+      link_(link),
+      id_(id),
+      grants_(hub, id) {
+  ++hub_.links;
+}
+
+Stream::~Stream() {
+  drop_messages();
+  drop_paths();
+  --hub_.links;
+}
+
 Path& Stream::add_path(size_t rail) {
-  paths_.push_back({hub_.rails()[rail]->make_path(uint64_t{id_} << 32 | paths_.size()), rail});
-  hub_.add_path(rail, packets_on(paths_.size() - 1));
+  const auto index = static_cast<uint32_t>(paths_.size());
+  paths_.push_back({hub_.rails()[rail]->make_path(uint64_t{id_} << 32 | index, index == 0), rail});
+  hub_.add_path(rail, packets_on(index));
+  grants_.add_path(rail);
   return *paths_.back().path;
 }
 
@@ -30,23 +45,38 @@ void Stream::drop_paths() {
   for (; !paths_.empty(); paths_.pop_back()) {
     hub_.remove_path(paths_.back().rail, packets_on(paths_.size() - 1));
   }
-  for (const uint32_t write_id : std::exchange(quarantined_, {})) hub_.on_paths_gone(write_id);
+  for (const uint32_t id : std::exchange(abandoned_, {})) hub_.landings().close(id);
 }
 
 void Stream::drop_messages() {
   started_ = false;
   outbox_.clear();
   unwritten_.clear();
-  granted_.clear();
+  unused_grants_.clear();
   early_.clear();
-  ungranted_.clear();
-  grants_to_send_.clear();
-  for (const auto& [write_id, message] : expected_) {
-    hub_.quarantine(write_id);
-    quarantined_.push_back(write_id);
+  for (const uint32_t id : grants_.clear()) abandon_landing(id);
+  for (const Incoming& message : inbox_) {
+    if (message.landing) abandon_landing(*message.landing);
   }
-  expected_.clear();
   inbox_.clear();
+}
+
+void Stream::abandon_landing(uint32_t id) {
+  Landings& landings = hub_.landings();
+  if (landings[id].state == Landing::State::kLanded) {
+    landings.close(id);
+  } else if (hub_.traits().stops_with_path) {
+    abandoned_.push_back(id);
+  } else {
+    landings.quarantine(id);
+  }
+}
+
+bool Stream::holds_tensors() const {
+  const auto sends = [](const OnRail& each) { return each.has_tensors && !each.path->idle(); };
+  const auto expects = [this](uint32_t id) { return hub_.landings()[id].buffer.is_borrowed(); };
+  return std::any_of(paths_.begin(), paths_.end(), sends) ||
+         std::any_of(abandoned_.begin(), abandoned_.end(), expects);
 }
 
 void Stream::start(LinkKey peer, bool probes) {
@@ -61,67 +91,51 @@ bool Stream::idle() const {
                      [](const OnRail& each) { return each.path->idle(); });
 }
 
+void Stream::queue(const Label& label, Buffer payload) {
+  constexpr size_t kLargestSmall = kPacketBytes - sizeof(PacketHeader) - sizeof(Record);
+  const auto size = static_cast<uint32_t>(payload.size());
+  if (size <= kLargestSmall)
+    return outbox_.push_back({{kMessage, size, label}, std::move(payload)});
+  const Kind kind = unwritten_.size() < unused_grants_.size() ? kAnnouncement : kRequest;
+  outbox_.push_back({{kind, size, label}, {}});
+  unwritten_.push_back(std::move(payload));
+}
+
 Stream::Turn Stream::transmit() {
   if (!proven()) return Turn::kDone;
   const uint64_t before = posted_;
-  const bool granted = grant_room();
-  const bool sent = send_packets();  // Packets go first, or they would queue behind the writes.
+  const bool granted = grants_.update();
+  const bool sent = send_packets();  // Packets go first, or they would wait for the copies.
   if (write_granted() && granted && sent) return Turn::kDone;
   return posted_ == before ? Turn::kStarved : Turn::kStarvedAfterProgress;
 }
 
-// Chooses the path whose rail has the fewest bytes on their way. That number counts once more for
-// each end whose thread is far from its rail. Among equals, the rail that has carried least wins,
-// since chunks that come one at a time find all rails idle.
-size_t Stream::best_path(size_t size) const {
-  size_t best = 0;
-  std::pair lowest(~size_t{0}, ~uint64_t{0});
-  for (size_t i = 0; i < paths_.size(); ++i) {
-    const size_t rail = paths_[i].rail;
-    const size_t distance = 1U + hub_.is_far(rail) + (peers_far_paths_ >> i & 1U);
-    const std::pair cost((hub_.bytes_expected(rail) + size) * distance, hub_.bytes_granted(rail));
-    if (cost < lowest) std::tie(best, lowest) = std::pair(i, cost);
-  }
-  return best;
-}
-
-// This function and the next two return false if they ran out of memory.
-bool Stream::grant_room() {
-  const size_t enough = kBytesExpectedOnAPath * paths_.size();
-  for (; !ungranted_.empty() && bytes_expected_ < enough; ungranted_.pop_front()) {
-    Incoming& message = *ungranted_.front();
-    const size_t path = best_path(message.size);
-    const auto target = hub_.open_landing(id_, paths_[path].rail, message.size);
-    if (!target) return false;
-    grants_to_send_.push_back(
-        {target->address, target->key, target->write_id, static_cast<uint32_t>(path)});
-    expected_.emplace(target->write_id, &message);
-    bytes_expected_ += message.size;
-  }
-  return true;
-}
-
+// This function and the next return false if they ran out of memory.
 bool Stream::write_granted() {
-  for (; !granted_.empty(); granted_.pop_front(), unwritten_.pop_front()) {
-    Buffer data = hub_.make_sendable(unwritten_.front(), pool_);
+  for (; !unwritten_.empty() && !unused_grants_.empty(); unused_grants_.pop_front()) {
+    const Grant& grant = unused_grants_.front();
+    const Buffer& payload = unwritten_.front();
+    if (grant.size < payload.size()) continue;
+    // A copy takes long, so what is ready leaves first.
+    if (payload.slab() == nullptr && !hub_.traits().takes_any_memory) hub_.flush();
+    Buffer data = hub_.make_sendable(payload);
     if (data.empty()) return false;
-    const Grant& grant = granted_.front();
-    post(grant.path, std::move(data), Target{grant.address, grant.key, grant.write_id});
+    OnRail& on = paths_[grant.path];
+    on.has_tensors = data.is_borrowed() || (on.has_tensors && !on.path->idle());
+    post(grant.path, std::move(data), grant.target);
+    unwritten_.pop_front();
   }
   return true;
 }
 
 bool Stream::send_packets() {
   for (;;) {
-    const bool has_news = probes_owed_ != 0 || !outbox_.empty() || !grants_to_send_.empty();
+    const bool has_news = probes_owed_ != 0 || !outbox_.empty() || !grants_.unsent.empty();
     const bool uses_credit = has_news && next_to_send_ - acknowledged_ < kCredit;
     if (!uses_credit && next_to_read_ - last_acknowledgement_ < kCredit / 2) return true;
     const Buffer packet = hub_.take_packet();
     if (packet.empty()) return false;
-    PacketHeader header{peer_.id, next_to_send_, next_to_read_, uses_credit, 0, peer_.secret};
-    for (size_t i = 0; i < paths_.size(); ++i) {
-      header.far_paths |= static_cast<uint16_t>(hub_.is_far(paths_[i].rail) << i);
-    }
+    const PacketHeader header{peer_.id, next_to_send_, next_to_read_, uses_credit, peer_.secret};
     std::memcpy(packet.data(), &header, sizeof header);
     last_acknowledgement_ = next_to_read_;
     next_to_send_ += uses_credit;
@@ -132,30 +146,23 @@ bool Stream::send_packets() {
 
 // Returns the packet's size.
 size_t Stream::fill(const Buffer& packet) {
-  constexpr size_t kLargestSmall = kPacketBytes - sizeof(PacketHeader) - sizeof(Record);
   static_assert(sizeof(Grant) == sizeof(Label));
   size_t used = sizeof(PacketHeader);
-  const auto append = [&](Kind kind, size_t size, const void* body, const Buffer& bytes) {
-    if (used + sizeof(Record) + bytes.size() > packet.size()) return false;
-    Record record{kind, static_cast<uint32_t>(size), {}};
-    std::memcpy(record.body.data(), body, record.body.size());
+  const auto append = [&](const Record& record, const Buffer& bytes) {
+    if (used + sizeof record + bytes.size() > packet.size()) return false;
     std::memcpy(packet.data() + used, &record, sizeof record);
     used += sizeof record;
     if (!bytes.empty()) std::memcpy(packet.data() + used, bytes.data(), bytes.size());
     used += bytes.size();
     return true;
   };
-  while (!grants_to_send_.empty() && append(kGrant, 0, &grants_to_send_.front(), {})) {
-    grants_to_send_.pop_front();
+  for (; !grants_.unsent.empty(); grants_.unsent.pop_front()) {
+    Record record{kGrant, 0, {}};
+    std::memcpy(record.body.data(), &grants_.unsent.front(), sizeof(Grant));
+    if (!append(record, {})) break;
   }
-  for (; !outbox_.empty(); outbox_.pop_front()) {
-    auto& [label, payload] = outbox_.front();
-    if (payload.size() <= kLargestSmall) {
-      if (!append(kMessage, payload.size(), &label, payload)) break;
-    } else {
-      if (!append(kAnnouncement, payload.size(), &label, {})) break;
-      unwritten_.push_back(std::move(payload));
-    }
+  while (!outbox_.empty() && append(outbox_.front().record, outbox_.front().bytes)) {
+    outbox_.pop_front();
   }
   return used;
 }
@@ -172,7 +179,6 @@ void Stream::on_packet(const PacketHeader& header, const Buffer& records) {
   if (header.acknowledged - acknowledged_ <= next_to_send_ - acknowledged_) {
     acknowledged_ = header.acknowledged;
   }
-  peers_far_paths_ = header.far_paths;
   if (header.uses_credit == 0) return;
   if (header.sequence - next_to_read_ >= kCredit) throw Garbled();
   if (header.sequence != next_to_read_) {
@@ -192,38 +198,53 @@ void Stream::read_records(const Buffer& records) {
     position += sizeof record;
     if (record.kind == kMessage && record.size <= records.size() - position) {
       inbox_.push_back(
-          {record.body, record.size, false, pool_.copy(records.data() + position, record.size)});
+          {record.body, record.size, pool_.copy(records.data() + position, record.size)});
       position += record.size;
-    } else if (record.kind == kAnnouncement && record.size != 0 && record.size <= kMaxPayload) {
-      ungranted_.push_back(&inbox_.emplace_back(Incoming{record.body, record.size, true, {}}));
-    } else if (record.kind == kGrant && granted_.size() < unwritten_.size()) {
+    } else if (record.kind == kAnnouncement || record.kind == kRequest) {
+      on_announced(record);
+    } else if (record.kind == kGrant) {
       Grant grant{};
       std::memcpy(&grant, record.body.data(), sizeof grant);
       if (grant.path >= paths_.size()) throw Garbled();
-      granted_.push_back(grant);
+      unused_grants_.push_back(grant);
     } else {
       throw Garbled();
     }
   }
 }
 
-void Stream::on_landed(uint32_t write_id, Buffer buffer) {
-  ++arrived_;
-  bytes_expected_ -= buffer.size();
-  expected_.at(write_id)->payload = std::move(buffer);
-  expected_.erase(write_id);
+void Stream::on_announced(const Record& record) {
+  if (record.size == 0 || record.size > kMaxPayload) throw Garbled();
+  Buffer wanted;
+  if (hub_.traits().stops_with_path) {
+    wanted = receiver_.destination_in_advance(link_, record.body, record.size);
+    if (!hub_.can_land_in(wanted)) wanted = Buffer();
+  }
+  inbox_.push_back({record.body, record.size, std::move(wanted), /*is_large=*/true});
+  grants_.on_announced(inbox_.back(), record.kind == kRequest);
 }
 
-bool Stream::deliver_next(Receiver& receiver, Link& link) {
-  if (inbox_.empty() || inbox_.front().payload.size() != inbox_.front().size) return false;
+void Stream::on_landed(const Landing& landing) {
+  ++arrived_;
+  grants_.on_landed(landing);
+}
+
+bool Stream::deliver_next() {
+  if (inbox_.empty()) return false;
+  Landings& landings = hub_.landings();
+  const std::optional<uint32_t> landing = inbox_.front().landing;
+  const bool has_landed = landing && landings[*landing].state == Landing::State::kLanded;
+  if (inbox_.front().is_large && !has_landed) return false;
   Incoming message = std::move(inbox_.front());
   inbox_.pop_front();
-  if (message.large) {
-    Buffer wanted = receiver.destination(link, message.label, message.size);
+  if (has_landed) {
+    Buffer landed = landings.close(*landing).slice(0, message.size);
+    Buffer wanted;
+    if (!landed.is_borrowed()) wanted = receiver_.destination(link_, message.label, message.size);
     if (!started_) return false;
-    message.payload = hub_.hand_over(std::move(message.payload), std::move(wanted), pool_);
+    message.payload = hub_.hand_over(std::move(landed), std::move(wanted));
   }
-  receiver.on_message(link, message.label, std::move(message.payload));
+  receiver_.on_message(link_, message.label, std::move(message.payload));
   return true;
 }
 

@@ -8,9 +8,9 @@ namespace bps::rdma {
 
 using std::chrono::steady_clock;
 
-Waker::RailWatcher::RailWatcher(Poller& poller, Rail& rail)
+Waker::RailWatcher::RailWatcher(Poller& poller, Rail& rail, int descriptor)
     : poller_(poller), rail_(rail), descriptor_(Fd::open_or_throw("watch " + rail.info.name, [&] {
-        return fcntl(rail.wake_descriptor(), F_DUPFD_CLOEXEC, 0);
+        return fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
       })) {
   poller.add(descriptor_, EPOLLIN, this);
 }
@@ -21,7 +21,9 @@ Waker::Waker(Poller& poller, const Rails& rails)
       })) {
   poller.add_doorbell(timer_);
   for (const auto& rail : rails) {
-    if (rail->wake_descriptor() >= 0) watchers_.emplace_back(poller, *rail);
+    for (const int descriptor : rail->wake_descriptors()) {
+      watchers_.emplace_back(poller, *rail, descriptor);
+    }
   }
 }
 

@@ -20,7 +20,7 @@ class Waker {
  private:
   class RailWatcher final : Poller::Watcher {
    public:
-    RailWatcher(Poller& poller, Rail& rail);
+    RailWatcher(Poller& poller, Rail& rail, int descriptor);
     ~RailWatcher() override { poller_.remove(descriptor_); }
 
    private:

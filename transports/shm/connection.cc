@@ -1,12 +1,10 @@
 #include "transports/shm/connection.h"
 
-#include <fcntl.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
 
 #include "transports/reasons.h"
 
@@ -17,35 +15,17 @@ namespace {
 constexpr size_t kWakeAtOnce = size_t{32} << 10;
 constexpr int kReadsPerTurn = 8;
 
-using Descriptors = std::array<int, 3>;  // The memory, and each side's doorbell.
-
 constexpr size_t kMaxKeyBytes = 64;
-using KeyBytes = std::array<char, kMaxKeyBytes>;
 
-KeyBytes bytes_of_key(const std::string& key) {
-  KeyBytes bytes{};
-  key.copy(bytes.data(), bytes.size());
-  return bytes;
+std::string padded(std::string key) {
+  key.resize(kMaxKeyBytes);
+  return key;
 }
-
-// A message with the key, and room for descriptors.
-struct DescriptorMessage {
-  DescriptorMessage() {
-    message.msg_iov = &piece;
-    message.msg_iovlen = 1;
-    message.msg_control = control.data();
-    message.msg_controllen = control.size();
-  }
-  KeyBytes key{};
-  iovec piece{key.data(), key.size()};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(Descriptors))> control{};
-  msghdr message{};
-};
 
 }  // namespace
 
-Connection::Connection(const VanContext& context, Fd socket)
-    : context_(context), socket_(std::move(socket)) {
+Connection::Connection(const VanContext& context, Fd socket, const std::shared_ptr<Board>& board)
+    : context_(context), socket_(std::move(socket)), board_(board) {
   context_.poller.add(socket_, EPOLLIN, this);
 }
 
@@ -62,15 +42,8 @@ void Connection::send_memory() {
   const Fd memory = Segment::create_memory();
   Fd ours = make_doorbell();
   Fd theirs = make_doorbell();
-  const Descriptors descriptors{memory.get(), ours.get(), theirs.get()};
-  DescriptorMessage carrier;
-  carrier.key = bytes_of_key(context_.security.key);
-  cmsghdr* rights = CMSG_FIRSTHDR(&carrier.message);
-  rights->cmsg_level = SOL_SOCKET;
-  rights->cmsg_type = SCM_RIGHTS;
-  rights->cmsg_len = CMSG_LEN(sizeof descriptors);
-  std::memcpy(CMSG_DATA(rights), descriptors.data(), sizeof descriptors);
-  if (sendmsg(socket_.get(), &carrier.message, MSG_NOSIGNAL) != kMaxKeyBytes) {
+  if (!send_descriptors(socket_, padded(context_.security.key),
+                        {memory.get(), ours.get(), theirs.get()})) {
     fail(describe_errno(errno));
     return;
   }
@@ -78,32 +51,19 @@ void Connection::send_memory() {
 }
 
 void Connection::receive_memory() {
-  DescriptorMessage carrier;
-  const ssize_t result = recvmsg(socket_.get(), &carrier.message, MSG_CMSG_CLOEXEC);
-  if (result < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  Descriptors numbers{-1, -1, -1};
-  const cmsghdr* rights = result > 0 ? CMSG_FIRSTHDR(&carrier.message) : nullptr;
-  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
-    const size_t size = std::min(rights->cmsg_len - CMSG_LEN(0), sizeof numbers);
-    std::memcpy(numbers.data(), CMSG_DATA(rights), size);
-  }
-  const Fd memory = Fd::open([&] { return numbers[0]; });
-  Fd theirs = Fd::open([&] { return numbers[1]; });
-  Fd ours = Fd::open([&] { return numbers[2]; });
-  if (!ours.valid() && (carrier.message.msg_flags & MSG_CTRUNC) != 0) {
-    errno = EMFILE;
-    throw_errno("receive shared memory");
-  }
-  if (!ours.valid() || !Segment::is_memory(memory)) {
+  std::string key = padded("");
+  std::vector<Fd> given;  // The memory, the peer's doorbell, and this end's.
+  if (receive_descriptors(socket_, key, given) < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (given.size() != 3 || !Segment::is_memory(given[0])) {
     fail(kOtherProtocol);
     return;
   }
-  if (carrier.key != bytes_of_key(context_.security.key)) {
+  if (key != padded(context_.security.key)) {
     ::send(socket_.get(), "", 1, MSG_NOSIGNAL);
     close();  // The receiver has never heard of this link.
     return;
   }
-  attach(memory, 1, std::move(ours), std::move(theirs));
+  attach(given[0], 1, std::move(given[2]), std::move(given[1]));
 }
 
 void Connection::attach(const Fd& memory, size_t side, Fd doorbell, Fd peer_doorbell) {
@@ -114,17 +74,32 @@ void Connection::attach(const Fd& memory, size_t side, Fd doorbell, Fd peer_door
 
 void Connection::on_ready(uint32_t /*events*/) {
   if (closed() || !failure_.empty()) return;
-  if (segment_ == nullptr) {
-    receive_memory();
-    return;
+  if (segment_ == nullptr) return receive_memory();
+  read_socket();
+}
+
+// After the memory, one byte may come. It brings the peer's board, or else is a refusal.
+void Connection::read_socket() {
+  std::string byte(1, '\0');
+  std::vector<Fd> given;
+  const ssize_t result = receive_descriptors(socket_, byte, given);
+  if (result < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (given.empty()) return fail(result == 1 ? kOtherKey : kHungUp);
+  if (!is_shared_memory(given[0], Board::kBytes)) return fail(kOtherProtocol);
+  segment_->map_board(given[0]);
+}
+
+bool Connection::write(const Label& label, const Buffer& payload) {
+  const std::optional<uint32_t> slot = board_ ? board_->slot_of(payload) : std::nullopt;
+  if (slot && !has_sent_board_) {
+    has_sent_board_ = send_descriptors(socket_, std::string(1, '\0'), {board_->memory().get()});
   }
-  char refusal = 0;  // The only byte that ever follows the memory.
-  fail(recv(socket_.get(), &refusal, 1, 0) == 1 ? kOtherKey : kHungUp);
+  return segment_->write(label, payload, has_sent_board_ ? slot : std::nullopt);
 }
 
 void Connection::send(const Label& label, Buffer payload) {
   if (segment_ == nullptr) return;
-  if (!backlog_.empty() || !segment_->write(label, payload)) {
+  if (!backlog_.empty() || !write(label, payload)) {
     backlog_.push_back({label, std::move(payload)});
     return;
   }
@@ -139,6 +114,7 @@ void Connection::announce() {
 
 void Connection::close() {
   if (closed()) return;
+  if (has_sent_board_) board_->give_up(board_slots_being_read());
   context_.poller.remove(socket_);
   // The peer holds the doorbell too, so closing ours would leave it in the poller.
   if (doorbell_.valid()) context_.poller.remove(doorbell_);
@@ -157,6 +133,7 @@ bool Connection::receive() {
   for (; count < kReadsPerTurn && segment_ != nullptr && segment_->readable(); ++count) {
     Label label;
     Buffer payload;
+    if (segment_->needs_board()) read_socket();  // The board was sent before this message.
     if (!segment_->read(context_.pool, label, payload)) {
       fail(kOtherProtocol);
       return false;
@@ -172,7 +149,7 @@ bool Connection::progress() {
   if (segment_ != nullptr && std::exchange(armed_, false)) segment_->disarm();
   const bool received = receive();
   if (segment_ != nullptr) {
-    while (!backlog_.empty() && segment_->write(backlog_.front().label, backlog_.front().payload)) {
+    while (!backlog_.empty() && write(backlog_.front().label, backlog_.front().payload)) {
       backlog_.pop_front();
       unannounced_ = true;
     }

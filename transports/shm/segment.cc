@@ -1,10 +1,5 @@
 #include "transports/shm/segment.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <cstring>
 
 #include "transports/poller.h"
@@ -24,25 +19,6 @@ constexpr int kLeftToPeer = 2;
 bool take_flag(std::atomic<uint32_t>& flag) { return flag.load() != 0 && flag.exchange(0) != 0; }
 
 }  // namespace
-
-Fd Segment::create_memory() {
-  Fd memory = Fd::open_or_throw("create shared memory", [] {
-    return memfd_create("byteps_like", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  });
-  if (ftruncate(memory.get(), sizeof(Memory)) != 0 || fchmod(memory.get(), 0600) != 0 ||
-      fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
-    throw_errno("set up shared memory");
-  }
-  return memory;
-}
-
-bool Segment::is_memory(const Fd& memory) {
-  struct stat status{};
-  // Memory that shrank would kill its reader with SIGBUS.
-  const int seals = fcntl(memory.get(), F_GET_SEALS);
-  return fstat(memory.get(), &status) == 0 && status.st_size == sizeof(Memory) && seals > 0 &&
-         (seals & F_SEAL_SHRINK) != 0;
-}
 
 Segment::Segment(const Fd& memory, size_t side, Fd peer_doorbell)
     : mapping_(sizeof(Memory), &memory),
@@ -78,20 +54,25 @@ std::optional<uint32_t> Segment::take_slot() {
   return std::nullopt;
 }
 
-bool Segment::write(const Label& label, const Buffer& payload) {
-  if (!has_room(payload.size())) return false;
+bool Segment::write(const Label& label, const Buffer& payload, std::optional<uint32_t> board_slot) {
+  const bool is_on_board =
+      board_slot && payload.size() > kSmall && (board_slots_being_read() >> *board_slot & 1) == 0;
+  if (!has_room(is_on_board ? 0 : payload.size())) return false;
   const uint32_t position = out_.written.load();
   Entry& entry = out_.ring[position % kEntries];
   entry.label = label;
   entry.size = static_cast<uint32_t>(payload.size());
   std::byte* target = entry.small.data();
-  if (payload.size() > kSmall) {
+  if (is_on_board) {
+    entry.slot = kSlots + *board_slot;
+    out_.board_slots_being_read.fetch_or(SlotSet{1} << *board_slot);
+  } else if (payload.size() > kSmall) {
     const auto slot = take_slot();
     if (!slot) return false;
     entry.slot = *slot;
     target = memory_.slots[*slot].data();
   }
-  if (!payload.empty()) std::memcpy(target, payload.data(), payload.size());
+  if (!is_on_board && !payload.empty()) std::memcpy(target, payload.data(), payload.size());
   out_.written.store(position + 1);
   return true;
 }
@@ -104,6 +85,18 @@ void Segment::wake_reader() {
 
 bool Segment::readable() const { return in_.written.load() != in_.read.load(); }
 
+bool Segment::needs_board() const {
+  if (peers_board_) return false;
+  const Entry& entry = in_.ring[in_.read.load() % kEntries];
+  return entry.size > kSmall && entry.slot >= kSlots;
+}
+
+Buffer Segment::lend(uint32_t slot, std::byte* data, size_t size) {
+  loans_[slot].segment = shared_from_this();
+  loans_[slot].slot = slot;
+  return {data, size, &loans_[slot]};
+}
+
 bool Segment::read(Pool& pool, Label& label, Buffer& payload) {
   const uint32_t position = in_.read.load();
   const Entry& entry = in_.ring[position % kEntries];
@@ -112,13 +105,15 @@ bool Segment::read(Pool& pool, Label& label, Buffer& payload) {
   label = entry.label;
   if (size <= kSmall) {
     payload = pool.copy(entry.small.data(), size);
-  } else if (size > kMaxPayload || slot >= kSlots || loans_[slot].segment != nullptr) {
+  } else if (size > kMaxPayload || slot >= loans_.size() || loans_[slot].segment != nullptr) {
     return false;
+  } else if (slot >= kSlots) {
+    // Keeping this stops nothing, since a writer whose board is full does without.
+    if (!peers_board_) return false;
+    payload = lend(slot, peers_board_->data() + (slot - kSlots) * kMaxPayload, size);
   } else if (lent_ < kSlots / 4) {
     ++lent_;
-    loans_[slot].segment = shared_from_this();
-    loans_[slot].slot = slot;
-    payload = Buffer(memory_.slots[slot].data(), size, &loans_[slot]);
+    payload = lend(slot, memory_.slots[slot].data(), size);
   } else {
     // Each end lends a quarter of the slots at most, and then copies. The receiver may be holding
     // those until a later message arrives, which needs a free slot.
@@ -143,6 +138,10 @@ void Segment::free_slot(uint32_t slot) {
 
 void Segment::Loan::returned() noexcept {
   const std::shared_ptr<Segment> owner = std::move(segment);
+  if (slot >= kSlots) {
+    owner->in_.board_slots_being_read.fetch_and(~(SlotSet{1} << (slot - kSlots)));
+    return;
+  }
   --owner->lent_;
   owner->free_slot(slot);
 }

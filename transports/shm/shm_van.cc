@@ -14,6 +14,8 @@
 namespace bps {
 namespace {
 
+constexpr size_t kLeastWorthSharing = size_t{4} << 10;
+
 class AbstractAddress {
  public:
   explicit AbstractAddress(const std::string& name)
@@ -59,6 +61,15 @@ class ShmVan final : public Van {
     return connection;
   }
 
+  Buffer share(Buffer payload) override {
+    if (payload.size() < kLeastWorthSharing || payload.size() > kMaxPayload) return payload;
+    if (board_ == nullptr) board_ = std::make_shared<shm::Board>();
+    shm::SlotSet being_read = 0;
+    for (const auto& connection : connections_) being_read |= connection->board_slots_being_read();
+    Buffer shared = board_->put(payload, being_read);
+    return shared.empty() ? payload : shared;
+  }
+
   bool progress() override {
     bool called = false;
     // NOLINTNEXTLINE(modernize-loop-convert): a callback may add connections.
@@ -77,10 +88,11 @@ class ShmVan final : public Van {
  private:
   std::shared_ptr<shm::Connection> adopt(Fd socket) {
     return connections_.emplace_back(
-        std::make_shared<shm::Connection>(context_, std::move(socket)));
+        std::make_shared<shm::Connection>(context_, std::move(socket), board_));
   }
 
   VanContext context_;
+  std::shared_ptr<shm::Board> board_;
   std::vector<std::shared_ptr<shm::Connection>> connections_;
   std::optional<Acceptor> acceptor_;
 };

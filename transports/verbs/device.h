@@ -42,7 +42,7 @@ struct Device {
   Owned<ibv_pd, ibv_dealloc_pd> domain;
   ibv_device_attr limits{};
   ibv_port_attr port{};
-  uint8_t traffic_class;
+  DeviceOptions options;
   uint8_t ack_timeout;  // The timeout is 4.096 µs x 2^ack_timeout.
 };
 

@@ -1,6 +1,7 @@
 #include "transports/verbs/ports.h"
 
 #include <functional>
+#include <map>
 
 namespace bps::verbs {
 namespace {
@@ -100,7 +101,29 @@ Gid gid_at(const Port& port, int index) {
                            ". Unset it to have one chosen.");
 }
 
+std::string why_left_out(const Port& port, const std::string& devices) {
+  if (!port.fault.empty()) return " is " + port.fault;
+  if (port.type > Port::Type::kRoce) return " needs libfabric";
+  return rdma::DeviceFilter(devices).admits(port.name()) ? " has no IP address"
+                                                         : rdma::kFilteredOut;
+}
+
 }  // namespace
+
+double gbit_per_second(uint8_t width, uint8_t speed) {
+  std::map<uint8_t, double> lanes{{1, 1}, {2, 4}, {4, 8}, {8, 12}, {16, 2}};
+  std::map<uint8_t, double> rates{{1, 2.5}, {2, 5},   {4, 10},  {8, 10},
+                                  {16, 14}, {32, 25}, {64, 50}, {128, 100}};
+  return lanes[width] * rates[speed];
+}
+
+// The first half of an InfiniBand port's GID is its subnet's prefix.
+std::string Choice::network() const {
+  if (port.type != Port::Type::kInfiniBand) return rdma::subnet_of(gid.value);
+  Ip prefix;
+  std::copy_n(gid.value.bytes.begin(), prefix.bytes.size() / 2, prefix.bytes.begin());
+  return prefix.text();
+}
 
 std::string Choice::kind() const {
   if (port.type == Port::Type::kInfiniBand) return "InfiniBand";
@@ -108,7 +131,8 @@ std::string Choice::kind() const {
   return gid.value.is_v4() ? "RoCE v2 on IPv4" : "RoCE v2 on IPv6";
 }
 
-std::vector<Choice> choose_ports(const std::vector<Port>& all, const rdma::Request& request) {
+std::vector<Choice> choose_ports(const std::vector<Port>& all, const rdma::Request& request,
+                                 std::vector<std::string>& left_out) {
   const DeviceOptions& options = request.options;
   const Ip own = Ip::parse(request.address);
   check_type(all);
@@ -117,11 +141,16 @@ std::vector<Choice> choose_ports(const std::vector<Port>& all, const rdma::Reque
   std::vector<Choice> chosen;
   for (const Port& port : ports) {
     const auto gid = options.gid_index < 0 ? best_gid(port, own) : gid_at(port, options.gid_index);
-    if (gid && chosen.size() < rdma::kMaxRails) chosen.push_back({port, *gid});
+    if (gid) chosen.push_back({port, *gid});
   }
   if (chosen.empty()) {
     throw std::runtime_error("no RoCE port has an IP address, although " + states_of(ports) +
                              ". Give one to the interface that `rdma link` shows for it.");
+  }
+  for (const Port& port : all) {
+    const auto is_it = [&](const Choice& choice) { return choice.port.name() == port.name(); };
+    if (std::any_of(chosen.begin(), chosen.end(), is_it)) continue;
+    left_out.push_back(port.name() + why_left_out(port, options.devices));
   }
   return chosen;
 }

@@ -18,11 +18,13 @@ class QueuePair final : public rdma::Path {
   bool idle() const override { return sends_.empty(); }
 
   uint64_t owner() const { return owner_; }
+  bool is(const ibv_qp* pair) const { return pair == pair_.get(); }
   bool post_queued();  // False if some must wait for room.
   // Sends complete in order, so one completion also stands for the unsignalled ones before it.
   void completed_through(uint32_t serial);
 
  private:
+  ibv_ece options() const;
   void modify(ibv_qp_attr& attributes, int mask);
 
   Rail& rail_;

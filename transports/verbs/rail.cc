@@ -10,51 +10,41 @@
 namespace bps::verbs {
 namespace {
 
-constexpr int kCompletions = 4095;  // Drivers add one, and round up to a power of two.
+constexpr int kCompletions = 8191;  // Drivers add one, and round up to a power of two.
 constexpr int kReceives = 2047;
 constexpr size_t kBatch = 32;
 
 }  // namespace
 
 Rail::Rail(std::shared_ptr<Device> device) : device_(std::move(device)) {
-  const Choice& choice = device_->choice;
-  const bool roce = choice.port.type == Port::Type::kRoce;
   const int entries = std::min(kCompletions, device_->limits.max_cqe);
   const int receives = std::min({kReceives, device_->limits.max_srq_wr, entries / 2});
-  // The rest is for the last completions of pairs that have been destroyed.
-  send_room_ = static_cast<size_t>(entries / 4);
+  // A write takes two entries. The rest is for the last completions of pairs that are gone.
+  send_room_ = static_cast<size_t>(entries / 8);
+  max_receives = static_cast<size_t>(receives);
 
   ibv_context* const context = device_->context.get();
-  info.name = device_->name;
-  info.kind = choice.kind();
-  info.network = roce ? rdma::subnet_of(choice.gid.value) : "";
-  info.detail =
-      info.kind + ", GID " + std::to_string(choice.gid.index) + ", " + choice.gid.value.text();
-  info.advice =
-      "Check that the two ports reach each other, as with ib_write_bw, and leave out those that "
-      "cannot with BYTEPS_RDMA_DEVICES";
-  info.numa_node = rdma::numa_node_of(std::string(context->device->ibdev_path) + "/device");
-  info.ends_writes = true;
-  info.max_receives = static_cast<size_t>(receives);
-
-  channel_.reset(check(ibv_create_comp_channel(context), "create a channel on " + info.name));
-  check(fcntl(channel_->fd, F_SETFL, O_NONBLOCK), "set up the channel on " + info.name);
+  const std::string& name = device_->name;
+  channel_.reset(check(ibv_create_comp_channel(context), "create a channel on " + name));
+  for (const int descriptor : wake_descriptors()) {
+    check(fcntl(descriptor, F_SETFL, O_NONBLOCK), "set up the channels of " + name);
+  }
   // Each queue's interrupts go to the next core.
   static std::atomic<unsigned> next_vector{static_cast<unsigned>(getpid())};
   const auto vectors = static_cast<unsigned>(std::max(context->num_comp_vectors, 1));
   completions_.reset(
       check(ibv_create_cq(context, entries, nullptr, channel_.get(),
                           static_cast<int>(next_vector++ % vectors)),
-            "create a queue of " + std::to_string(entries) + " completions on " + info.name));
+            "create a queue of " + std::to_string(entries) + " completions on " + name));
   ibv_srq_init_attr wanted{nullptr, {static_cast<uint32_t>(receives), 1, 0}};
   receive_queue_.reset(check(ibv_create_srq(device_->domain.get(), &wanted),
-                             "create a shared receive queue on " + info.name));
+                             "create a shared receive queue on " + name));
 }
 
 std::unique_ptr<rdma::Region> Rail::register_memory(const Slab& slab, bool peers_write) {
-  // Only a completion says that a write has landed, so the order of its bytes does not matter.
-  const unsigned access = IBV_ACCESS_LOCAL_WRITE |
-                          (peers_write ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_RELAXED_ORDERING : 0);
+  // Only a completion says that bytes have arrived or left, so their order does not matter.
+  const unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING |
+                          (peers_write ? IBV_ACCESS_REMOTE_WRITE : 0);
   auto registration = std::make_unique<Registration>();
   registration->device = device_;
   ibv_mr* const region = ibv_reg_mr(device_->domain.get(), slab.base, slab.size, access);
@@ -63,7 +53,8 @@ std::unique_ptr<rdma::Region> Rail::register_memory(const Slab& slab, bool peers
   return registration;
 }
 
-std::unique_ptr<rdma::Path> Rail::make_path(uint64_t owner) {
+// A card serves its queue pairs in turn.
+std::unique_ptr<rdma::Path> Rail::make_path(uint64_t owner, bool /*for_packets*/) {
   return std::make_unique<QueuePair>(*this, owner);
 }
 
@@ -95,13 +86,25 @@ void Rail::flush() {
 }
 
 bool Rail::poll(Events& events) {
+  const bool has_failed = !failed_paths_.empty();
+  for (const auto& [owner, reason] : std::exchange(failed_paths_, {})) {
+    events.on_path_failed(owner, reason);
+  }
+  for (const std::string& warning : std::exchange(troubles_, {})) events.on_trouble(warning);
   std::array<ibv_wc, kBatch> batch;
   const int count = ibv_poll_cq(completions_.get(), batch.size(), batch.data());
   if (count < 0) throw std::runtime_error("the completion queue of " + info.name + " has failed");
   for (size_t i = 0; i < static_cast<size_t>(count); ++i) complete(batch[i], events);
-  completions += static_cast<uint64_t>(count);
-  if (count == 0) stopped_.clear();
-  return count != 0;
+  counts.completions += static_cast<uint64_t>(count);
+  if (count == 0 && !stopped_.empty()) destroy_stopped_pairs();
+  return count != 0 || has_failed;
+}
+
+void Rail::destroy_stopped_pairs() {
+  const auto is_done = [now = std::chrono::steady_clock::now()](const StoppedPair& stopped) {
+    return now >= stopped.done_at;
+  };
+  stopped_.erase(std::remove_if(stopped_.begin(), stopped_.end(), is_done), stopped_.end());
 }
 
 // Of a failed completion, only the id and the status mean anything.
@@ -130,7 +133,39 @@ void Rail::arm() {
   if (error != 0) check(error, "wait for completions on " + info.name);
 }
 
+void Rail::on_event(const ibv_async_event& event) {
+  const std::string text = ibv_event_type_str(event.event_type);
+  switch (event.event_type) {
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      for (StoppedPair& stopped : stopped_) {
+        if (stopped.pair.get() == event.element.qp) stopped.done_at = {};
+      }
+      return;
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+      for (const auto& [number, pair] : pairs_) {
+        if (pair->is(event.element.qp)) failed_paths_.emplace_back(pair->owner(), text);
+      }
+      return;
+    case IBV_EVENT_PORT_ERR:
+      if (event.element.port_num != device_->choice.port.number) return;
+      return troubles_.push_back("The RDMA port " + info.name + " has gone down.");
+    case IBV_EVENT_CQ_ERR:
+    case IBV_EVENT_SRQ_ERR:
+    case IBV_EVENT_DEVICE_FATAL:
+      return troubles_.push_back("The RDMA port " + info.name + " reports a failure: " + text +
+                                 ". dmesg may say more.");
+    default:
+      return;
+  }
+}
+
 void Rail::on_wake() {
+  for (ibv_async_event event{}; ibv_get_async_event(device_->context.get(), &event) == 0;) {
+    on_event(event);
+    ibv_ack_async_event(&event);
+  }
   ibv_cq* queue = nullptr;
   void* unused = nullptr;
   if (ibv_get_cq_event(channel_.get(), &queue, &unused) != 0) {

@@ -2,6 +2,7 @@
 // queue pairs share. The van's thread owns it.
 #pragma once
 
+#include <chrono>
 #include <unordered_map>
 
 #include "transports/verbs/device.h"
@@ -15,11 +16,13 @@ class Rail final : public rdma::Rail {
   explicit Rail(std::shared_ptr<Device> device);
 
   std::unique_ptr<rdma::Region> register_memory(const Slab& slab, bool peers_write) override;
-  std::unique_ptr<rdma::Path> make_path(uint64_t owner) override;
+  std::unique_ptr<rdma::Path> make_path(uint64_t owner, bool for_packets) override;
   void add_receive(Buffer buffer, const rdma::Region& region) override;
   void flush() override;
   bool poll(Events& events) override;
-  int wake_descriptor() const override { return channel_->fd; }
+  std::vector<int> wake_descriptors() const override {
+    return {channel_->fd, device_->context->async_fd};
+  }
   void arm() override;
   void on_wake() override;
 
@@ -31,7 +34,17 @@ class Rail final : public rdma::Rail {
     ibv_sge piece;
   };
 
+  // A closed pair stays until its last receives have completed. Destroying it would discard them,
+  // and they belong to all pairs.
+  struct StoppedPair {
+    Owned<ibv_qp, ibv_destroy_qp> pair;
+    // It goes at the first empty poll after this time. The device's event brings that forward.
+    std::chrono::steady_clock::time_point done_at;
+  };
+
   void post_receives();
+  void destroy_stopped_pairs();
+  void on_event(const ibv_async_event& event);
   void complete(const ibv_wc& completion, Events& events);
 
   std::shared_ptr<Device> device_;
@@ -40,9 +53,10 @@ class Rail final : public rdma::Rail {
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> channel_;
   Owned<ibv_cq, ibv_destroy_cq> completions_;
   Owned<ibv_srq, ibv_destroy_srq> receive_queue_;
-  // Closed pairs stay here until the completion queue is empty. Destroying a pair discards its
-  // unread completions, and with them receives that all pairs share.
-  std::vector<Owned<ibv_qp, ibv_destroy_qp>> stopped_;
+  std::vector<StoppedPair> stopped_;
+  // What the device's events have said, for the next poll to report.
+  std::vector<std::pair<uint64_t, std::string>> failed_paths_;
+  std::vector<std::string> troubles_;
   bool armed_ = false;
 
   // A send's id = its pair's key in this map << 32 | its serial number. A receive's id is its

@@ -15,6 +15,7 @@ import torch
 
 from ..._config.settings import setting
 from ..._job.components import Component
+from ..._job.state import job
 from .copier import Copier, Event
 
 _ALIGNMENT = 512
@@ -47,7 +48,11 @@ class PinnedPool(Component):
         self._memory: torch.Tensor | None = None
         self._lent: dict[int, int] = {}  # The end of each block, by its start.
         self._returned: deque[_Returned] = deque()  # A finalizer adds to it, without the lock.
+        self._is_known_to_node = False
         self._lock = threading.RLock()
+
+    def open(self) -> None:
+        self._is_known_to_node = False
 
     def lend(self, copier: Copier, like: torch.Tensor) -> Block:
         """A block whose tensor has this shape and type."""
@@ -58,6 +63,9 @@ class PinnedPool(Component):
                 return Block(torch.empty(like.shape, dtype=like.dtype, device="cpu"))
             if self._memory is None:
                 self._memory = copier.host_tensor([self._size], torch.uint8)
+            if not self._is_known_to_node:
+                job.node.keep_tensors_in(self._memory.numpy())
+                self._is_known_to_node = True
             end = self._lent[start] = start + like.nbytes
             block = Block(self._memory[start:end].view(like.dtype).view(like.shape))
         weakref.finalize(block, self._returned.append, _Returned(start, copier, block.last_copies))

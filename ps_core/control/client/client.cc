@@ -86,13 +86,12 @@ void ControlClient::dial(const std::string& address) {
   next_heartbeat_ = scheduler_time_ = 0;
   ++standing_.dial;
   record_.with([this](const JobRecord& record) {
-    standing_.roster = record.latest_roster();
+    standing_.roster = record.latest_roster;
     standing_.news = static_cast<uint32_t>(record.news.size());
     standing_.has_held = record.has_held;
+    standing_.is_keeper = !record.rosters.empty();
     standing_.roster_has_receiver =
-        !record.rosters.empty() &&
-        std::any_of(record.rosters.back()->members.begin(), record.rosters.back()->members.end(),
-                    [this](const Member& member) { return member.deputy == address_; });
+        std::count(record.keepers.begin(), record.keepers.end(), address_) != 0;
   });
   Writer first = first_;
   first.put(standing_);
@@ -104,7 +103,7 @@ void ControlClient::dial(const std::string& address) {
 
 void ControlClient::hang_up() {
   is_answered_ = false;
-  roster_pieces_.clear();
+  briefing_ = {};
   if (link_ != nullptr) std::exchange(link_, nullptr)->close();
 }
 
@@ -145,7 +144,7 @@ void ControlClient::lose_scheduler(const std::string& what_happened, bool was_si
 
 // Once the process has entered a later generation, the scheduler was about to release this line.
 bool ControlClient::release_if_superseded() {
-  const uint64_t latest = record_.with([](const JobRecord& all) { return all.latest_roster(); });
+  const uint64_t latest = record_.with([](const JobRecord& all) { return all.latest_roster; });
   if (own_roster_ == 0 || latest == 0 || own_roster_ == latest) return false;
   hang_up();
   Reader nothing({});
@@ -189,15 +188,24 @@ void ControlClient::send_fields(Control type, const Writer& fields) {
   if (link_ != nullptr) Channel::send_payload(*link_, type, fields.finish(channel_.pool));
 }
 
-void ControlClient::accept_roster(const Roster& roster, const JobConfig& config) {
+Briefing ControlClient::accept_briefing(Reader& end, const JobConfig& config) {
+  Briefing briefing = briefing_.finish(end, config.shared_memory);
+  const Roster& roster = briefing.roster;
   standing_.stage = Standing::kConnecting;
   own_roster_ = roster.job;
-  if (options_.deputy.empty()) return;
+  if (options_.deputy.empty()) return briefing;
   record_.with([&](JobRecord& record) {
-    record.rosters.push_back(std::make_shared<Roster>(roster));
+    record.latest_roster = roster.job;
+    record.members = roster.members.size();
+    record.keepers = briefing.keepers;
+    if (!briefing.whole.empty()) {
+      record.rosters.push_back(
+          std::make_shared<Roster>(Roster{roster.job, briefing.whole, roster.generation}));
+    }
     record.config = config;
     record.news.clear();
   });
+  return briefing;
 }
 
 // No exception may pass through a van, which close() uses once more.
@@ -231,13 +239,7 @@ void ControlClient::on_control(Control type, const Buffer& payload) {
     });
   }
   if (type == Control::kHeartbeat) return on_heartbeat(reader);
-  if (type == Control::kMembers) return roster_pieces_.push_back(payload);
-  if (type == Control::kRosterEnd) {
-    for (Buffer& piece : std::exchange(roster_pieces_, {})) {
-      Reader members(std::move(piece));
-      handler_(Control::kMembers, members);
-    }
-  }
+  if (briefing_.add(type, payload)) return;
   if (remember(type, payload)) handler_(type, reader);
 }
 

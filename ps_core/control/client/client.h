@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "ps_core/control/briefing.h"
 #include "ps_core/control/client/search.h"
 #include "ps_core/control/job_record.h"
 
@@ -39,8 +40,8 @@ class ControlClient final : Receiver {
   void send(const Failure& failure) {
     send(Control::kAbort, failure.cause(), std::string(failure.what()));
   }
-  // The handler must call this when a roster is complete.
-  void accept_roster(const Roster& roster, const JobConfig& config);
+  // The handler must call this for kRosterEnd. It does not get the briefing's other messages.
+  Briefing accept_briefing(Reader& end, const JobConfig& config);
   bool connected() const { return link_ != nullptr; }
   void close();
 
@@ -87,8 +88,7 @@ class ControlClient final : Receiver {
   std::optional<Search> search_;
   Standing standing_;
   uint64_t own_roster_ = 0;
-  // The handler gets these only with the roster's end, since the line may be lost before that.
-  std::vector<Buffer> roster_pieces_;
+  BriefingReader briefing_;
   // What a successor must hear again, since the lost scheduler may not have acted on it.
   std::vector<std::pair<Control, Writer>> lasting_;
 };

@@ -14,9 +14,7 @@ class Search {
   Search(const JobRecord& record, const Timeouts& timeouts)
       : successors_(record.successors),
         // A deputy has to shake hands with every member.
-        patience_(1 + (record.rosters.empty()
-                           ? 0
-                           : 1e-3 * static_cast<double>(record.rosters.back()->members.size()))),
+        patience_(1 + 1e-3 * static_cast<double>(record.members)),
         // A deputy may wait a timeout for its own loss, and another for the members. Then it may
         // be lost itself.
         bound_(3 * timeouts.silence() + patience_ * static_cast<double>(successors_.size())) {}

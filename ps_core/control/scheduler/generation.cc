@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "ps_core/control/briefing.h"
+#include "ps_core/control/scheduler/successors.h"
 #include "ps_core/thread.h"
 #include "transports/system.h"
 
@@ -20,8 +22,10 @@ std::string describe(const Member& reporter, const Member& unreachable, const Br
            " has broken, though both are alive: " + link.reason +
            ". Check the network between their hosts.";
   }
-  return unreachable.name() + " cannot be reached at " + link.address + " from " + reporter.name() +
-         ": " + link.reason +
+  // Only the end that dials is sure to know the other's address.
+  const std::string at = link.address.empty() ? "" : " at " + link.address;
+  return unreachable.name() + " cannot be reached" + at + " from " + reporter.name() + ": " +
+         link.reason +
          ". Check its DMLC_NODE_HOST or DMLC_INTERFACE, and the routes and firewalls of both.";
 }
 
@@ -37,7 +41,7 @@ Generation::Generation(Peers roster, uint32_t number)
     peer->is_ready = false;
     if (!peer->is_gone()) peer->state = Peer::State::kInRoster;
   }
-  send_roster(roster_);
+  brief(roster_);
   for (const auto& peer : roster_) {
     if (peer->is_gone()) on_server_lost(*peer);
   }
@@ -76,19 +80,24 @@ uint32_t Generation::roster_index_of(const Peer& peer) const {
          static_cast<uint32_t>(peer.member.rank);
 }
 
-void Generation::send_roster(const Peers& receivers) const {
-  for (size_t next = 0; next < roster_.size();) {
-    Writer piece;
-    while (next < roster_.size() && piece.size() < kMaxPayload / 2) {
-      piece.put(roster_[next++]->member);
-    }
-    const Buffer payload = piece.finish(roster_[0]->channel.pool);
-    for (const auto& peer : receivers) {
-      if (!peer->is_gone()) Channel::send_payload(*peer->link, Control::kMembers, payload);
-    }
+// A keeper stays one, since some member may still have it in an old list of successors.
+void Generation::brief(const Peers& receivers) const {
+  const Peers successors = Successors::among(roster_);
+  const auto is_keeper = [&](const std::shared_ptr<Peer>& peer) {
+    return peer->standing.is_keeper || std::count(successors.begin(), successors.end(), peer) != 0;
+  };
+  Roster roster{job_, {}, number_};
+  std::vector<std::string> keepers;
+  for (const auto& peer : roster_) {
+    roster.members.push_back(peer->member);
+    if (is_keeper(peer)) keepers.push_back(peer->member.deputy);
   }
-  for (const auto& peer : receivers)
-    peer->send(Control::kRosterEnd, job_, number_, roster_index_of(*peer));
+  const Peer& first = *receivers[0];
+  Briefer briefer(std::move(roster), first.job.shared_memory, std::move(keepers),
+                  first.channel.pool);
+  for (const auto& peer : receivers) {
+    if (!peer->is_gone()) briefer.send(*peer->link, roster_index_of(*peer), is_keeper(peer));
+  }
 }
 
 std::optional<Generation::Loss> Generation::on_message(Peer& peer, Control type, Reader& reader) {
@@ -203,7 +212,7 @@ bool Generation::replace_lost_server(const std::shared_ptr<Peer>& server) {
   member.server_version = ++server_version_;
   server->state = Peer::State::kInRoster;
   *best = server;
-  send_roster({server});
+  brief({server});
   tell_ranks(Control::kServerChange,
              ServerChange{ServerChange::kReplaced, roster_index_of(*server), member});
   return true;

@@ -18,7 +18,7 @@ class Generation {
     std::string cause;
   };
 
-  Generation(Peers roster, uint32_t number);  // Sends the roster to every member.
+  Generation(Peers roster, uint32_t number);  // Briefs every member.
   // Goes on with a lost scheduler's generation, and sends each member what it has missed.
   Generation(Peers roster, const Takeover& takeover);
 
@@ -52,7 +52,7 @@ class Generation {
   };
 
   uint32_t roster_index_of(const Peer& peer) const;
-  void send_roster(const Peers& receivers) const;
+  void brief(const Peers& receivers) const;
   void on_ready(Peer& peer);
   void start_if_ready();
   void on_done(Peer& peer, bool& finished_or_suspended);

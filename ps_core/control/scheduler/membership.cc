@@ -123,7 +123,7 @@ void Membership::on_unregistered(Link& link, Control type, Reader& reader) {
     const auto peer = Peer::read(reader, channel_, link, now());
     if (!ended_at_ || peer->standing.lost_scheduler) refuse_if_dropped(*peer);
     if (peer->is_gone()) return;
-    const bool is_known = !processes_.insert(peer->member.process).second;
+    const bool is_known = !lines_.try_emplace(peer->member.process).second;
     if (ended_at_ && is_known && !peer->member.is_server && !is_away(peer->member)) {
       return link.close();  // The rank wants the next job at this address, and will keep trying.
     }
@@ -145,7 +145,7 @@ void Membership::refuse_if_dropped(Peer& peer) const {
   const Member& member = peer.member;
   if (standing.stage == Standing::kWaiting) {
     const bool has_state = standing.has_held || (!member.is_server && standing.roster != 0);
-    if (const auto known = waiting_line_of(member)) {
+    if (const auto known = line_of(member, State::kWaiting)) {
       if (known->standing.dial <= standing.dial) return;
       return peer.dismiss(std::nullopt);
     }
@@ -165,19 +165,30 @@ void Membership::refuse_if_dropped(Peer& peer) const {
 void Membership::enrol(const std::shared_ptr<Peer>& peer) {
   peer->link->tag = next_tag_++;
   peers_.emplace(peer->link->tag, peer);
-  processes_.insert(peer->member.process);
+  note_line(peer);
 }
 
+void Membership::note_line(const std::shared_ptr<Peer>& peer) {
+  auto& lines = lines_[peer->member.process];
+  const auto has_expired = [](const auto& line) { return line.expired(); };
+  lines.erase(std::remove_if(lines.begin(), lines.end(), has_expired), lines.end());
+  lines.push_back(peer);
+}
+
+// Once the job has ended, those that were away are dismissed, but still count.
 bool Membership::is_away(const Member& member) const {
-  return std::any_of(away_.begin(), away_.end(),
+  return line_of(member, State::kAway) != nullptr ||
+         std::any_of(away_.begin(), away_.end(),
                      [&](const auto& peer) { return peer->member.process == member.process; });
 }
 
-std::shared_ptr<Peer> Membership::waiting_line_of(const Member& member) const {
-  const auto found = std::find_if(waiting_.begin(), waiting_.end(), [&](const auto& peer) {
-    return !peer->is_gone() && peer->member.process == member.process;
-  });
-  return found != waiting_.end() ? *found : nullptr;
+std::shared_ptr<Peer> Membership::line_of(const Member& member, State state) const {
+  const auto found = lines_.find(member.process);
+  if (found == lines_.end()) return nullptr;
+  for (const auto& line : found->second) {
+    if (auto peer = line.lock(); peer != nullptr && peer->state == state) return peer;
+  }
+  return nullptr;
 }
 
 void Membership::add_to_waiting(const std::shared_ptr<Peer>& peer) {
@@ -188,7 +199,7 @@ void Membership::add_to_waiting(const std::shared_ptr<Peer>& peer) {
                   "DMLC_WORKER_ID and DMLC_NUM_WORKER.");
   }
   // A member that searches gives up a link that is slow to answer, and may then come again.
-  if (const auto known = waiting_line_of(peer->member);
+  if (const auto known = line_of(peer->member, State::kWaiting);
       known != nullptr && known->standing.dial < peer->standing.dial) {
     peer->former_rank = known->former_rank;
     peer->broken_links = known->broken_links;
@@ -199,8 +210,7 @@ void Membership::add_to_waiting(const std::shared_ptr<Peer>& peer) {
   successors_.tell(*peer);
   waiting_.push_back(peer);
   needs_roster_update_ = true;
-  for (const auto& former : away_) {
-    if (former->is_gone() || former->member.process != peer->member.process) continue;
+  while (const auto former = line_of(peer->member, State::kAway)) {
     peer->former_rank = former->member.rank;
     peer->broken_links = former->broken_links;
     peer->member.is_latecomer = former->member.is_latecomer;

@@ -10,7 +10,6 @@
 #pragma once
 
 #include <unordered_map>
-#include <unordered_set>
 
 #include "ps_core/control/scheduler/electorate.h"
 #include "ps_core/control/scheduler/generation.h"
@@ -50,7 +49,8 @@ class Membership final : Receiver {
   void on_member(const std::shared_ptr<Peer>& peer, Control type, Reader& reader);
   void on_unreachable_holder(const Peer& rank, Reader& reader);
   bool is_away(const Member& member) const;
-  std::shared_ptr<Peer> waiting_line_of(const Member& member) const;
+  std::shared_ptr<Peer> line_of(const Member& member, Peer::State state) const;
+  void note_line(const std::shared_ptr<Peer>& peer);
   void enrol(const std::shared_ptr<Peer>& peer);
   void add_to_waiting(const std::shared_ptr<Peer>& peer);
   void lose(const std::shared_ptr<Peer>& peer, const Failure& failure);
@@ -84,7 +84,8 @@ class Membership final : Receiver {
 
   std::unordered_map<int, std::shared_ptr<Peer>> peers_;  // By their links' tags.
   int next_tag_ = 0;
-  std::unordered_set<std::string> processes_;  // The ids of all that have ever registered.
+  // By the id of each process that has ever registered: its peers.
+  std::unordered_map<std::string, std::vector<std::weak_ptr<Peer>>> lines_;
   // The peers that wait for a generation, and the lost servers whose roster indices the next
   // generation may keep for replacements.
   Peers waiting_;

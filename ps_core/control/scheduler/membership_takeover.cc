@@ -78,6 +78,7 @@ Peers Membership::fill_seats(const Takeover& takeover, const Arrivals& arrivals,
     if (peer == nullptr) peer = std::make_shared<Peer>(Registration(), channel_, nullptr, now());
     peer->member = seat.member;
     peer->state = seat.is_lost ? Peer::State::kGone : Peer::State::kInRoster;
+    if (peer->link == nullptr && !seat.is_lost) note_line(peer);
     roster.push_back(peer);
   }
   return roster;
@@ -115,7 +116,7 @@ void Membership::admit_after_takeover(const std::shared_ptr<Peer>& peer, const T
   try {
     const bool is_awaited = peer->member.is_server && takeover.awaits(peer->member.process);
     if (!is_awaited || peer->standing.stage != Standing::kWaiting ||
-        waiting_line_of(peer->member)) {
+        line_of(peer->member, Peer::State::kWaiting)) {
       refuse_if_dropped(*peer);
     }
     if (peer->is_gone()) return;

@@ -22,7 +22,7 @@ std::vector<Standby> standbys_among(const Peers& waiting) {
 
 // A machine's ranks are lost together, so each machine's first rank comes before any second one.
 // Rank 0's machine comes last, since it often has the first scheduler too.
-void Successors::choose(const Peers& roster, const Peers& waiting) {
+Peers Successors::among(const Peers& roster) {
   std::multimap<std::pair<size_t, bool>, std::shared_ptr<Peer>> in_order;
   std::map<std::string, size_t> seen;
   for (const auto& peer : roster) {
@@ -31,10 +31,15 @@ void Successors::choose(const Peers& roster, const Peers& waiting) {
     in_order.emplace(std::pair(seen[member.machine]++, member.machine == roster[0]->member.machine),
                      peer);
   }
-  chosen_.clear();
+  Peers chosen;
   for (const auto& [place, peer] : in_order) {
-    if (chosen_.size() < kMaxSuccessors) chosen_.push_back(peer);
+    if (chosen.size() < kMaxSuccessors) chosen.push_back(peer);
   }
+  return chosen;
+}
+
+void Successors::choose(const Peers& roster, const Peers& waiting) {
+  chosen_ = among(roster);
   for (const Peers* peers : {&roster, &waiting}) {
     for (const auto& peer : *peers) tell(*peer);
   }

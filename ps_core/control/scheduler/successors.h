@@ -8,6 +8,8 @@ namespace bps {
 
 class Successors {
  public:
+  // The ranks that choose() will take from this roster, in order.
+  static Peers among(const Peers& roster);
   // Chooses among the ranks of a generation that has just started, and tells all of these peers.
   void choose(const Peers& roster, const Peers& waiting);
   void tell(const Peer& peer) const;  // For one that comes later.

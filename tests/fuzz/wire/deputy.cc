@@ -57,7 +57,7 @@ Writer succession_fields(Script& script, Control type, const JobRecord& record) 
           Registration{record.config, member, kShortTimeouts.peer, "", script.flag()},
           Standing{static_cast<Standing::Stage>(script.below(4)), script.one_of({"", "why"}),
                    address, script.below(2), kRosterId + script.below(2), script.below(3),
-                   script.flag(), script.flag()}};
+                   script.flag(), /*is_keeper=*/true, script.flag()}};
     case Control::kNews:
       return Writer{script.below(3), some_news(script, member)};
     case Control::kRollCall:
@@ -89,6 +89,8 @@ void play_deputy(Script& script) {
   JobRecord record;
   record.config = {3, 1, "tcp", true, script.below(2)};
   record.rosters = {std::make_shared<Roster>(fuzzed_roster())};
+  record.latest_roster = kRosterId;
+  record.keepers = {"0", "1"};
   record.successors = {"1", "0"};
   deputy.record()->with([&](JobRecord& own) { own = record; });
   const Registration own{record.config, record.rosters[0]->members[0], kShortTimeouts.peer, "",

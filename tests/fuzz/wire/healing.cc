@@ -37,8 +37,8 @@ void play_healing(Script& script) {
   Echo echo;
   const VanContext context{poller, pool, echo, 1};
   const std::string elsewhere = network.make_van(context)->listen("");
-  const auto van =
-      make_healing([&](const VanContext& inner) { return network.make_van(inner); }, context);
+  const auto van = make_healing([&](const VanContext& inner) { return network.make_van(inner); },
+                                context, size_t{96} << 10);
   const std::string address = van->listen("");
   for (int step = 0; step < kMaxHealingSteps && !script.is_over(); ++step) {
     const uint32_t choice = network.links.empty() ? script.below(2) : script.below(5);

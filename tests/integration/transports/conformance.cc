@@ -100,6 +100,55 @@ TEST_P(Conformance, DeliversWholeWhetherOrNotItUsesTheDestination) {
   EXPECT_EQ(target.returns, 1);
 }
 
+TEST_P(Conformance, ReturnsADestinationThatItGotInAdvanceWhenTheLinkIsClosed) {
+  client.send(*link, 0, 1);
+  ASSERT_TRUE(deliver(1));
+  Borrowed& target = borrowed.emplace_back(std::vector<std::byte>(100000));
+  server.wanted_in_advance = target.lend();
+  client.send(*link, 1, 100000);
+  for (int i = 0; i < 100; ++i) client.turn();
+  for (int i = 0; i < 100; ++i) server.turn();
+  server.wanted_in_advance = {};
+  server.received[0].link->close();
+  EXPECT_EQ(target.returns, 1);
+  settle();
+  EXPECT_EQ(target.bytes, std::vector<std::byte>(100000, std::byte{0xee}));
+}
+
+TEST_P(Conformance, ReturnsWhatItWasLentForAFrozenPeerWhenTheLinkIsClosed) {
+  for (uint32_t i = 0; i < 40; ++i) client.send(*link, i, kMaxPayload);
+  ASSERT_TRUE(deliver(40));
+  settle();
+  for (uint32_t i = 0; i < 40; ++i) {
+    link->send(label_of(i), borrowed.emplace_back(bytes_of(i, kMaxPayload)).lend());
+  }
+  for (int i = 0; i < 100; ++i) client.turn();
+  link->close();
+  for (const Borrowed& memory : borrowed) EXPECT_EQ(memory.returns, 1);
+}
+
+TEST_P(Conformance, CarriesSizesThatKeepChanging) {
+  const auto size_of = [](uint32_t i) { return i % 90 == 89 ? kMaxPayload : 9000 + i % 7 * 9000; };
+  for (uint32_t sent = 0; sent < 300;) {
+    for (const uint32_t end = sent + 10; sent < end; ++sent)
+      client.send(*link, sent, size_of(sent));
+    ASSERT_TRUE(deliver(sent));
+  }
+  for (uint32_t i = 0; i < 300; ++i) ASSERT_TRUE(server.has(i, i, size_of(i))) << i;
+}
+
+// The receiver keeps them all, so the shared-memory van runs out of room on its board.
+TEST_P(Conformance, CarriesASharedPayloadOverSeveralLinks) {
+  const std::array links{link, client.van->connect(address), link};
+  for (uint32_t i = 0; i < 80; ++i) {
+    const Buffer shared = client.van->share(borrowed.emplace_back(bytes_of(i, 20000 + i)).lend());
+    for (const auto& each : links) each->send(label_of(i), shared);
+    ASSERT_TRUE(deliver((i + 1) * links.size()));
+  }
+  for (uint32_t i = 0; i < 80 * links.size(); ++i)
+    ASSERT_TRUE(server.has(i, i / 3, 20000 + i / 3)) << i;
+}
+
 TEST_P(Conformance, KeepsManyLinksApart) {
   std::vector<std::shared_ptr<Link>> links;
   for (uint32_t i = 0; i < 30; ++i) {

@@ -62,6 +62,9 @@ struct Side final : Receiver {
   Buffer destination(Link& /*link*/, const Label& /*label*/, size_t /*size*/) override {
     return std::exchange(wanted, {});
   }
+  Buffer destination_in_advance(Link& /*link*/, const Label& /*label*/, size_t /*size*/) override {
+    return std::exchange(wanted_in_advance, {});
+  }
   void on_message(Link& link, const Label& label, Buffer payload) override {
     received.push_back({link.shared_from_this(), label, std::move(payload)});
     if (react) react(link);
@@ -87,6 +90,7 @@ struct Side final : Receiver {
   std::vector<std::string> closed;
   std::function<void(Link&)> react;
   Buffer wanted;
+  Buffer wanted_in_advance;
   std::unique_ptr<Van> van;
 };
 

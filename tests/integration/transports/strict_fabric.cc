@@ -2,8 +2,13 @@
 //
 // It asks for every registration mode and for contexts, and aborts if they are not honoured. It
 // refuses wait objects and some posts, lets posts overtake each other, and shuffles completions.
-// With STRICT_FABRIC_CUT set to a path, it loses all posts in silence once that file exists.
-// With STRICT_FABRIC_STUCK set, the call that finds the first remote write never returns.
+// As on EFA, a post to a dead peer never completes, and an endpoint needs an event queue that is
+// read, and a long receive queue. These variables change it:
+//
+//   STRICT_FABRIC_FREE_REGIONS   A region need not be bound to an endpoint, which EFA allows too.
+//   STRICT_FABRIC_CUT=PATH       It loses all posts in silence once that file exists.
+//   STRICT_FABRIC_STUCK=write    The call that finds the first remote write never returns.
+//   STRICT_FABRIC_STUCK=close    Closing an endpoint never returns.
 #include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
@@ -23,6 +28,7 @@
 #include <mutex>
 #include <random>
 #include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -32,6 +38,15 @@ constexpr int kModes =
     FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
 constexpr uint64_t kKeyMask = 0x5a5a0000;
 constexpr int kScribble = 0xc7;
+constexpr size_t kLeastReceives = 1024;
+constexpr int kMostPollsBetweenEvents = 10'000;
+
+std::string variable(const char* name) {
+  const char* const value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : "";
+}
+
+bool binds_regions() { return variable("STRICT_FABRIC_FREE_REGIONS").empty(); }
 
 void require(bool holds, const char* rule) {
   if (holds) return;
@@ -54,6 +69,7 @@ struct Queue {
   fi_ops_cq* real;
   std::vector<fi_cq_data_entry> held;
   std::vector<std::function<ssize_t()>> delayed;
+  std::vector<fi_cq_err_entry> failures = {};
 };
 
 struct Endpoint {
@@ -62,6 +78,8 @@ struct Endpoint {
   fi_ops_rma* writes;
   fid_cq* queue;
   std::set<void*> contexts;
+  fid* events = nullptr;
+  int polls_since_events = 0;
 };
 
 struct State {
@@ -70,6 +88,7 @@ struct State {
   fi_ops_fabric* fabric = nullptr;
   fi_ops_domain* domain = nullptr;
   fi_ops_mr* memory = nullptr;
+  fi_ops_eq* events = nullptr;
   std::set<void*> regions;
   std::map<fid_cq*, Queue> queues;
   std::map<fid*, Endpoint> endpoints;
@@ -113,7 +132,8 @@ void* checked_descriptor(fid_ep* endpoint, const void* data, size_t size, void* 
   require(first >= region.base && first + size <= region.base + region.size,
           "a buffer lies outside its region");
   require((region.access & access) != 0, "a region lacks the access that it is used for");
-  require(region.enabled && region.endpoint == &endpoint->fid, "a region is not this endpoint's");
+  require(region.enabled && (region.endpoint == nullptr || region.endpoint == &endpoint->fid),
+          "a region is not this endpoint's");
   return fi_mr_desc(region.inner);
 }
 
@@ -127,8 +147,8 @@ void claim(fid_ep* endpoint, void* context) {
 ssize_t delay(fid_ep* endpoint, void* context, std::function<ssize_t()> post) {
   if (one_in(8)) return -FI_EAGAIN;
   claim(endpoint, context);
-  static const char* const cut = std::getenv("STRICT_FABRIC_CUT");  // NOLINT(concurrency-mt-unsafe)
-  if (cut != nullptr && access(cut, F_OK) == 0) return 0;
+  static const std::string cut = variable("STRICT_FABRIC_CUT");
+  if (!cut.empty() && access(cut.c_str(), F_OK) == 0) return 0;
   state.queues.at(state.endpoints.at(&endpoint->fid).queue).delayed.push_back(std::move(post));
   return 0;
 }
@@ -176,8 +196,8 @@ void release(fid_cq* queue, void* context) {
   }
 }
 
-void stick_if_asked() {
-  if (std::getenv("STRICT_FABRIC_STUCK") == nullptr) return;  // NOLINT(concurrency-mt-unsafe)
+void stick_if_asked(const char* where) {
+  if (variable("STRICT_FABRIC_STUCK") != where) return;
   std::fputs("strict_fabric: stuck\n", stderr);
   for (;;) pause();
 }
@@ -186,17 +206,28 @@ ssize_t read(fid_cq* outer, void* entries, size_t room) {
   const Lock lock(state.mutex);
   const Inside inside;
   Queue& queue = state.queues.at(outer);
+  for (auto& [id, endpoint] : state.endpoints) {
+    if (endpoint.queue != outer) continue;
+    require(++endpoint.polls_since_events < kMostPollsBetweenEvents, "an event queue is not read");
+  }
   std::shuffle(queue.delayed.begin(), queue.delayed.end(), state.random);
-  while (!queue.delayed.empty() && !one_in(4) && queue.delayed.back()() == 0) {
-    queue.delayed.pop_back();
+  // The provider refuses a dead peer's posts for ever, and those must not hold the others up.
+  for (size_t i = queue.delayed.size(); i-- != 0;) {
+    if (one_in(4) || queue.delayed[i]() != 0) continue;
+    queue.delayed.erase(queue.delayed.begin() + static_cast<ptrdiff_t>(i));
   }
   for (fi_cq_data_entry entry{};;) {
     const ssize_t result = queue.real->read(outer, &entry, 1);
-    if (result == -FI_EAVAIL) return result;
+    fi_cq_err_entry failure{};
+    if (result == -FI_EAVAIL && queue.real->readerr(outer, &failure, 0) == 1) {
+      if ((failure.flags & (FI_SEND | FI_WRITE)) == 0) queue.failures.push_back(failure);
+      continue;
+    }
     if (result != 1) break;
-    if ((entry.flags & FI_REMOTE_WRITE) != 0) stick_if_asked();
+    if ((entry.flags & FI_REMOTE_WRITE) != 0) stick_if_asked("write");
     queue.held.push_back(entry);
   }
+  if (!queue.failures.empty()) return -FI_EAVAIL;
   state.shuffled += queue.held.size() > 1;
   std::shuffle(queue.held.begin(), queue.held.end(), state.random);
   size_t count = 0;
@@ -207,11 +238,29 @@ ssize_t read(fid_cq* outer, void* entries, size_t room) {
   return count != 0 ? static_cast<ssize_t>(count) : -FI_EAGAIN;
 }
 
-ssize_t read_error(fid_cq* outer, fi_cq_err_entry* entry, uint64_t flags) {
+ssize_t read_error(fid_cq* outer, fi_cq_err_entry* entry, uint64_t /*flags*/) {
   const Lock lock(state.mutex);
-  const ssize_t result = state.queues.at(outer).real->readerr(outer, entry, flags);
-  if (result == 1) release(outer, entry->op_context);
-  return result;
+  std::vector<fi_cq_err_entry>& failures = state.queues.at(outer).failures;
+  if (failures.empty()) return -FI_EAGAIN;
+  *entry = failures.back();
+  failures.pop_back();
+  release(outer, entry->op_context);
+  return 1;
+}
+
+int open_events(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** events, void* context) {
+  const Lock lock(state.mutex);
+  if (const int error = state.fabric->eq_open(fabric, attributes, events, context)) return error;
+  state.events = take_over((*events)->ops);
+  (*events)->ops->read = [](fid_eq* self, uint32_t* type, void* entry, size_t size,
+                            uint64_t flags) {
+    const Lock held(state.mutex);
+    for (auto& [id, endpoint] : state.endpoints) {
+      if (endpoint.events == &self->fid) endpoint.polls_since_events = 0;
+    }
+    return state.events->read(self, type, entry, size, flags);
+  };
+  return 0;
 }
 
 int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** queue, void* context) {
@@ -238,6 +287,7 @@ auto for_the_provider(const fi_info* info) {
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** opened, void* context) {
   const Lock lock(state.mutex);
   const Inside inside;
+  require(info->rx_attr->size >= kLeastReceives, "a receive queue is too short for many peers");
   const int error = state.domain->endpoint(domain, for_the_provider(info).get(), opened, context);
   if (error != 0) return error;
   fid_ep& endpoint = **opened;
@@ -250,18 +300,28 @@ int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** opened, void* cont
     const Lock held(state.mutex);
     Endpoint& known = state.endpoints.at(self);
     if (other->fclass == FI_CLASS_CQ) known.queue = reinterpret_cast<fid_cq*>(other);
+    if (other->fclass == FI_CLASS_EQ) known.events = other;
     return known.base->bind(self, other, flags);
   };
   endpoint.fid.ops->control = [](fid* self, int command, void* argument) {
     const Lock held(state.mutex);
     const Inside below;
+    require(command != FI_ENABLE || state.endpoints.at(self).events != nullptr,
+            "an endpoint has no event queue, so a lost peer would abort the process");
     return state.endpoints.at(self).base->control(self, command, argument);
   };
   endpoint.fid.ops->close = [](fid* self) {
+    stick_if_asked("close");
     const Lock held(state.mutex);
     return state.endpoints.extract(self).mapped().base->close(self);
   };
   return 0;
+}
+
+void enable(Region& region) {
+  region.enabled = true;
+  region.outer.key =
+      (reinterpret_cast<uint64_t>(region.base) >> 12 << 16 | fi_mr_key(region.inner)) ^ kKeyMask;
 }
 
 int register_memory(fid* domain, const void* data, size_t size, uint64_t access, uint64_t offset,
@@ -276,10 +336,7 @@ int register_memory(fid* domain, const void* data, size_t size, uint64_t access,
     table.control = [](fid* self, int command, void* /*argument*/) {
       Region& region = *reinterpret_cast<Region*>(self);
       require(command == FI_ENABLE && region.endpoint != nullptr, "a region is enabled unbound");
-      region.enabled = true;
-      region.outer.key =
-          (reinterpret_cast<uint64_t>(region.base) >> 12 << 16 | fi_mr_key(region.inner)) ^
-          kKeyMask;
+      enable(region);
       return 0;
     };
     table.close = [](fid* self) {
@@ -307,6 +364,7 @@ int register_memory(fid* domain, const void* data, size_t size, uint64_t access,
                             nullptr,
                             false};
   region->outer.mem_desc = region;
+  if (!binds_regions()) enable(*region);
   state.regions.insert(region);
   *made = &region->outer;
   return 0;
@@ -332,6 +390,8 @@ int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t
   const auto call = real<decltype(&fi_getinfo)>("fi_getinfo");
   if (depth != 0) return call(version, node, service, flags, hints, info);
   const Inside inside;
+  require(variable("FI_EFA_USE_HUGE_PAGE") == "0", "huge pages can make a fork fail");
+  require(variable("FI_EFA_ENABLE_SHM_TRANSFER") == "0", "a host's traffic goes around the card");
   if ((hints->domain_attr->mr_mode & kModes) != kModes || (hints->mode & FI_CONTEXT2) == 0 ||
       hints->domain_attr->data_progress == FI_PROGRESS_AUTO) {
     return -FI_ENODATA;
@@ -339,7 +399,7 @@ int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t
   const int error = call(version, node, service, flags, for_the_provider(hints).get(), info);
   for (fi_info* each = error == 0 ? *info : nullptr; each != nullptr; each = each->next) {
     each->mode = FI_CONTEXT2;
-    each->domain_attr->mr_mode = kModes;
+    each->domain_attr->mr_mode = binds_regions() ? kModes : kModes & ~FI_MR_ENDPOINT;
   }
   return error;
 }
@@ -352,5 +412,6 @@ int fi_fabric(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) {
   if (const int error = call(attributes, fabric, context)) return error;
   state.fabric = take_over((*fabric)->ops);
   (*fabric)->ops->domain = open_domain;
+  (*fabric)->ops->eq_open = open_events;
   return 0;
 }

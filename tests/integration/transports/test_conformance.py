@@ -19,8 +19,10 @@ def test_fabric_conforms(native, provider):
     run_gtest(native("conformance"), CASES, "fabric", {"FI_PROVIDER": provider})
 
 
-def test_fabric_conforms_on_the_strictest_provider(native):
+@pytest.mark.parametrize("free_regions", [None, 1])
+def test_fabric_conforms_on_the_strictest_provider(native, free_regions):
     variables = {"FI_PROVIDER": "tcp", "LD_PRELOAD": native("strict_fabric.so")}
+    variables["STRICT_FABRIC_FREE_REGIONS"] = free_regions
     variables["ASAN_OPTIONS"] = "verify_asan_link_order=0"
     output = run_gtest(native("conformance"), CASES, "fabric", variables)
     assert int(re.search(r"shuffled (\d+)", output)[1]) > 1000

@@ -1,19 +1,24 @@
 """Whole jobs over libfabric's software providers."""
 
 import signal
+import sys
 
+import call_counts
+import faults
 import jobs
 import pytest
 import van_checks
-from jobs import BPS, Job, Process, Program, all_fail_with
+from jobs import BPS, ROOT, Job, Process, Program, all_fail_with
 
 
 @pytest.fixture(params=["tcp;ofi_rxm", "shm", "strict"])
 def van(request, native):
-    if request.param != "strict":
+    if not request.param.startswith("strict"):
         return {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": request.param}
-    preload = native("strict_fabric.so")
-    return {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "tcp", "LD_PRELOAD": preload}
+    variables = {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "tcp"}
+    variables["LD_PRELOAD"] = native("strict_fabric.so")
+    # A job then has a second endpoint for its packets, as on EFA.
+    return variables | {"STRICT_FABRIC_FREE_REGIONS": 1 if request.param == "strict" else None}
 
 
 strict_only = pytest.mark.parametrize("van", ["strict"], indirect=True)
@@ -24,6 +29,7 @@ def bits_over_tcp():
     return van_checks.trained_bits([2, 1, 1], 0)
 
 
+@pytest.mark.parametrize("van", ["tcp;ofi_rxm", "shm", "strict", "strict, bound"], indirect=True)
 def test_the_bits_are_those_of_tcp(van, bits_over_tcp):
     threads = {"BYTEPS_IO_THREADS": 2, "BYTEPS_SERVER_ENGINE_THREAD": 3}
     assert van_checks.trained_bits([2, 1, 1], 2, **van, **threads) == bits_over_tcp
@@ -41,20 +47,44 @@ def test_a_frozen_peer_is_named(van):
     van_checks.check_a_frozen_peer(**van)
 
 
-@pytest.mark.parametrize("van", ["tcp;ofi_rxm", "strict"], indirect=True)
 def test_the_job_outlives_its_servers(van):
-    """The shm provider is left out, since its other links can stand still after a peer dies."""
     van_checks.check_lost_servers(**van)
+
+
+def test_servers_may_be_killed_at_any_moment():
+    script = ROOT / "tests/system/rdma/killed_servers.py"
+    with Process([sys.executable, script, "--jobs", 8, "tcp", "shm"]) as jobs_with_kills:
+        assert jobs_with_kills.succeed().count("8 of 8 jobs went on") == 2
+
+
+@strict_only
+def test_lost_servers_do_not_use_up_the_registered_memory(van):
+    """Each server is frozen first, so that posts to it and grants for it stay open for ever."""
+    with faults.Training(2, 1, BYTEPS_RDMA_MEMORY_MB=4, BYTEPS_TIMEOUT=3600, **van) as job:
+        server = job.begin().servers[0]
+        for _ in range(8):
+            server.popen.send_signal(signal.SIGSTOP)
+            job.wait_until_still()
+            job.lose(server, signal.SIGKILL)
+            server = job.replace()
+        job.finish()
+
+
+@strict_only
+def test_a_role_exits_although_the_library_never_closes_its_endpoint(van):
+    program = Program(van_checks.sum_until, signal.SIGKILL)
+    with Job(2, STRICT_FABRIC_STUCK="close", **van_checks.NO_TIMEOUTS, **van) as job:
+        survivor = job.start_all(program.command).workers[0]
+        all_fail_with([survivor], "worker rank 1 (", "is gone", "an I/O thread has not stopped")
 
 
 @strict_only
 @pytest.mark.parametrize("role", ["server", "worker"])
 def test_a_role_exits_with_the_cause_although_the_library_keeps_its_thread(van, role):
-    """The shm provider does that if a peer freezes or dies with a lock in their shared memory."""
     program = Program(van_checks.sum_until, None)
     with Job(2, 1, BYTEPS_LOCAL_SIZE=1, **van_checks.NO_TIMEOUTS, **van) as job:
         job.start("scheduler")
-        stuck = job.start(role, program.command, DMLC_WORKER_ID=0, STRICT_FABRIC_STUCK=1)
+        stuck = job.start(role, program.command, DMLC_WORKER_ID=0, STRICT_FABRIC_STUCK="write")
         job.start("server" if role == "worker" else "worker", program.command, DMLC_WORKER_ID=0)
         victim = job.start("worker", program.command, DMLC_WORKER_ID=1)
         stuck.wait_for_output("strict_fabric: stuck")
@@ -102,6 +132,24 @@ def test_a_server_sums_without_a_copy(van):
             counts = van_checks.statistics(server.output)
             assert counts["received"] > 100
             assert counts["copies"] == 0
+
+
+@strict_only
+@pytest.mark.parametrize(("ranks", "servers"), [(1, 0), (1, 2), (4, 0), (4, 2)])
+def test_a_host_copies_each_byte_twice_for_each_rank(native, van, ranks, servers):
+    counts = call_counts.count(native("call_counter.so"), ranks, servers, van)
+    assert 2 * ranks - 1 < counts.copies < 2.02 * ranks
+
+
+@strict_only
+def test_a_staged_tensor_is_sent_from_where_it_lies(native, van):
+    counts = call_counts.count(native("call_counter.so"), 1, 2, van, is_pinned=True)
+    assert 0.99 < counts.copies < 1.02
+
+
+@pytest.mark.parametrize("van", ["tcp;ofi_rxm", "shm"], indirect=True)
+def test_a_provider_that_needs_no_registration_needs_no_copy(native, van):
+    assert call_counts.count(native("call_counter.so"), 1, 0, van).copies < 0.02
 
 
 def test_ranks_on_one_machine_keep_to_shared_memory(van):

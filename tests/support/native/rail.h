@@ -17,7 +17,7 @@ struct MockRail final : rdma::Rail {
                                                 bool /*peers_write*/) override {
     return std::make_unique<rdma::Region>();
   }
-  std::unique_ptr<rdma::Path> make_path(uint64_t /*owner*/) override {
+  std::unique_ptr<rdma::Path> make_path(uint64_t /*owner*/, bool /*for_packets*/) override {
     return std::make_unique<MockPath>();
   }
   void add_receive(Buffer /*buffer*/, const rdma::Region& /*region*/) override {}

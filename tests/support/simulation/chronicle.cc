@@ -27,11 +27,12 @@ void Chronicle::note_violation(const std::string& what) {
   note("VIOLATION", what);
 }
 
-SeenGeneration& Chronicle::note_roster(const std::string& who, const Roster& roster) {
+SeenGeneration& Chronicle::note_briefing(const std::string& who, const Briefing& briefing) {
+  const Roster& roster = briefing.roster;
   SeenGeneration& generation = generations_[roster.job];
   generation.number = roster.generation;
   std::string members;
-  for (const Member& member : roster.members) {
+  for (const Member& member : briefing.whole) {
     if (!member.is_server) generation.ranks.insert(member.process);
     members += " " + member.process;
   }

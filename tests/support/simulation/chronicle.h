@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "ps_core/control/briefing.h"
 #include "ps_core/control/job_record.h"
 
 namespace bps::test {
@@ -23,7 +24,7 @@ struct SeenGeneration {
 class Chronicle {
  public:
   void note(const std::string& who, const std::string& what);
-  SeenGeneration& note_roster(const std::string& who, const Roster& roster);
+  SeenGeneration& note_briefing(const std::string& who, const Briefing& briefing);
   void note_start(const std::string& who, SeenGeneration& generation);
   // This is that rank's news number `index`.
   void note_news(const std::string& who, SeenGeneration& generation, size_t index, Control type,

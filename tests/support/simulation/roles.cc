@@ -75,19 +75,16 @@ void MemberRole::on_control(Node& node, Control type, Reader& reader) {
     return chronicle.note_violation(name + " hears of a generation whose roster it lacks.");
   }
   switch (type) {
-    case Control::kMembers:
-      while (reader.left() != 0) node.roster.members.push_back(reader.get<Member>());
-      return;
-    case Control::kRosterEnd:
-      node.roster.job = reader.get<uint64_t>();
-      node.roster.generation = reader.get<uint32_t>();
-      if (node.roster.members.at(reader.get<uint32_t>()).process != name ||
-          std::count_if(node.roster.members.begin(), node.roster.members.end(), is_rank_0) != 1) {
+    case Control::kRosterEnd: {
+      const Briefing briefing = node.client->accept_briefing(reader, setting_.config);
+      const std::vector<Member>& members = briefing.roster.members;
+      if (members.at(briefing.own_index).process != name ||
+          std::count_if(members.begin(), members.end(), is_rank_0) != 1) {
         chronicle.note_violation(name + " has a garbled roster.");
       }
-      node.generation = &chronicle.note_roster(name, node.roster);
-      node.client->accept_roster(node.roster, setting_.config);
+      node.generation = &chronicle.note_briefing(name, briefing);
       return reach(node, Standing::kConnecting);
+    }
     case Control::kStart:
       first_start_ = std::min(first_start_, now());
       chronicle.note_start(name, *node.generation);

@@ -64,7 +64,6 @@ class MemberRole final : public Role {
   // The process's part in one generation.
   struct Node {
     std::unique_ptr<ControlClient> client;
-    Roster roster;
     SeenGeneration* generation = nullptr;
     size_t news = 0;
     Standing::Stage stage = Standing::kWaiting;

@@ -136,6 +136,15 @@ def test_the_kernel_sees_little_memory_pinned(van):
     assert 1024 < min(pinned_kib) <= max(pinned_kib) < 64 * 1024
 
 
+def test_a_staged_tensor_is_never_copied():
+    with Job(2, BYTEPS_LOG_LEVEL="info", **VERBS) as job:
+        job.start_all(Program(van_checks.sum_in_lasting_memory).command).succeed()
+        for worker in job.workers:
+            counts = van_checks.statistics(worker.output)
+            assert counts["received"] > 30
+            assert counts["copies"] == 0
+
+
 def test_a_low_limit_on_locked_memory_gives_fewer_ports_and_threads_and_a_smaller_pool(
     bits_over_tcp,
 ):
@@ -149,8 +158,15 @@ def test_a_low_limit_on_locked_memory_gives_fewer_ports_and_threads_and_a_smalle
     assert program.results() == [dense for dense, _ in bits_over_tcp]
 
 
+def test_a_role_raises_its_soft_limit_on_locked_memory():
+    prefix = ["setpriv", "--bounding-set=-ipc_lock", "prlimit", "--memlock=65536:unlimited"]
+    with Job(2, **VERBS) as job:
+        job.start_all(jobs.INIT, launcher=[*prefix, BPSLAUNCH]).succeed()
+        assert job.count("The RDMA van goes on with") == 0
+
+
 def test_too_low_a_limit_on_locked_memory():
-    texts = "cannot register 128 KiB with rxe0:1", "may lock 64 KiB (ulimit -l)", "limits.conf"
+    texts = "cannot register 128 KiB with rxe0:1", "may lock 64 KiB (ulimit -l)", "--propagate=NONE"
     check_refused(*texts, prefix=locking(64), **VERBS)
 
 
@@ -192,6 +208,7 @@ def test_a_link_that_goes_down_ends_the_job_and_then_no_port_is_active():
             "ip link set eth0 up; ip link set eth1 up",
         ):
             all_fail_with(job.roles, "ib_write_bw")
+            assert "The RDMA port rxe0:1 has gone down." in job.roles[1].output
             # The reason is that of the last attempt to heal the link, however far that has come.
             ports = r"from rxe\d:1 to rxe\d:1|rxe\d:1 \(.*\) cannot connect to its peer's port"
             assert re.search(ports, job.roles[0].output)

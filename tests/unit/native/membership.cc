@@ -5,6 +5,7 @@
 
 #include <deque>
 
+#include "ps_core/control/briefing.h"
 #include "ps_core/thread.h"
 #include "tests/support/native/clock.h"
 #include "tests/support/native/network.h"
@@ -75,17 +76,17 @@ class ScriptedMember final : Receiver {
 
  private:
   void on_message(Link& /*link*/, const Label& label, Buffer payload) override {
+    if (briefing_.add(type_of(label), payload)) return;
     Reader reader(std::move(payload));
     switch (type_of(label)) {
-      case Control::kMembers:
-        while (reader.left() != 0) roster.push_back(reader.get<Member>());
-        return;
-      case Control::kRosterEnd:
-        reader.get<uint64_t>();
-        generation = reader.get<uint32_t>();
-        roster_index = reader.get<uint32_t>();
+      case Control::kRosterEnd: {
+        const Briefing briefing = briefing_.finish(reader, registration.job.shared_memory);
+        roster = briefing.roster.members;
+        generation = briefing.roster.generation;
+        roster_index = briefing.own_index;
         if (has_links) send(Control::kReady);
         return;
+      }
       case Control::kProbe:
         return send(Control::kProbe, reader.get<uint64_t>());
       case Control::kQuery:
@@ -125,6 +126,7 @@ class ScriptedMember final : Receiver {
   void on_closed(Link& /*link*/, const std::string& /*reason*/) override {}
 
   Pool pool_;
+  BriefingReader briefing_;
   test::MockLink& link_;
 };
 

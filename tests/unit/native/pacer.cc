@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "ps_core/tables/window_meter.h"
 #include "tests/support/native/rosters.h"
 
 namespace bps::test {
@@ -36,6 +37,47 @@ TEST(Pacer, OnlyALargeSumOnAFastLinkGetsLargerChunks) {
   EXPECT_EQ(fast.chunk_bytes(0.25, 1 << 30), 192U << 10);
   const Pacer slow(topology, 4);
   EXPECT_EQ(slow.chunk_bytes(0.25, 1 << 30), slow.chunk_bytes(0.25));
+}
+
+// Lets a pacer measure a link on which a chunk takes `latency` if it meets no queue.
+void saturate(Pacer& pacer, double link, double latency, double largest_share) {
+  for (int i = 0; i < 30000; ++i) {
+    const auto window = static_cast<double>(pacer.window(0));
+    const double rate = std::min(link, window / latency);
+    const uint32_t bytes = pacer.chunk_bytes(largest_share);
+    pacer.record({bytes, 1, i == 0 ? latency : window / rate, bytes / rate, true}, 0);
+  }
+}
+
+TEST(Pacer, TheWindowOfAFastLinkFollowsItsChunksLatency) {
+  const Topology topology = topology_of("ab", "");
+  for (const double latency : {0.0005, 0.002}) {
+    Pacer pacer(topology, 1);
+    saturate(pacer, 50e9, latency, 0.5);
+    EXPECT_NEAR(static_cast<double>(pacer.window(0)) / 50e9, 2 * latency, 1e-5);
+  }
+}
+
+TEST(Pacer, AFastLinkKeepsLargeChunksAmongManySites) {
+  const Topology topology = topology_of("ab", "");
+  Pacer fast(topology, 8), slow(topology, 1);
+  saturate(fast, 50e9 / 8, 0.0001, 1.0 / 64);
+  saturate(slow, 125e6, 0.0001, 1.0 / 128);
+  for (const double sites : {64, 128, 1024}) EXPECT_NEAR(fast.chunk_bytes(1 / sites), 125'000, 100);
+  EXPECT_EQ(slow.chunk_bytes(1.0 / 128), 8U << 10);
+}
+
+TEST(WindowMeter, FindsTwiceTheRateTimesTheRoundTrip) {
+  constexpr double kLink = 50e9, kRoundTrip = 150e-6, kBytes = 256 << 10;
+  WindowMeter meter;
+  double time = 1;
+  for (int i = 0; i < 5000; ++i) {
+    const double window = std::max<double>(static_cast<double>(meter.needed()), 1 << 20);
+    const double rate = std::min(kLink, window / kRoundTrip);
+    time += kBytes / rate;
+    meter.record(static_cast<size_t>(kBytes), time - window / rate, time);
+  }
+  EXPECT_NEAR(static_cast<double>(meter.needed()) / (kLink * kRoundTrip), 2, 0.01);
 }
 
 TEST(Pacer, AnIdleCallerIsNotASlowLink) {

@@ -28,19 +28,21 @@ TEST(RdmaLink, IgnoresAPacketWithoutItsSecret) {
   rails.push_back(std::make_unique<MockRail>());
   rdma::Shared shared{{poller, pool, counter, 10},
                       nullptr,
-                      std::make_unique<rdma::Hub>(std::move(rails), size_t{32} << 20),
+                      std::make_unique<rdma::Hub>(std::move(rails), pool, size_t{32} << 20),
                       {}};
   MockLink& tcp = network.add_link(counter);
   tcp.other = &network.add_link(counter);
   const auto link = std::make_shared<rdma::Connection>(shared, 7, tcp.shared_from_this());
   link->send_hello();
   const auto key = Reader(buffer_of(network.letters.at(0).payload)).get<rdma::LinkKey>();
-  const Writer one_path(rdma::LinkKey(), uint32_t{1}, uint32_t{0}, std::string(), std::string());
-  link->on_tcp_message({std::byte{1}}, one_path.finish(pool));  // The peer's proposal.
+  const std::string none;
+  const Writer two_paths(rdma::LinkKey(), uint32_t{2}, uint32_t{0}, none, none, uint32_t{0}, none,
+                         none);
+  link->on_tcp_message({std::byte{1}}, two_paths.finish(pool));  // The peer's proposal.
 
   const Buffer empty_message = buffer_of(Bytes(8 + sizeof(Label)));
   for (const uint64_t secret : {uint64_t{0}, key.secret ^ 1, key.secret}) {
-    link->on_packet({key.id, 0, 0, 1, 0, secret}, empty_message);
+    link->on_packet({key.id, 0, 0, 1, secret}, empty_message);
     link->deliver();
     EXPECT_EQ(counter.messages, secret == key.secret ? 1 : 0);
   }

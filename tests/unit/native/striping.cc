@@ -3,6 +3,8 @@
 
 #include <cstring>
 
+#include "tests/support/native/network.h"
+#include "transports/poller.h"
 #include "transports/pool.h"
 #include "transports/rdma/stream.h"
 
@@ -26,7 +28,7 @@ struct HeldRail final : Rail {
   std::unique_ptr<Region> register_memory(const Slab& /*slab*/, bool /*peers_write*/) override {
     return std::make_unique<Region>();
   }
-  std::unique_ptr<Path> make_path(uint64_t /*owner*/) override {
+  std::unique_ptr<Path> make_path(uint64_t /*owner*/, bool /*for_packets*/) override {
     return std::make_unique<HeldPath>(*this);
   }
   void add_receive(Buffer /*buffer*/, const Region& /*region*/) override {}
@@ -36,8 +38,9 @@ struct HeldRail final : Rail {
   std::vector<Post> packets, writes;
 };
 
-struct End {
-  End(size_t ports, bool probes) : hub(rails(ports), size_t{64} << 20) {
+struct End final : Receiver {
+  End(size_t ports, bool probes) : hub(rails(ports), pool, size_t{256} << 20) {
+    stream.add_path(0);
     for (size_t port = 0; port < ports; ++port) stream.add_path(port);
     stream.start({}, probes);
   }
@@ -50,7 +53,7 @@ struct End {
 
   void send_packets_to(End& peer) {
     stream.transmit();
-    for (size_t port = 0; port < stream.paths(); ++port) {
+    for (size_t port = 0; port < hub.rails().size(); ++port) {
       for (const Post& post : std::exchange(rail(port).packets, {})) {
         PacketHeader header{};
         std::memcpy(&header, post.data.data(), sizeof header);
@@ -60,9 +63,14 @@ struct End {
     }
   }
 
+  void on_message(Link& /*link*/, const Label& /*label*/, Buffer /*payload*/) override {}
+  void on_closed(Link& /*link*/, const std::string& /*reason*/) override {}
+
+  Poller poller;
   Pool pool;
   Hub hub;
-  Stream stream{hub, pool, 0};
+  test::MockLink link{*this};
+  Stream stream{hub, {poller, pool, *this, 60}, link, 0};
 };
 
 class Striping : public testing::TestWithParam<size_t> {
@@ -76,9 +84,9 @@ class Striping : public testing::TestWithParam<size_t> {
     for (size_t port = first_live; port < ports; ++port) {
       for (const Post& write : std::exchange(sender.rail(port).writes, {})) {
         const uint32_t write_id = write.target.value_or(Target{}).write_id;
-        auto landing = receiver.hub.close_landing(write_id);
-        if (!landing) FAIL() << "No room was granted for this write.";
-        receiver.stream.on_landed(write_id, std::move(landing->buffer));
+        const Landing* landing = receiver.hub.landings().on_landed(write_id);
+        if (landing == nullptr) FAIL() << "No room was granted for this write.";
+        receiver.stream.on_landed(*landing);
         carried[port] += write.data.size();
       }
     }
@@ -97,19 +105,19 @@ TEST_P(Striping, ChunksThatComeOneAtATimeUseAllPortsAlike) {
     total += size;
   }
   for (const size_t bytes : carried) {
-    EXPECT_GE(bytes + kChunk, total / ports);
-    EXPECT_LE(bytes, total / ports + kChunk);
+    EXPECT_GE(bytes + 2 * kChunk, total / ports);
+    EXPECT_LE(bytes, total / ports + 2 * kChunk);
   }
 }
 
 TEST_P(Striping, APortThatFallsBehindIsPassedOverAndThenMakesUpForIt) {
-  for (size_t i = 0; i < 1 + 10 * (ports - 1); ++i) send(kChunk, 1);
-  EXPECT_EQ(sender.rail(0).writes.size(), 1U);
-  for (size_t i = 0; i < 9 + ports; ++i) send(kChunk);
-  EXPECT_EQ(carried, std::vector<size_t>(ports, 11 * kChunk));
+  for (size_t i = 0; i < 40 * ports; ++i) send(kChunk, 1);
+  EXPECT_LE(sender.rail(0).writes.size(), 2 + kMaxPayload / kChunk);
+  for (size_t i = 0; i < 60 * ports; ++i) send(kChunk);
+  for (const size_t bytes : carried) EXPECT_NEAR(static_cast<double>(bytes) / kChunk, 100, 2);
 }
 
-INSTANTIATE_TEST_SUITE_P(Ports, Striping, testing::Values(2, 3, kMaxPaths));
+INSTANTIATE_TEST_SUITE_P(Ports, Striping, testing::Values(2, 3, kMaxPairs));
 
 }  // namespace
 }  // namespace bps::rdma

@@ -136,6 +136,17 @@ TEST_F(Succession, ARankTakesOverFromAKilledSchedulerAtOnce) {
   EXPECT_EQ(generations(), 1U);
 }
 
+// Only the first 16 successors have the whole roster. Here they are lost one after the other.
+TEST_F(Succession, RanksThatHadOnlyABriefingComeToSucceed) {
+  start({'s', "aaaaabbbbbcccccdddddeeeee", "x", 1});
+  for (int losses = 0; losses < 20; ++losses) {
+    job->kill(job->acting_scheduler());
+    job->settle();
+  }
+  EXPECT_EQ(job->running_ranks().size(), 6U);
+  EXPECT_EQ(generations(), 20U);
+}
+
 TEST_F(Succession, AWokenSchedulerStandsDown) {
   start({'s', "ab", "x"});
   job->freeze(job->scheduler());

@@ -13,9 +13,14 @@ struct DomainInfo {
   std::optional<rdma::Ip> address;  // For providers that go by IP addresses.
 };
 
+// Whether the provider runs without an RDMA device, over sockets or shared memory.
+bool is_software(const std::string& provider);
+
 // Returns the indices of at least one domain, or throws a std::runtime_error with the cause and the
-// next step. `wanted` is FI_PROVIDER, by which libfabric has filtered the list already.
+// next step. `wanted` is FI_PROVIDER, by which libfabric has filtered the list already. The
+// provider's other domains are added to `left_out`, with the reason.
 std::vector<size_t> choose_domains(const std::vector<DomainInfo>& domains,
-                                   const rdma::Request& request, const std::string& wanted);
+                                   const rdma::Request& request, const std::string& wanted,
+                                   std::vector<std::string>& left_out);
 
 }  // namespace bps::fabric

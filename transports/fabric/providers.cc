@@ -1,4 +1,4 @@
-#include "transports/fabric/domains.h"
+#include "transports/fabric/providers.h"
 
 namespace bps::fabric {
 namespace {
@@ -11,13 +11,6 @@ constexpr const char* kGetEfa =
     "efa`.";
 
 std::string core_of(const std::string& provider) { return provider.substr(0, provider.find(';')); }
-
-// A provider counts as software unless it is known to need an RDMA device, since some quietly fall
-// back to sockets.
-bool is_software(const std::string& provider) {
-  constexpr std::array kHardware{"efa", "verbs", "cxi", "gni", "opx", "psm2"};
-  return std::count(kHardware.begin(), kHardware.end(), core_of(provider)) == 0;
-}
 
 void add_once(std::vector<std::string>& items, const std::string& item) {
   if (std::count(items.begin(), items.end(), item) == 0) items.push_back(item);
@@ -47,8 +40,16 @@ std::string choose_provider(const std::vector<DomainInfo>& domains, const std::s
 
 }  // namespace
 
+// A provider counts as software unless it is known to need an RDMA device, since some quietly fall
+// back to sockets.
+bool is_software(const std::string& provider) {
+  constexpr std::array kHardware{"efa", "verbs", "cxi", "gni", "opx", "psm2"};
+  return std::count(kHardware.begin(), kHardware.end(), core_of(provider)) == 0;
+}
+
 std::vector<size_t> choose_domains(const std::vector<DomainInfo>& domains,
-                                   const rdma::Request& request, const std::string& wanted) {
+                                   const rdma::Request& request, const std::string& wanted,
+                                   std::vector<std::string>& left_out) {
   const std::string provider = choose_provider(domains, wanted);
   const Ip own = Ip::parse(request.address);
   // A software provider goes where TCP would go, so it has no use for a list of devices.
@@ -64,7 +65,7 @@ std::vector<size_t> choose_domains(const std::vector<DomainInfo>& domains,
     if (domain.provider != provider || domain.fabric == "efa-direct") continue;
     if (!domain.address || *domain.address == own) {
       has_own = true;
-      candidates.insert(domain.address ? candidates.begin() : candidates.end(), i);
+      candidates.push_back(i);
     } else if (!domain.address->is_link_local()) {
       add_once(owners, domain.address->text() + " (" + domain.domain + ")");
       if (!software && domain.address->is_v4() == own.is_v4()) candidates.push_back(i);
@@ -74,6 +75,15 @@ std::vector<size_t> choose_domains(const std::vector<DomainInfo>& domains,
     throw std::runtime_error(rdma::foreign_address_problem(request.address, owners));
   }
 
+  // A domain may have several addresses. The role's own is preferred, in the place of the first.
+  for (size_t& index : candidates) {
+    for (const size_t other : candidates) {
+      const DomainInfo& domain = domains[other];
+      const bool is_better = domain.address == own && !(domains[index].address == own);
+      if (is_better && domain.domain == domains[index].domain) index = other;
+    }
+  }
+
   const rdma::DeviceFilter filter(devices);
   std::vector<std::string> names;
   std::vector<size_t> chosen;
@@ -81,7 +91,11 @@ std::vector<size_t> choose_domains(const std::vector<DomainInfo>& domains,
     const std::string& name = domains[index].domain;
     if (std::count(names.begin(), names.end(), name) != 0) continue;
     names.push_back(name);
-    if (filter.admits(name) && chosen.size() < rdma::kMaxRails) chosen.push_back(index);
+    if (filter.admits(name)) {
+      chosen.push_back(index);
+    } else {
+      left_out.push_back(name + rdma::kFilteredOut);
+    }
   }
   const std::string unmatched = filter.unmatched(names);
   if (chosen.empty() || !unmatched.empty()) {
