@@ -1,12 +1,8 @@
 """The fixtures that all tiers share, and the markers that follow from fixtures and folders."""
 
-import fcntl
-import functools
 import os
 import platform
 import signal
-import subprocess
-import sys
 from collections import defaultdict
 from contextlib import ExitStack
 
@@ -14,10 +10,8 @@ import pytest
 from jobs import ROOT
 from needs import need
 from netlab import Cluster
+from programs import BUILD_TIMEOUT, build
 from requirements import requirements_of
-
-# The longest that a test waits for `make`, which may have to compile the whole core.
-BUILD_TIMEOUT = 1800
 
 # A shell starts background jobs with SIGINT ignored, and the ranks would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -74,14 +68,4 @@ def soft_roce():
 @pytest.fixture(scope="session")
 def native():
     """A function that builds one of the programs of tests/Makefile, and returns its path."""
-
-    @functools.cache
-    def build(name):
-        command = ["make", "-s", f"-j{len(os.sched_getaffinity(0))}"]
-        command += [f"PYTHON={sys.executable}", f"../build/native/{name}"]
-        with open(ROOT / "tests/Makefile") as lock:  # Other tests may be building too.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            subprocess.run(command, cwd=ROOT / "tests", check=True, timeout=BUILD_TIMEOUT)
-        return ROOT / "build/native" / name
-
     return build

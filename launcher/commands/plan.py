@@ -11,7 +11,7 @@ from typing import Any
 from byteps_like import UsageError
 from byteps_like._text import counted, size_text
 
-from ..diagnostics import gpu_model, model, tables
+from ..diagnostics import gpu_model, model, rdma_model, tables
 from .arguments import count, quantity
 
 EPILOG = """\
@@ -100,7 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=count(1, 4096),
         default=1,
         metavar="N",
-        help="it matters only under autocast [1]",
+        help="it matters only under autocast, and with --rdma [1]",
     )
     ranks(
         "--gpus-per-host",
@@ -109,6 +109,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="or the GPUs of each host, with a rank on each",
     )
     add("--no-overlap", action="store_true", help="send gradients only after the backward pass")
+    add("--rdma", action="store_true", help="project the cores that it takes to fill an RDMA card")
     add("--json", action="store_true", help="print the result as JSON")
     add = parser.add_argument_group("with --gpus-per-host").add_argument
     add("--pcie", type=_rate, metavar="RATE", help="of each GPU's copies each way, such as 12GB/s")
@@ -178,6 +179,13 @@ def _plan(arguments: argparse.Namespace, host: gpu_model.Host | None) -> dict[st
         "coding_cores": coded_rate / model.CODER_SPEED,
         "servers": best,
     }
+    if arguments.rdma:
+        # With the stage, a host's ranks together exchange each byte once, as one rank would.
+        whole = 1 if host and not arguments.no_stage else ranks
+        plan["rdma_host_cores"] = rdma_model.host_cores(
+            arguments.link, workers, best, whole, is_staged=host is not None
+        )
+        plan["rdma_server_cores"] = rdma_model.server_cores(arguments.link)
     if host:
         busy = {"link": on_link[best]} | in_host
         limit = max(busy, key=lambda resource: busy[resource])
@@ -208,6 +216,12 @@ def _describe(plan: dict[str, Any], compute: float) -> Iterator[str]:
         yield "\nStart no server: the computing hides nearly all of the exchange."
     if (cores := math.ceil(plan["coding_cores"])) > 1:
         yield f"The lossless code needs {cores} cores on each host to keep up."
+    if on_host := math.ceil(plan.get("rdma_host_cores", 0)):
+        on_server = counted(math.ceil(plan["rdma_server_cores"]), "core")
+        yield (
+            f"To fill its card, each host needs {counted(on_host, 'core')} for I/O threads"
+            f"{f', and each server {on_server}' if best else ''}. That is a projection."
+        )
     if steps[best] > 2 * compute and len(steps) > 2 and not is_host_the_limit:
         yield "The job still waits for most of each step. Compression or a larger batch would help."
 
@@ -252,7 +266,7 @@ def main(arguments: argparse.Namespace) -> int:
     }
     missing = [option for option, value in given.items() if value is None]
     host = _gpu_host(arguments)
-    if missing and (len(missing) < len(given) or host or not arguments.table):
+    if missing and (len(missing) < len(given) or host or arguments.rdma or not arguments.table):
         raise UsageError(f"These options are required: {', '.join(missing)}.")
     plan: dict[str, Any] = {"version": _JSON_VERSION}
     parts = []

@@ -4,8 +4,8 @@
 // A briefing has:
 //
 // - the members on the receiver's own machine, in full;
-// - an *outline* of all members, which is enough to derive the topology. Hosts that are alike make
-//   one entry in it, however many they are;
+// - an *outline* of all members, which is enough to derive the topology. Consecutive hosts that
+//   are alike make one entry in it, however many they are;
 // - the addresses that the receiver must dial, in some eight bytes each.
 //
 // Only the few ranks that may succeed the scheduler, the *keepers*, also get the whole roster.

@@ -23,6 +23,7 @@ import recovery
 import resources
 import scaling
 import sending_less
+import simulated
 import speed
 import tables
 import timelines
@@ -81,11 +82,17 @@ SECTIONS = {
         resources.cpu,
         resources.memory,
         scaling.hosts,
+        scaling.briefings,
         scaling.tensors,
         scaling.names,
         timelines.timeline,
+        rdma.rdma_sums,
         rdma.rdma_speed,
         rdma.rdma_work,
+        rdma.rdma_copies,
+        simulated.simulated_links,
+        simulated.simulated_ports,
+        simulated.chunk_cost,
     )
 }
 

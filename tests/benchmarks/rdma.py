@@ -5,18 +5,24 @@ import re
 import socket
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
+import call_counts
+import contestants
 import psutil
 import van_checks
-from contestants import WITHOUT_CODER
+from contestants import MIB, WITHOUT_CODER, one_tensor
 from guest import FABRIC, PYTHON, VERBS, run_in_guest
 from jobs import BPS, ROOT, Job, Process, Program, wait_until
+from netlab import Cluster
+from programs import build
 from ranks import noise
-from report import Table
+from report import Table, time_text
 
 SIZE = 1_000_000
 TURNS = 5
+KEYS_IN_CACHE = 4
 VERBS_PROVIDER = FABRIC | {"FI_PROVIDER": "verbs;ofi_rxm"}
 
 
@@ -39,8 +45,8 @@ def _ib_write_bw():
     return max(float(re.search(rf"{SIZE}\s+200\s+\S+\s+(\S+)", text)[1]) for text in outputs)
 
 
-def _fi_pingpong(variables, iterations):
-    command = ["fi_pingpong", "-p", variables["FI_PROVIDER"], "-e", "rdm", "-S", SIZE]
+def _fi_pingpong(variables, iterations, size=SIZE):
+    command = ["fi_pingpong", "-p", variables["FI_PROVIDER"], "-e", "rdm", "-S", size]
     host = variables.get("DMLC_NODE_HOST", "127.0.0.1")
     domain = {"tcp;ofi_rxm": ["-d", "lo"], "verbs;ofi_rxm": ["-d", "rxe0"], "shm": []}
     command += ["-I", iterations, *domain[variables["FI_PROVIDER"]]]
@@ -86,6 +92,21 @@ def _software(provider):
     return {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": provider}
 
 
+def rdma_sums(options):
+    table = Table("Work", "`tcp;ofi_rxm`, ms", "Our TCP van, ms", "Share", "Target")
+    work, plain = one_tensor(2, 64 * MIB, 10), {"BYTEPS_ENCRYPT": 0}
+    with Cluster(2) as lab:
+        runs = [
+            [partial(contestants.ours, lab, work, variables=plain | van)]
+            for van in (_software("tcp;ofi_rxm"), {})
+        ]
+        (fabric,), (tcp,) = contestants.in_turns(TURNS, *runs)
+    share = tcp.median / fabric.median
+    cells = time_text(fabric), time_text(tcp), f"{share:.2f}", table.judge("0.85", share >= 0.85)
+    table.add("64 MiB, 2 hosts, no limit", *cells)
+    return table
+
+
 def rdma_speed(options):
     table = Table("Van", "`bps bench`, Gbit/s", "Peer", "Peer, Gbit/s", "Share", "Target")
 
@@ -97,25 +118,41 @@ def rdma_speed(options):
 
     for provider in ("tcp;ofi_rxm", "shm"):
         van = _software(provider)
-        rates = _in_turns(van, 25, lambda van=van: _fi_pingpong(van, 2000))
+        peer = partial(_fi_pingpong, van, 500, KEYS_IN_CACHE * SIZE)
+        rates = _in_turns(van | {"NUM_KEY_PER_SERVER": KEYS_IN_CACHE}, 250, peer)
         compare(f"fabric, `{provider}`", rates, "fi_pingpong", 0.8)
     verbs, fabric = _from_guest("speed")
     compare("fabric, `verbs;ofi_rxm` on Soft-RoCE", fabric, "fi_pingpong", 0.8)
-    compare("verbs on Soft-RoCE", verbs, "ib_write_bw", 0.7)
+    compare("verbs on Soft-RoCE", verbs, "ib_write_bw", 0.85)
     return table
 
 
 def rdma_work(options):
-    table = Table("Van", "Role", "Posts", "Calls to post", "Completions", "Copies", "Registered")
+    table = Table("Van", "Role", "Posts", "Calls to post", "Completions", "Registered")
     verbs, fabric = _from_guest("work")
     for label, roles in (("verbs", verbs), ("fabric, `verbs;ofi_rxm`", fabric)):
         for role, counts in zip(("worker", "server"), roles, strict=True):
-            each = [
-                counts[name] / counts["sent"]
-                for name in ("posts", "calls", "completions", "copies")
-            ]
+            each = [counts[name] / counts["sent"] for name in ("posts", "calls", "completions")]
             registered = f"{counts['registered_kib'] / 1024:.0f} MiB"
             table.add(label, role, *(f"{count:.2f}" for count in each), registered)
+    return table
+
+
+def rdma_copies(options):
+    """The strict layer makes `tcp` ask for registered memory, and for polling, as EFA does."""
+    strict = _software("tcp") | {"LD_PRELOAD": build("strict_fabric.so")}
+    strict["STRICT_FABRIC_FREE_REGIONS"] = 1
+    counter = build("call_counter.so")
+    table = Table("A host's ranks", "Spares", "Tensors", "Copies", "At most", "System calls a MiB")
+    rows = [(ranks, spares, False) for ranks in (1, 2, 4, 8) for spares in (0, 2)]
+    for ranks, spares, is_staged in (*rows, (1, 0, True), (1, 2, True)):
+        counts = call_counts.count(counter, ranks, spares, strict, is_staged)
+        most = 0 if is_staged else 2 * ranks
+        verdict = table.judge(str(most), counts.copies < most + 0.05)
+        kind = "staged" if is_staged else "ordinary"
+        table.add(
+            ranks, spares, kind, f"{counts.copies:.2f}", verdict, f"{counts.system_calls:.0f}"
+        )
     return table
 
 

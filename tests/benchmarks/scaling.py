@@ -1,6 +1,8 @@
 """The sections of docs/reference/scaling.md: how a job grows with its hosts and its tensors."""
 
+import json
 import os
+import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import psutil
 from contestants import MIB
 from jobs import ROOT, Job, Program
 from netlab import Cluster
+from programs import build
 from ranks import noise
 from report import Table, size_text
 from resources import memory_of
@@ -110,6 +113,32 @@ def hosts(options):
         each = 1000 * start / (count * ranks + spares + 1)
         shape = f"{count} × {ranks} + {spares}"  # noqa: RUF001
         table.add(shape, f"{start:.1f}", f"{each:.0f}", *measured.usage_cells(), f"{cpu:.2f}")
+    return table
+
+
+def briefings(options):
+    """The bytes grow in a line or a parabola. CPU time follows the members, and then the bytes."""
+    program, sizes, largest = build("roster"), np.array([128, 256, 512]), 4096
+
+    def measure(size):
+        return json.loads(subprocess.check_output([program, str(size)], timeout=TIMEOUT))
+
+    runs = [[measure(size) for _ in range(3)] for size in sizes]
+    figures = {
+        name: [np.median([run[name] for run in repeats]) for repeats in runs] for name in runs[0][0]
+    }
+    for name, degree in (("largest", 1), ("whole", 1), ("total", 2)):
+        figures[name].append(np.polyval(np.polyfit(sizes, figures[name], degree), largest))
+    figures["registering"].append(figures["registering"][-1] * largest / sizes[-1])
+    causes = np.array([[*sizes, largest], figures["total"]]).T
+    costs = np.linalg.lstsq(causes[:-1], figures["briefing"], rcond=None)[0]
+    figures["briefing"].append(causes[-1] @ costs)
+    headings = "Hosts", "Largest briefing", "Whole roster", "All briefings"
+    table = Table(*headings, "CPU time to register, s", "To brief, s", page=PAGE)
+    for row, label in enumerate((*sizes, f"{largest:,}, projected")):
+        amounts = (size_text(round(figures[name][row])) for name in ("largest", "whole", "total"))
+        times = (f"{figures[name][row]:.2f}" for name in ("registering", "briefing"))
+        table.add(label, *amounts, *times)
     return table
 
 

@@ -61,7 +61,7 @@ class Arena::Segment : public std::enable_shared_from_this<Segment> {
 };
 
 Arena::Arena(const Shape& shape, Registrar& registrar) : shape_(shape), registrar_(registrar) {
-  segments_.push_back(make_segment(shape_.least_units));
+  (shape_.lends ? reserve_ : segments_.emplace_back()) = make_segment(shape_.least_units);
   shape_.limit = std::max(shape_.limit - shape_.limit % bytes_, bytes_);
 }
 
@@ -97,33 +97,37 @@ void Arena::grow_to(size_t bytes) {
 }
 
 Buffer Arena::take(size_t size) {
-  for (size_t i = shape_.lends ? 1 : 0; i < segments_.size(); ++i) {
-    if (Buffer buffer = segments_[i]->take(size); !buffer.empty()) return buffer;
+  if (shape_.lends) tidy_up();
+  for (const auto& segment : segments_) {
+    if (Buffer buffer = segment->take(size); !buffer.empty()) return buffer;
   }
-  return (grow() ? segments_.back() : segments_.front())->take(size);
+  if (grow()) return segments_.back()->take(size);
+  return reserve_ != nullptr ? reserve_->take(size) : Buffer();
 }
 
 bool Arena::can_spare(const Buffer& buffer) const {
-  size_t room = limit() - std::min(limit(), bytes_);
+  if (reserve_ == nullptr || buffer.slab() == &reserve_->slab()) return false;
+  size_t room = limit() - std::min(limit(), bytes_) + reserve_->free_bytes();
   for (size_t i = 0; i < segments_.size() && room < limit() / 4; ++i) {
     room += segments_[i]->free_bytes();
   }
-  return buffer.slab() != &segments_.front()->slab() && room >= limit() / 4;
+  return room >= limit() / 4;
 }
 
-// A software provider may be halfway through the write, and go on without asking for the key again.
-// That is why the addresses must stay mapped.
-void Arena::write_off(Buffer buffer) {
-  const auto home = std::find_if(segments_.begin(), segments_.end(), [&](const auto& segment) {
-    return &segment->slab() == buffer.slab();
-  });
-  buffer = Buffer();
-  const bool is_reserve = home == segments_.begin();
-  if (home != segments_.end()) {
-    bytes_ -= (*home)->slab().size;
-    retired_.push_back(std::move(*home));
-    segments_.erase(home);
-  }
+void Arena::write_off(const Buffer& buffer) {
+  const auto retire_if_home = [&](std::shared_ptr<Segment>& segment) {
+    if (segment == nullptr || &segment->slab() != buffer.slab()) return;
+    bytes_ -= segment->slab().size;
+    retired_.push_back(std::exchange(segment, nullptr));
+  };
+  retire_if_home(reserve_);
+  std::for_each(segments_.begin(), segments_.end(), retire_if_home);
+  segments_.erase(std::remove(segments_.begin(), segments_.end(), nullptr), segments_.end());
+}
+
+// A software provider may be halfway through a write, and go on without asking for the key again.
+// That is why the addresses of a retired segment must stay mapped.
+void Arena::tidy_up() {
   for (auto segment = retired_.begin(); segment != retired_.end();) {
     const Slab& slab = (*segment)->slab();
     if ((*segment)->free_bytes() != slab.size) {
@@ -135,7 +139,11 @@ void Arena::write_off(Buffer buffer) {
     emptied_.push_back(std::move(*segment));
     segment = retired_.erase(segment);
   }
-  if (is_reserve) segments_.insert(segments_.begin(), make_segment(shape_.least_units));
+  try {
+    if (reserve_ == nullptr) reserve_ = make_segment(shape_.least_units);
+  } catch (const std::system_error& error) {
+    registrar_.on_refused(error);  // There will be room once the old reserve is empty.
+  }
 }
 
 }  // namespace bps::rdma

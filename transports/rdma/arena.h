@@ -48,16 +48,18 @@ class Arena {
   void set_stranded(size_t bytes) { stranded_bytes_ = bytes; }
   // Gives up a buffer that a peer may write into at any later time. Its whole segment goes out of
   // use. Once that is empty, its key is revoked and its pages are freed, but its addresses are not.
-  void write_off(Buffer buffer);
+  void write_off(const Buffer& buffer);
 
  private:
   class Segment;
 
   std::shared_ptr<Segment> make_segment(size_t units);
   bool grow();
+  void tidy_up();
 
   Shape shape_;
   Registrar& registrar_;
+  std::shared_ptr<Segment> reserve_;  // Null in an arena that does not lend, and once written off.
   std::vector<std::shared_ptr<Segment>> segments_;
   size_t bytes_ = 0;
   size_t stranded_bytes_ = 0;

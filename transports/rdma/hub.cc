@@ -28,6 +28,7 @@ Hub::Hub(Rails rails, Pool& pool, size_t memory_bytes)
       packets_(for_packets(memory_bytes / 16), *this),
       landings_(memory_bytes / 16 * 7, *this),
       staging_(Arena::Shape::for_payloads(memory_bytes / 16 * 3, /*lends=*/false), *this),
+      memory_bytes_(memory_bytes),
       pool_allowance_(memory_bytes / 16 * 3),
       loads_(rails_.size()) {
   for (size_t rail = 0; rail < rails_.size(); ++rail) top_up(rail);
@@ -47,8 +48,10 @@ void Hub::on_refused(const std::exception& error) {
       "The RDMA van goes on with a smaller pool, which may be slower, since " + explain(error));
 }
 
-void Hub::register_ahead() {
-  if (traits().takes_any_memory) return;
+// Under a low limit, the first van would leave nothing for the others.
+void Hub::prepare(size_t lockable) {
+  if (traits().takes_any_memory || lockable < memory_bytes_) return;
+  tensor_allowance_ = lockable - memory_bytes_;
   double gbit_per_second = 0;
   for (const auto& rail : rails_) gbit_per_second += rail->info.gbit_per_second;
   const auto bytes = static_cast<size_t>(gbit_per_second / 8 * 1e9 * kSecondsAhead);
@@ -110,10 +113,10 @@ bool Hub::poll(Rail::Events& events) {
   return any;
 }
 
-// Registers a slab of the pool or of tensors. Only the pool's count against the van's budget.
+// Registers a slab of the pool or of tensors.
 bool Hub::register_foreign(const Slab& slab) {
-  const size_t cost = slab.holds_tensors ? 0 : slab.size;
-  if (cost > pool_allowance_ || refused_.count(&slab) != 0) return false;
+  size_t& allowance = slab.holds_tensors ? tensor_allowance_ : pool_allowance_;
+  if (slab.size > allowance || refused_.count(&slab) != 0) return false;
   try {
     add(slab, /*peers_write=*/slab.holds_tensors && traits().stops_with_path);
   } catch (const std::system_error& error) {
@@ -121,7 +124,7 @@ bool Hub::register_foreign(const Slab& slab) {
     on_refused(error);
     return false;
   }
-  pool_allowance_ -= cost;
+  allowance -= slab.size;
   return true;
 }
 

@@ -21,8 +21,10 @@ class Hub final : Arena::Registrar {
   std::vector<Port> ports() const;
   // Whether transfers advance only while both ends poll.
   bool polled() const { return polled_; }
-  // Registers now what the rails' rates will call for, so that no sum has to wait for that.
-  void register_ahead();
+  // Registers now what the rails' rates will call for, so that no sum has to wait for that. The van
+  // may lock `lockable` bytes for each rail. Only what its own memory leaves of that is for
+  // tensors.
+  void prepare(size_t lockable);
 
   // These count a path on a rail. Up to `packets` packets may be on their way here over it.
   void add_path(size_t rail, size_t packets);
@@ -75,7 +77,9 @@ class Hub final : Arena::Registrar {
   Arena packets_;
   Landings landings_;
   Arena staging_;
+  size_t memory_bytes_;
   size_t pool_allowance_;
+  size_t tensor_allowance_ = 0;
   std::unordered_set<const Slab*> refused_;
   bool warned_ = false;
 

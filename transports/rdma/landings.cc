@@ -10,7 +10,8 @@ Landings::Landings(size_t limit, Arena::Registrar& registrar)
     : arena_(Arena::Shape::for_payloads(limit, /*lends=*/true), registrar) {}
 
 Buffer Landings::take(size_t size) {
-  if (expected_bytes_ >= arena_.limit() / 2) return {};
+  // Standing grants do not count, since they may stay unused until this payload has come.
+  if (expected_bytes_ >= standing_bytes_ + arena_.limit() / 2) return {};
   Buffer buffer = arena_.take(size);
   if (!buffer.empty() || quarantine_.empty()) return buffer;
   shrink_quarantine_to(0);
@@ -77,7 +78,10 @@ void Landings::quarantine(uint32_t id) {
 }
 
 void Landings::shrink_quarantine_to(size_t bytes) {
-  while (quarantined_bytes_ > bytes) arena_.write_off(close(quarantine_.front()));
+  while (quarantined_bytes_ > bytes) {
+    arena_.write_off(close(quarantine_.front()));
+    closed_.pop_back();  // The write may come at any time, so no other landing may get its id.
+  }
 }
 
 }  // namespace bps::rdma

@@ -47,7 +47,7 @@ class Landings {
   void quarantine(uint32_t id);
 
  private:
-  // An id is an index, and above it a serial number, by which a late write finds nothing.
+  // An id is an index, and above it a serial number, by which a stray write finds nothing.
   static constexpr uint32_t kMaxLandings = 1 << 20;
 
   void stop_expecting(Landing& landing, Landing::State next);

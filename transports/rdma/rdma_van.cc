@@ -104,16 +104,11 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     waker_ = std::make_unique<Waker>(context.poller, hub().rails());
   }
 
-  // This runs on the van's own thread, so the pages come from that thread's NUMA node. Under a low
-  // limit the first van would leave nothing for the others.
-  void register_ahead() {
-    const DeviceOptions& options = shared_.context.devices;
-    const size_t most = options.memory_bytes * options.threads * hub().rails().size();
-    if (lockable_bytes() >= most) hub().register_ahead();
-  }
-
   std::shared_ptr<Connection> adopt(std::shared_ptr<Link> tcp_link) {
-    if (!std::exchange(has_had_link_, true)) register_ahead();
+    // This runs on the van's own thread, so the pages come from that thread's NUMA node.
+    if (!std::exchange(has_had_link_, true)) {
+      hub().prepare(lockable_bytes() / shared_.context.devices.threads / hub().rails().size());
+    }
     auto connection = std::make_shared<Connection>(shared_, next_id_++, std::move(tcp_link));
     by_tcp_link_.emplace(connection->tcp_link(), connection.get());
     by_id_.emplace(connection->id(), connection);

@@ -8,8 +8,6 @@ namespace {
 constexpr uint32_t kDepth = 64;  // In posts, each of which takes up to two requests.
 // Ask for a completion at least this often. Otherwise buffers would come back late and in bursts.
 constexpr size_t kMaxUnsignalledBytes = size_t{1} << 20;
-// Soft-RoCE, for one, never says when a closed pair's last receive has completed.
-constexpr std::chrono::seconds kLongestStop{1};
 constexpr uint8_t kRetries = 7;        // The most that verbs allows.
 constexpr uint8_t kUntilReceived = 7;  // Retry for ever. The link's own timeout bounds this.
 constexpr uint8_t kNotReadyDelay = 8;  // 0.16 ms
@@ -63,10 +61,7 @@ QueuePair::~QueuePair() {
   auto& waiting = rail_.waiting_;
   waiting.erase(std::remove(waiting.begin(), waiting.end(), this), waiting.end());
   rail_.send_room_ += posted_;
-  ibv_qp_attr attributes{};
-  attributes.qp_state = IBV_QPS_ERR;
-  if (ibv_modify_qp(pair_.get(), &attributes, IBV_QP_STATE) != 0) return;
-  rail_.stopped_.push_back({std::move(pair_), std::chrono::steady_clock::now() + kLongestStop});
+  rail_.stop(std::move(pair_));
 }
 
 void QueuePair::modify(ibv_qp_attr& attributes, int mask) {

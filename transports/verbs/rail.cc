@@ -1,6 +1,7 @@
 #include "transports/verbs/rail.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -13,6 +14,10 @@ namespace {
 constexpr int kCompletions = 8191;  // Drivers add one, and round up to a power of two.
 constexpr int kReceives = 2047;
 constexpr size_t kBatch = 32;
+// A card says within microseconds that a closed pair is at rest. Soft-RoCE never says so. These are
+// the longest waits before its memory is used again, and before it is destroyed.
+constexpr int kRestMilliseconds = 2;
+constexpr std::chrono::seconds kLongestStop{1};
 
 }  // namespace
 
@@ -100,6 +105,20 @@ bool Rail::poll(Events& events) {
   return count != 0 || has_failed;
 }
 
+// The memory that the pair could reach is given back right after this.
+void Rail::stop(Owned<ibv_qp, ibv_destroy_qp> pair) {
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_ERR;
+  if (ibv_modify_qp(pair.get(), &attributes, IBV_QP_STATE) != 0) return;
+  const auto latest = std::chrono::steady_clock::now() + kLongestStop;
+  stopped_.push_back({std::move(pair), latest});
+  pollfd events{device_->context->async_fd, POLLIN, 0};
+  while (stopped_.back().done_at == latest && ::poll(&events, 1, kRestMilliseconds) == 1 &&
+         events.revents == POLLIN) {
+    read_events();
+  }
+}
+
 void Rail::destroy_stopped_pairs() {
   const auto is_done = [now = std::chrono::steady_clock::now()](const StoppedPair& stopped) {
     return now >= stopped.done_at;
@@ -161,11 +180,15 @@ void Rail::on_event(const ibv_async_event& event) {
   }
 }
 
-void Rail::on_wake() {
+void Rail::read_events() {
   for (ibv_async_event event{}; ibv_get_async_event(device_->context.get(), &event) == 0;) {
     on_event(event);
     ibv_ack_async_event(&event);
   }
+}
+
+void Rail::on_wake() {
+  read_events();
   ibv_cq* queue = nullptr;
   void* unused = nullptr;
   if (ibv_get_cq_event(channel_.get(), &queue, &unused) != 0) {

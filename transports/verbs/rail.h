@@ -43,7 +43,9 @@ class Rail final : public rdma::Rail {
   };
 
   void post_receives();
+  void stop(Owned<ibv_qp, ibv_destroy_qp> pair);
   void destroy_stopped_pairs();
+  void read_events();
   void on_event(const ibv_async_event& event);
   void complete(const ibv_wc& completion, Events& events);
 

@@ -102,7 +102,10 @@ void Deputy::on_arrival(Link& link, Reader& reader) {
   arrivals_.push_back({peer});
   if (takeover_ != nullptr) return takeover_->on_arrival(*peer);
   const auto& lost = peer->standing.lost_scheduler;
-  if (peer->member.process != options_.process || !lost || !peer->standing.is_keeper) return;
+  if (peer->member.process != options_.process || !lost || peer->standing.roster == 0 ||
+      record_->get(&JobRecord::rosters).empty()) {
+    return;
+  }
   takeover_ = std::make_unique<Takeover>(channel_, record_->copy(), options_.timeouts, address_,
                                          lost->empty() ? options_.first_scheduler.address : *lost);
   for (const Arrival& arrival : arrivals_) takeover_->on_arrival(*arrival.peer);

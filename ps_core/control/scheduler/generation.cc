@@ -23,8 +23,8 @@ std::string describe(const Member& reporter, const Member& unreachable, const Br
            ". Check the network between their hosts.";
   }
   // Only the end that dials is sure to know the other's address.
-  const std::string at = link.address.empty() ? "" : " at " + link.address;
-  return unreachable.name() + " cannot be reached" + at + " from " + reporter.name() + ": " +
+  const std::string& at = link.address.empty() ? unreachable.addresses[0].network : link.address;
+  return unreachable.name() + " cannot be reached at " + at + " from " + reporter.name() + ": " +
          link.reason +
          ". Check its DMLC_NODE_HOST or DMLC_INTERFACE, and the routes and firewalls of both.";
 }

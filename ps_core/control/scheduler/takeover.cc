@@ -63,7 +63,8 @@ void Takeover::apply(const News& news) {
   const auto change = reader.get<ServerChange>();
   if (news.type != Control::kServerChange || change.roster_index >= seats_.size() ||
       !change.server.is_server || change.server.rank != seats_[change.roster_index].member.rank ||
-      !seats_[change.roster_index].member.is_server) {
+      !seats_[change.roster_index].member.is_server ||
+      change.server.addresses.size() != seats_[change.roster_index].member.addresses.size()) {
     throw Garbled();
   }
   const bool is_lost = change.kind == ServerChange::kLost;

@@ -47,6 +47,18 @@ def test_its_advice():
     assert "fewer than three" in plan(workers=1)[1]
 
 
+def test_it_projects_the_cores_that_a_card_needs():
+    """At 50 GB/s a pass over the bytes takes 5 cores, and the chunks take 1.9."""
+    result = json.loads(plan("--rdma", "--json", link="400Gbit")[1])
+    formats.check("plan-rdma", result)
+    cores = result["rdma_host_cores"], result["rdma_server_cores"]
+    assert cores == pytest.approx((11.9, 6.9), abs=0.01)
+    text = plan("--rdma", "--ranks-per-host", 8, link="100Gbit")[1]
+    assert "31 cores for I/O threads, and each server 2 cores. That is a projection." in text
+    assert "for I/O threads. That is a projection." in plan("--rdma", workers=2)[1]
+    assert "projection" not in plan("--rdma", workers=1)[1] + plan()[1]
+
+
 def plan_for_gpus(*extra, **changes):
     """BERT-large on hosts with eight V100s."""
     bert = {"workers": 8, "link": "100Gbit", "model": "1345MB", "compute": "366ms", "pcie": "6GB/s"}

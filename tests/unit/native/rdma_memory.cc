@@ -84,6 +84,40 @@ TEST(Landings, LostPeersNeitherUseUpTheMemoryNorReachALaterPayload) {
   EXPECT_NE(landings.on_landed(live), nullptr);
 }
 
+TEST(Landings, AnAnnouncedPayloadFindsRoomAlthoughStandingGrantsHaveAllThatTheSystemAllows) {
+  Books books;
+  books.limit = size_t{10} << 20;
+  rdma::Landings landings(size_t{112} << 20, books);
+  for (Buffer buffer; !(buffer = landings.take_standing(kMaxPayload)).empty();) {
+    landings.open({0, 0, buffer});
+  }
+  EXPECT_EQ(books.refusals, 1);
+  EXPECT_FALSE(landings.take(kMaxPayload).empty());
+}
+
+TEST(Landings, AWrittenOffIdIsNeverGivenAgain) {
+  Books books;
+  rdma::Landings landings(size_t{2} << 20, books);
+  const uint32_t late = landings.open({0, 0, landings.take(kMaxPayload)});
+  landings.quarantine(late);
+  for (int i = 0; i < 10'000; ++i) {
+    const uint32_t id = landings.open({0, 0, landings.take(1)});
+    ASSERT_NE(id, late);
+    landings.close(id);
+  }
+}
+
+TEST(Arena, GetsANewReserveOnceTheWrittenOffOneIsEmpty) {
+  Books books;
+  books.limit = 16 * kPage;
+  Arena arena({kPage, 16, true, 16 * kPage}, books);
+  Buffer neighbour = arena.take(kPage);
+  arena.write_off(arena.take(kPage));
+  EXPECT_TRUE(arena.take(kPage).empty());
+  neighbour = Buffer();
+  EXPECT_FALSE(arena.take(16 * kPage).empty());
+}
+
 // The receiving end of a link, whose sender is one round trip away.
 class Granting : public testing::Test {
  protected:
