@@ -91,7 +91,7 @@ FAST_CORE := $(call units,$(addprefix fast/,$(FAST_FOLDERS))) \
 		ps_core/coding/result_memory.cc) $(filter-out %/loader.o,$(call objects,transports/rdma/*.cc)))
 $(OUT)/fast/ps_core/kernels/%.o: FAST := -O0
 # See benchmarks/fabric/payloads.h and process.cc.
-REPLACED := memcpy memmove mmap _ZN3bps11sum_kernelsEv _ZNK3bps8Balancer6speedsEv
+REPLACED := memcpy memmove mmap madvise _ZN3bps11sum_kernelsEv _ZNK3bps8Balancer6speedsEv
 $(OUT)/fabric: LIBRARIES += $(foreach name,$(REPLACED),-Wl,--wrap=$(name))
 $(OUT)/fabric: $(FAST_CORE) $(call units,fast/tests/benchmarks/fabric)
 $(OUT)/roster: $(FAST_CORE) $(call units,fast/transports/tcp) $(OUT)/fast/transports/rdma/loader.o \

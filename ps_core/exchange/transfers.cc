@@ -58,12 +58,11 @@ void Transfers::pump() {
       ++next;
       continue;
     }
-    // With less than two rounds in flight, some summing sites would be idle.
-    const size_t two_rounds = 2 * transfer.schedule.round_cost() / context_.site.io_thread_count;
+    const size_t room = pacer_.window_for_rounds(window, transfer.schedule.round_cost());
     // This exception keeps the ranks from deadlocking. See the header.
     const bool is_exempt =
         &transfer == &transfers_.begin()->second && transfer.chunks_in_flight == 0;
-    window_full_ = charged_bytes_ >= std::max(window, two_rounds) && !is_exempt;
+    window_full_ = charged_bytes_ >= room && !is_exempt;
     if (window_full_) return;
     send_next(transfer, time);
     if (transfer.schedule.empty()) next = unsent_.erase(next);

@@ -20,10 +20,13 @@ constexpr double kRoundsInQueue = 4;
 constexpr double kMinWindow = 64 * kKiB;
 constexpr double kMaxWindow = 256 * 1024 * kKiB;
 constexpr double kMinChunk = 8 * kKiB;
-// A chunk costs some microseconds whatever its size. So however many sites there are, a fast thread
-// gets chunks that take this long, or have this size.
+// A chunk costs some microseconds whatever its size. So a fast thread gets chunks that take this
+// long, as far as the next three sizes allow. A longer round leaves the links idle at both ends of
+// a step, and takes more memory at every site.
 constexpr double kMinChunkSeconds = 20e-6;
 constexpr double kAmpleChunk = 128 * kKiB;
+constexpr double kLongRound = 6144 * kKiB;
+constexpr double kSmallFastChunk = 32 * kKiB;
 // Each chunk costs wake-ups, system calls and packets. Chunks of these sizes take a third less CPU
 // time than those of 40 KiB. Smaller ones gain too little to be worth a longer queue.
 constexpr double kMinBulkChunk = 96 * kKiB;
@@ -75,14 +78,23 @@ size_t Pacer::window(double round_trip) const {
       std::clamp(queue_bytes() + 2 * rate_ * round_trip, kMinWindow, kMaxWindow));
 }
 
+// With less than two rounds in flight, some summing sites would be idle. A long round also delays
+// each of its chunks twice, on the way to its site and back, which the window must cover.
+size_t Pacer::window_for_rounds(size_t window, size_t round_bytes) const {
+  const size_t two_rounds = 2 * round_bytes / io_thread_count_;
+  const bool is_long = static_cast<double>(round_bytes) > kCachedQueueBytes;
+  return is_long ? window + two_rounds : std::max(window, two_rounds);
+}
+
 uint32_t Pacer::chunk_bytes(double largest_share, size_t tensor_bytes) const {
   if (topology_.hosts() == 1) {
     return static_cast<uint32_t>(
         std::max(kSingleHostWindow / 2 / topology_.ranks(), kMinSingleHostChunk));
   }
   const double queue = std::min(queue_bytes(), kCachedQueueBytes);
-  double bytes = std::max(queue / kRoundsInQueue * largest_share,
-                          std::min(rate_ * kMinChunkSeconds, kAmpleChunk));
+  const double fast = std::clamp(kLongRound * largest_share, kSmallFastChunk, kAmpleChunk);
+  double bytes =
+      std::max(queue / kRoundsInQueue * largest_share, std::min(rate_ * kMinChunkSeconds, fast));
   const double round = std::min(queue, static_cast<double>(tensor_bytes) / kMinBulkRounds);
   const double bulk = std::min(round * largest_share, kMaxBulkChunk);
   if (bulk >= kMinBulkChunk) bytes = std::max(bytes, bulk);

@@ -9,9 +9,9 @@
 //   round  = min(Q, 4 MiB) / 4
 //
 // A *round* is one chunk for each summing site. A large sum gets up to four times that where it
-// saves much CPU time. However many sites there are, the largest chunk has at least 8 KiB, and at
-// least what the thread moves in 20 µs, up to 128 KiB. A job on one host has no link to measure,
-// and its sizes are fixed so that chunks stay in the cache.
+// saves much CPU time. However many sites there are, the largest chunk has at least 8 KiB, and
+// on a fast link 32 to 128 KiB. A job on one host has no link to measure, and its sizes are fixed
+// so that chunks stay in the cache.
 //
 // Each I/O thread owns one pacer.
 #pragma once
@@ -43,6 +43,8 @@ class Pacer {
   void record(const Delivery& delivery, double round_trip);
 
   size_t window(double round_trip) const;
+  // Widens that for an operation whose rounds, over all I/O threads, have `round_bytes`.
+  size_t window_for_rounds(size_t window, size_t round_bytes) const;
   // `tensor_bytes` is the size of a dense sum, and 0 for any other operation.
   uint32_t chunk_bytes(double largest_share, size_t tensor_bytes = 0) const;
   // Up to this size, a tensor travels whole with its match request. That saves a round trip, but

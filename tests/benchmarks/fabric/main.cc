@@ -1,7 +1,6 @@
 // Runs a job on the simulated fabric, and prints the figures of its timed steps as JSON.
 //
 //   fabric hosts=8 spares=8 gbit=400 delay_us=75
-#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include <cstdio>
@@ -128,7 +127,7 @@ void run(const Settings& settings) {
   fabric.is_like_verbs = settings.at("efa") == 0;
   Job job(settings);
   // The pacers start from 1 Gbit/s. A whole step in such small chunks would take long to simulate.
-  for (const size_t buckets : {1U, 2U, 4U, 8U}) {
+  for (const size_t buckets : {1U, 2U, 4U}) {
     job.step(std::min<size_t>(buckets, settings.at("buckets")), kBucketBytes);
   }
   job.forget_counts();
@@ -148,7 +147,6 @@ void run(const Settings& settings) {
 }  // namespace bps::simulated
 
 int main(int count, char** arguments) {
-  prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);  // The buffers' pages are mostly never touched.
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;

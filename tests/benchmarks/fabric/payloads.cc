@@ -11,6 +11,7 @@
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker has chosen these names.
 extern "C" void* __real_memmove(void* to, const void* from, size_t size);
 extern "C" void* __real_mmap(void* at, size_t size, int access, int flags, int file, off_t offset);
+extern "C" int __real_madvise(void* at, size_t size, int advice);
 
 namespace bps::simulated {
 
@@ -56,9 +57,15 @@ extern "C" void* __wrap_memmove(void* to, const void* from, size_t size) {
 
 extern "C" void* __wrap_mmap(void* /*at*/, size_t size, int /*access*/, int /*flags*/, int /*file*/,
                              off_t /*offset*/) {
-  if (buffers.base == nullptr) buffers.base = reserve(buffers.size);
+  if (buffers.base == nullptr) {
+    buffers.base = reserve(buffers.size);
+    __real_madvise(buffers.base, buffers.size, MADV_NOHUGEPAGE);
+  }
   return buffers.base + std::exchange(buffers_used, buffers_used + size);
 }
+
+// The pools ask for huge pages, but most of their memory is never touched here.
+extern "C" int __wrap_madvise(void* /*at*/, size_t /*size*/, int /*advice*/) { return 0; }
 
 extern "C" const std::vector<SumKernel>* __wrap__ZN3bps11sum_kernelsEv() {
   static const std::vector<SumKernel> kNone{{"none", [](const Sum&) {}}};

@@ -1,5 +1,5 @@
 // Leaves out all work on payloads. The linker sends the product's calls of memcpy(), memmove(),
-// mmap() and sum_kernels() here, so every copy is counted, wherever it is made.
+// mmap(), madvise() and sum_kernels() here, so every copy is counted, wherever it is made.
 #pragma once
 
 #include <cstdint>

@@ -128,17 +128,19 @@ def test_the_job_outlives_its_servers():
     van_checks.check_lost_servers(TIMEOUT, **VERBS)
 
 
-@pytest.mark.parametrize("van", [VERBS, FABRIC], ids=["verbs", "fabric"])
-def test_the_kernel_sees_little_memory_pinned(van):
+@pytest.mark.parametrize(("van", "mib"), [(VERBS, 64), (FABRIC, 96)], ids=["verbs", "fabric"])
+def test_the_kernel_sees_little_memory_pinned(van, mib):
+    """ofi_rxm pins some 30 MiB of its own for each of the two endpoints."""
     pinned_kib = jobs.run(
-        van_checks.sum_a_model, 96, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **van
+        van_checks.sum_a_model, 128, ranks=[1, 1], BYTEPS_RDMA_DEVICES="rxe0", **van
     )
-    assert 1024 < min(pinned_kib) <= max(pinned_kib) < 64 * 1024
+    assert 1024 < min(pinned_kib) <= max(pinned_kib) < mib * 1024
 
 
 def test_a_staged_tensor_is_never_copied():
+    program = Program(van_checks.sum_in_lasting_memory)
     with Job(2, BYTEPS_LOG_LEVEL="info", **VERBS) as job:
-        job.start_all(Program(van_checks.sum_in_lasting_memory).command).succeed()
+        job.start_all(program.command).succeed()
         for worker in job.workers:
             counts = van_checks.statistics(worker.output)
             assert counts["received"] > 30
@@ -149,10 +151,10 @@ def test_a_low_limit_on_locked_memory_gives_fewer_ports_and_threads_and_a_smalle
     bits_over_tcp,
 ):
     program = Program(van_checks.train)
-    with Job(2, BYTEPS_IO_THREADS=2, **VERBS) as job:
+    with Job(2, BYTEPS_IO_THREADS=3, **VERBS) as job:
         job.start_all(program.command, launcher=[*locking(2048), BPSLAUNCH]).succeed()
         for worker in job.workers:
-            for text in ("only 1 of its ports", "1 of its 2 I/O threads", "a smaller pool"):
+            for text in ("only 1 of its ports", "1 of its 3 I/O threads", "a smaller pool"):
                 assert worker.output.count(text) == 1, worker.output
             assert "may lock 2 MiB" in worker.output
     assert program.results() == [dense for dense, _ in bits_over_tcp]
