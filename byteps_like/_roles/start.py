@@ -22,7 +22,7 @@ from . import core_log
 
 _EARLY_FAILURE_SECONDS = 5.0
 _MIN_MB_PER_IO_THREAD = 4
-_USUAL_MB_PER_IO_THREAD = 64
+_USUAL_MB_PER_IO_THREAD = 128
 _LEAST_USUAL_MB = 256
 _MANY_LOCAL_RANKS = 16  # More than these may need more descriptors than the default limit.
 # They slow down the guessing of a weak token by somebody who has posed as a role of the job.

@@ -49,9 +49,7 @@ Pacer::Pacer(const Topology& topology, uint32_t io_thread_count)
 
 void Pacer::record(const Delivery& delivery, double round_trip) {
   const auto bytes = static_cast<double>(delivery.bytes);
-  if (!delivery.is_own_site && (least_latency_ == 0 || delivery.latency < least_latency_)) {
-    least_latency_ = delivery.latency;
-  }
+  if (!delivery.is_own_site) note_latency(delivery);
   interval_.bytes += bytes;
   interval_.seconds += delivery.elapsed;
   interval_.byte_seconds += bytes * delivery.latency;
@@ -65,6 +63,17 @@ void Pacer::record(const Delivery& delivery, double round_trip) {
     rate_ = (rate_ + interval_.bytes / std::max(interval_.seconds, 1e-6)) / 2;
   }
   interval_ = {};
+}
+
+// Small chunks are quicker than large ones, and on RDMA they need no grant. So only the largest
+// chunks so far count.
+void Pacer::note_latency(const Delivery& delivery) {
+  if (delivery.bytes > 2 * timed_bytes_) {
+    timed_bytes_ = delivery.bytes;
+    least_latency_ = delivery.latency;
+  } else if (2 * delivery.bytes > timed_bytes_) {
+    least_latency_ = std::min(least_latency_, delivery.latency);
+  }
 }
 
 double Pacer::queue_bytes() const {

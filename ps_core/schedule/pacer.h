@@ -4,7 +4,7 @@
 // long queues gain nothing: they let the hosts drift apart, lose packets and delay urgent tensors.
 // The window therefore holds what the path needs, plus a short queue Q:
 //
-//   Q      = min(8 ms x rate, max(4 MiB, 0.5 ms x rate, 2 x least latency of a chunk x rate))
+//   Q      = min(8 ms x rate, max(4 MiB, 0.5 ms x rate, 2 x least latency of a large chunk x rate))
 //   window = Q + 2 x round trip x rate, and at least 64 KiB
 //   round  = min(Q, 4 MiB) / 4
 //
@@ -59,12 +59,15 @@ class Pacer {
     double byte_seconds = 0;  // The sum of bytes x latency.
   };
 
+  void note_latency(const Delivery& delivery);
   double queue_bytes() const;  // Q.
 
   const Topology& topology_;
   uint32_t io_thread_count_;
-  double rate_;               // Tensor bytes per second, through this I/O thread.
-  double least_latency_ = 0;  // 0 until a chunk has come back from another site.
+  double rate_;  // Tensor bytes per second, through this I/O thread.
+  // Of the chunks that other sites have summed, and that had about `timed_bytes_`.
+  double least_latency_ = 0;
+  size_t timed_bytes_ = 0;
   Interval interval_;
 };
 

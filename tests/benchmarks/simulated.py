@@ -10,6 +10,8 @@ from simulated_fabric import simulate
 
 # Each has a rate, a delay one way, and whether its queues are like EFA's.
 LINKS = (100, 5, 0), (100, 75, 0), (400, 5, 0), (400, 75, 0), (400, 75, 1)
+# A run with 128 hosts takes minutes, so those have only the easiest link and the hardest.
+LINKS_OF_THE_LARGEST = LINKS[0], LINKS[3]
 
 
 def simulated_links(options):
@@ -23,10 +25,19 @@ def simulated_links(options):
     table = Table("Hosts + spares", *headings)
     shapes = [(hosts, spares) for hosts in (2, 8, 32, 128) for spares in (0, hosts)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        rows = [[pool.submit(share, *shape, *link) for link in LINKS] for shape in shapes]
-        for (hosts, spares), row in zip(shapes, rows, strict=True):
-            shares = [cell.result() for cell in row]
-            table.add(f"{hosts} + {spares}", *(table.judge(f"{s:.1%}", s >= 0.9) for s in shares))
+        cells = {
+            (*shape, *link): pool.submit(share, *shape, *link)
+            for shape in shapes
+            for link in (LINKS if shape[0] < 128 else LINKS_OF_THE_LARGEST)
+        }
+
+        def text(case):
+            if case not in cells:
+                return ""
+            return table.judge(f"{cells[case].result():.1%}", cells[case].result() >= 0.9)
+
+        for hosts, spares in shapes:
+            table.add(f"{hosts} + {spares}", *(text((hosts, spares, *link)) for link in LINKS))
     return table
 
 

@@ -22,7 +22,7 @@ std::vector<uint8_t> full_speeds(const Balancer* /*balancer*/) { return {}; }
 
 Process::Process(Host own, uint32_t io_threads) : host(std::move(own)) {
   DeviceOptions devices;  // With the memory that a role has by default.
-  devices.memory_bytes = std::max(devices.memory_bytes / io_threads, size_t{64} << 20);
+  devices.memory_bytes = std::max(devices.memory_bytes / io_threads, size_t{128} << 20);
   fabric.opening = &host;
   for (uint32_t i = 0; i < io_threads; ++i) {
     Thread& thread = threads_.emplace_back(*this);

@@ -45,7 +45,7 @@ void saturate(Pacer& pacer, double link, double latency, double largest_share) {
     const auto window = static_cast<double>(pacer.window(0));
     const double rate = std::min(link, window / latency);
     const uint32_t bytes = pacer.chunk_bytes(largest_share);
-    pacer.record({bytes, 1, i == 0 ? latency : window / rate, bytes / rate, true}, 0);
+    pacer.record({bytes, 1, i % 100 == 0 ? latency : window / rate, bytes / rate, true}, 0);
   }
 }
 
