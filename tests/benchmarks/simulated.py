@@ -10,16 +10,15 @@ from simulated_fabric import simulate
 
 # Each has a rate, a delay one way, and whether its queues are like EFA's.
 LINKS = (100, 5, 0), (100, 75, 0), (400, 5, 0), (400, 75, 0), (400, 75, 1)
-# A run with 128 hosts takes minutes, so those have only the easiest link and the hardest.
-LINKS_OF_THE_LARGEST = LINKS[0], LINKS[3]
+# A run with 128 hosts takes minutes, so those have only the hardest link.
+LINKS_OF_THE_LARGEST = (LINKS[3],)
 
 
 def simulated_links(options):
     program = build("fabric")
 
     def share(hosts, spares, gbit, delay_us, efa):
-        settings = {"delay_us": delay_us, "efa": efa, "buckets": gbit // 10}
-        return simulate(program, hosts, spares, gbit, **settings).share_of_limit
+        return simulate(program, hosts, spares, gbit, delay_us=delay_us, efa=efa).share_of_limit
 
     headings = [f"{gbit} Gbit/s, {delay} µs{', as EFA' * efa}" for gbit, delay, efa in LINKS]
     table = Table("Hosts + spares", *headings)

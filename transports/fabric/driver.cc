@@ -74,7 +74,8 @@ rdma::RailInfo describe(const fi_info& info, const DomainInfo& domain) {
     rail.gbit_per_second = static_cast<double>(info.nic->link_attr->speed) / 1e9;
   }
   const bool needs_regions = (info.domain_attr->mr_mode & (FI_MR_LOCAL | FI_MR_ENDPOINT)) != 0;
-  rail.stops_with_path = rail.takes_any_memory = is_software(domain.provider) && !needs_regions;
+  rail.locks_memory = !is_software(domain.provider);
+  rail.stops_with_path = rail.takes_any_memory = !rail.locks_memory && !needs_regions;
   return rail;
 }
 

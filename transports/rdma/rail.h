@@ -59,6 +59,7 @@ struct RailInfo {
   std::string advice;   // What to check when nothing gets through.
   int numa_node = -1;
   double gbit_per_second = 0;  // 0 if the port does not say.
+  bool locks_memory = true;    // Whether its registrations count against `ulimit -l`.
   // Once a path is destroyed, none of its posts is read, and no write lands through it.
   bool stops_with_path = false;
   // It is software: a post's region may be null, and a registration costs next to nothing. Such a

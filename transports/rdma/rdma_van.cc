@@ -107,7 +107,8 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
   std::shared_ptr<Connection> adopt(std::shared_ptr<Link> tcp_link) {
     // This runs on the van's own thread, so the pages come from that thread's NUMA node.
     if (!std::exchange(has_had_link_, true)) {
-      hub().prepare(lockable_bytes() / shared_.context.devices.threads / hub().rails().size());
+      const size_t lockable = hub().traits().locks_memory ? lockable_bytes() : SIZE_MAX;
+      hub().prepare(lockable / shared_.context.devices.threads / hub().rails().size());
     }
     auto connection = std::make_shared<Connection>(shared_, next_id_++, std::move(tcp_link));
     by_tcp_link_.emplace(connection->tcp_link(), connection.get());

@@ -158,6 +158,7 @@ void offer_rails(const rdma::Request& /*request*/, rdma::Offers& offers) {
     rdma::RailInfo info;
     info.name = "port" + std::to_string(offers.usable.size());
     info.gbit_per_second = port.gbit_per_second;
+    info.locks_memory = false;
     info.stops_with_path = fabric.is_like_verbs;
     offers.usable.push_back({info, [&] { return std::make_unique<SimulatedRail>(host, port); }});
   }

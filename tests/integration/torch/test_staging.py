@@ -8,6 +8,7 @@ import jobs
 import pytest
 import torch
 import torch.distributed as dist
+import van_checks
 from devices import needs_gpu
 from slow_device import PIECE, SlowDevice, plug_in
 
@@ -172,3 +173,22 @@ def on_busy_streams():
 @needs_gpu
 def test_gpu_copies_follow_the_callers_stream_and_reuse_pinned_memory():
     jobs.run(on_busy_streams)
+
+
+def sum_from_the_device():
+    plug_in()
+    tensor = torch.ones(1 << 20, dtype=torch.float64)
+    for _ in range(3):
+        bps.allreduce_(tensor, op=bps.Sum)
+    assert tensor.eq(8).all()
+
+
+def test_an_rdma_van_sends_straight_from_the_pinned_memory(native):
+    """As on EFA, only the results are copied, which are half of the chunks that arrive."""
+    program = jobs.Program(sum_from_the_device)
+    van = {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "tcp", "BYTEPS_LOG_LEVEL": "info"}
+    with jobs.Job(2, LD_PRELOAD=native("strict_fabric.so"), **van) as job:
+        job.start_all(program.command).succeed()
+        counts = van_checks.statistics(job.workers[0].output)
+    assert counts["received"] > 30
+    assert counts["copies"] <= counts["received"] / 2 + 1

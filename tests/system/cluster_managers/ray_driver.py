@@ -59,6 +59,7 @@ def nothing_is_left():
 
 def gpu_ranks_and_a_server():
     executor = RayExecutor(3, num_servers=1, use_gpu=True)
+    os.environ["FI_LOG_LEVEL"] = "warn"
     executor.start(Counter, [100], extra_env_vars={"FLAVOUR": "plain"})
     positions, hosts, environs = zip(*executor.run(describe, kwargs={"scale": 2}), strict=True)
     assert sorted(hosts) == ["host1", "host1", "host2"]
@@ -66,6 +67,7 @@ def gpu_ranks_and_a_server():
         assert positions[rank] == (rank, hosts[:rank].count(host), hosts.count(host), {12})
         assert environ["CUDA_VISIBLE_DEVICES"] == {"host1": "0,1", "host2": "0"}[host]
         assert (environ["FLAVOUR"], environ["BYTEPS_TIMEOUT"]) == ("plain", "200")
+        assert environ["FI_LOG_LEVEL"] == "warn"
         assert environ["OMP_NUM_THREADS"] == environ["TF_NUM_INTRAOP_THREADS"] == "1"
         assert len(environ["BYTEPS_JOB_TOKEN"]) == 64
     assert len(actors_here("Server")) == 1
