@@ -83,7 +83,7 @@ void run(uint32_t hosts) {
   members.bytes.resize(count);
   members.whole_roster_bytes.resize(count);
   channel.receiver = &members;
-  std::minstd_rand random(1);
+  std::minstd_rand random(hosts);
   std::vector<std::shared_ptr<Link>> links;
   double registering = 0;
   for (uint32_t index = 0; index < count; ++index) {

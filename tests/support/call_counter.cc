@@ -33,12 +33,11 @@ int note_core(dl_phdr_info* object, size_t /*size*/, void* /*context*/) {
 }
 
 // The checked form has a name of its own, so it needs no lookup, which would itself copy.
-extern "C" void* __memmove_chk(void*, const void*, size_t,
-                               size_t);  // NOLINT(bugprone-reserved-identifier)
+extern "C" void* checked_memmove(void*, const void*, size_t, size_t) asm("__memmove_chk");
 
 void* copy(void* to, const void* from, size_t size, const void* caller) {
   if (size >= kLeastPayload && is_in_core(caller)) bytes_copied += size;
-  return __memmove_chk(to, from, size, size);
+  return checked_memmove(to, from, size, size);
 }
 
 }  // namespace

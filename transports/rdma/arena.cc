@@ -13,7 +13,9 @@ namespace {
 
 constexpr size_t kMaxUnits = 64;
 
-uint64_t lowest_bits(size_t count) { return ~uint64_t{0} >> (kMaxUnits - count); }
+uint64_t lowest_bits(size_t count) {
+  return count < kMaxUnits ? (uint64_t{1} << count) - 1 : ~uint64_t{0};
+}
 
 }  // namespace
 

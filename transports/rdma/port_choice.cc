@@ -40,10 +40,10 @@ std::vector<Offer> deal_ports(std::vector<Offer> ports, const DeviceOptions& opt
     });
     const size_t groups = std::gcd(members.size(), threads);
     const size_t ports_in_group = members.size() / groups;
-    const size_t threads_in_group = threads / groups;
     for (size_t i = 0; i < ports_in_group; ++i) {
-      own.push_back(members.at(thread / threads_in_group * ports_in_group + i));
-      own.back()->info.gbit_per_second /= static_cast<double>(threads_in_group);
+      own.push_back(members.at(thread * groups / threads * ports_in_group + i));
+      own.back()->info.gbit_per_second *=
+          static_cast<double>(groups) / static_cast<double>(threads);
     }
   }
   std::sort(own.begin(), own.end());  // Back into the driver's order, by which hosts are cabled.

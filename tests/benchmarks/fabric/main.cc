@@ -146,6 +146,7 @@ void run(const Settings& settings) {
 }  // namespace
 }  // namespace bps::simulated
 
+// NOLINTNEXTLINE(bugprone-exception-escape): an abort shows the cause, which is all that is needed.
 int main(int count, char** arguments) {
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);

@@ -27,8 +27,9 @@ Process::Process(Host own, uint32_t io_threads) : host(std::move(own)) {
   for (uint32_t i = 0; i < io_threads; ++i) {
     Thread& thread = threads_.emplace_back(*this);
     Sleeper::running = &thread;
-    thread.mesh.emplace(thread.poller, thread.pool,
-                        MeshOptions{"verbs", "host:0", 60, devices.for_thread(i, io_threads), {}});
+    thread.mesh = std::make_unique<Mesh>(
+        thread.poller, thread.pool,
+        MeshOptions{"verbs", "host:0", 60, devices.for_thread(i, io_threads), {}});
   }
 }
 
@@ -46,7 +47,8 @@ void Process::start(const Topology& topology, uint32_t roster_index) {
     // make_unique would move the context, whose members refer to each other.
     thread.context.reset(new EndpointContext{topology, self, *thread.mesh, thread.pool,
                                              operation_table_, Lossless::kOff});
-    thread.dispatcher.emplace(*thread.context, static_cast<IoThreadOwner&>(*this));
+    thread.dispatcher =
+        std::make_unique<Dispatcher>(*thread.context, static_cast<IoThreadOwner&>(*this));
     thread.traffic = Traffic(topology.sites().size());
     thread.mesh->connect(topology, self, *thread.dispatcher, thread.traffic);
     thread.wake();

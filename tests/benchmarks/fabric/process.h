@@ -35,9 +35,9 @@ class Process final : IoThreadOwner {
     Poller poller;
     Pool pool;
     Traffic traffic;
-    std::optional<Mesh> mesh;
+    std::unique_ptr<Mesh> mesh;
     std::unique_ptr<EndpointContext> context;
-    std::optional<Dispatcher> dispatcher;
+    std::unique_ptr<Dispatcher> dispatcher;
     std::vector<IoTask> tasks;
   };
 

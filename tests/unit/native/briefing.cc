@@ -34,11 +34,12 @@ void add_member(Roster& roster, bool is_server, uint32_t host, uint32_t worker, 
   member.process = std::to_string(roster.members.size());
   member.location = "host" + std::to_string(host);
   member.interface = host % 1000 == 3 ? "ib0" : "eth0";
-  const std::string ip = "10.0." + std::to_string(host / 256) + "." + std::to_string(host % 256);
+  const std::string prefix =
+      "10.0." + std::to_string(host / 256) + "." + std::to_string(host % 256) + ":";
   for (size_t i = 0; i < threads; ++i) {
     const std::string port =
         std::to_string(32768 + (roster.members.size() * 64 + i) * 7919 % 28000);
-    member.addresses.push_back({ip + ":" + port, "socket " + member.process + " " + port});
+    member.addresses.push_back({prefix + port, member.process + " " + port});
   }
   roster.members.push_back(member);
 }
