@@ -1,5 +1,7 @@
 """An emulated device, whose tensors take the path of a GPU's."""
 
+import math
+import mmap
 import os
 import threading
 import time
@@ -28,7 +30,11 @@ class SlowDevice:
         self._thread = threading.local()
 
     def host_tensor(self, shape, dtype):
-        tensor = torch.full(shape, 99, dtype=dtype)
+        """Like CUDA's pinned memory, it begins at a page."""
+        size = math.prod(shape) * dtype.itemsize
+        pages = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8)
+        start = -pages.data_ptr() % mmap.PAGESIZE
+        tensor = pages[start : start + size].view(dtype).view(shape).fill_(99)
         self.pinned_bytes += tensor.nbytes
         return tensor
 

@@ -1,5 +1,7 @@
 #include "transports/fabric/rails.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -101,6 +103,7 @@ class PathWithEndpoint final : public rdma::Path {
     }
   }
   ~PathWithEndpoint() override {
+    if (!peers_file_.empty()) unlink(peers_file_.c_str());
     connected_.erase(std::remove(connected_.begin(), connected_.end(), this), connected_.end());
   }
 
@@ -113,8 +116,12 @@ class PathWithEndpoint final : public rdma::Path {
     int id = 0;
     if (peer.size() < sizeof id) throw Garbled();
     std::memcpy(&id, peer.data(), sizeof id);
-    if (turnstile_) turnstile_->join(id);
-    route_->peer = endpoint_.resolve(peer.substr(sizeof id));
+    const std::string address = peer.substr(sizeof id);
+    if (turnstile_) {
+      turnstile_->join(id);
+      peers_file_ = "/dev/shm/" + address.substr(address.rfind('/') + 1);
+    }
+    route_->peer = endpoint_.resolve(address);
     connected_.push_back(this);
   }
   void post(rdma::Post post) override { endpoint_.post(route_, std::move(post)); }
@@ -139,6 +146,8 @@ class PathWithEndpoint final : public rdma::Path {
   static constexpr size_t kReceives = 32;  // More than a link's credit.
 
   List& connected_;
+  std::string
+      peers_file_;  // In which `shm` keeps the peer's queues. A killed peer leaves it behind.
   std::vector<std::byte> receives_ = std::vector<std::byte>(kReceives * rdma::kPacketBytes);
   std::shared_ptr<Route> route_ = std::make_shared<Route>();
   Endpoint endpoint_;

@@ -38,8 +38,10 @@ def outlive_a_server(seed, variables):
         job.begin(waits=False).wait_for_steps(2)
         earlier, later = job.step_times()[-2:]
         time.sleep(chance.uniform(0, later - earlier))
-        job.lose(chance.choice(job.servers), signal.SIGKILL)
+        server = chance.choice(job.servers)
+        job.lose(server, signal.SIGKILL)
         job.finish()
+    assert not list(Path("/dev/shm").glob(f"{server.popen.pid}:*")), "its files are left behind"
 
 
 def failures_among(seeds, variables):
