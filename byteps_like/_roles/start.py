@@ -16,14 +16,13 @@ from .._config.settings import Settings
 from .._config.token import job_token
 from .._errors import ConfigError, Error, PeerLostError, StallError
 from .._host import info, network
+from .._host.io_threads import io_thread_count, rdma_memory_mb
 from .._host.processors import memory_limit, read_processors
 from .._native import core
 from . import core_log
 
 _EARLY_FAILURE_SECONDS = 5.0
 _MIN_MB_PER_IO_THREAD = 4
-_USUAL_MB_PER_IO_THREAD = 128
-_LEAST_USUAL_MB = 256
 _MANY_LOCAL_RANKS = 16  # More than these may need more descriptors than the default limit.
 # They slow down the guessing of a weak token by somebody who has posed as a role of the job.
 _KEY_ITERATIONS = 20_000
@@ -70,28 +69,17 @@ def _timeouts(settings: Settings, is_hosted: bool = False) -> core.Timeouts:
     )
 
 
-def _io_thread_count(settings: Settings) -> int:
-    """One I/O thread moves some tens of Gbit/s. A worker leaves most of its cores to the model."""
-    if settings.role == "server":
-        return settings.server_threads or min(max(_processors().cpus_for_each(1) // 2, 1), 16)
-    cpus = _processors().cpus_for_each(settings.local_size)
-    return settings.worker_threads or min(max(cpus // 4, 1), 8)
-
-
-def rdma_memory_mb(settings: Settings) -> int:
-    """The most memory that this role's I/O threads register together."""
-    usual = max(_LEAST_USUAL_MB, _USUAL_MB_PER_IO_THREAD * _io_thread_count(settings))
-    return settings.rdma_memory_mb or usual
-
-
 def _uses_rdma(settings: Settings) -> bool:
     return settings.distributed and settings.van not in ("", "tcp")
 
 
 def _van_problem(settings: Settings) -> str:
     """Why this role cannot use its van, or "". The role still registers, to tell the others."""
-    threads = _io_thread_count(settings)
-    if not _uses_rdma(settings) or rdma_memory_mb(settings) >= _MIN_MB_PER_IO_THREAD * threads:
+    threads = io_thread_count(settings, _processors())
+    if (
+        not _uses_rdma(settings)
+        or rdma_memory_mb(settings, _processors()) >= _MIN_MB_PER_IO_THREAD * threads
+    ):
         return settings.van_problem
     return (
         f"BYTEPS_RDMA_MEMORY_MB is {settings.rdma_memory_mb}, but this role's {threads} I/O "
@@ -101,6 +89,7 @@ def _van_problem(settings: Settings) -> str:
 
 def _device_options(settings: Settings) -> core.DeviceOptions:
     is_worker = settings.role == "worker"
+    memory = rdma_memory_mb(settings, _processors()) << 20
     return core.DeviceOptions(
         devices=settings.rdma_devices,
         gid_index=settings.gid_index,
@@ -108,7 +97,7 @@ def _device_options(settings: Settings) -> core.DeviceOptions:
         service_level=settings.service_level,
         partition_index=settings.partition_index,
         separate_rails=settings.separate_rails,
-        memory_bytes=(rdma_memory_mb(settings) << 20) // _io_thread_count(settings),
+        memory_bytes=memory // io_thread_count(settings, _processors()),
         process=settings.local_rank if is_worker else 0,
         processes=settings.local_size if is_worker else 1,
     )
@@ -190,7 +179,7 @@ def _listen_addresses(settings: Settings, address: str, listener: _Listener) -> 
     That is on any free ports, or on consecutive ones from DMLC_PORT. All ranks of a worker take
     their ports of one kind before any takes those of the next.
     """
-    threads = _io_thread_count(settings)
+    threads = io_thread_count(settings, _processors())
     count = 1 if listener is _Listener.DEPUTY else threads
     if not address:
         return [""] * count

@@ -19,9 +19,9 @@ from byteps_like._config.settings import Settings, read_settings
 from byteps_like._config.typos import near_misses
 from byteps_like._errors import ConfigError
 from byteps_like._host.interfaces import Interface, read_interfaces
+from byteps_like._host.io_threads import rdma_memory_mb
 from byteps_like._host.pinning import share_out
 from byteps_like._host.processors import Processors, read_processors
-from byteps_like._roles.start import rdma_memory_mb
 
 from .findings import Finding
 from .packages import Packages
@@ -113,12 +113,12 @@ def _check_rdma(
         problem = f"The RDMA port {port.name} cannot be used: {port.problem}."
         fix = "Install ibverbs-providers, and give this user or container /dev/infiniband."
         yield Finding("unusable-rdma-port", port.name, problem, fix)
-    if lockable is not None and lockable < rdma_memory_mb(settings):
+    most = rdma_memory_mb(settings, read_processors())
+    if lockable is not None and lockable < most:
         yield Finding(
             "locked-memory",
             "ulimit -l",
-            f"A process may lock {lockable} MiB, but the van registers up to "
-            f"{rdma_memory_mb(settings)}.",
+            f"A process may lock {lockable} MiB, but the van registers up to {most}.",
             "Set `ulimit -l unlimited` (memlock in /etc/security/limits.conf, or Docker's "
             "--ulimit memlock=-1), or lower BYTEPS_RDMA_MEMORY_MB.",
         )

@@ -15,7 +15,7 @@ import torch
 
 from ..._config.settings import setting
 from ..._job.components import Component
-from ..._job.state import job
+from ..._native import core
 from .copier import Copier, Event
 
 _ALIGNMENT = 512
@@ -63,13 +63,17 @@ class PinnedPool(Component):
                 return Block(torch.empty(like.shape, dtype=like.dtype, device="cpu"))
             if self._memory is None:
                 self._memory = copier.host_tensor([self._size], torch.uint8)
-            if not self._is_known_to_node:
-                job.node.keep_tensors_in(self._memory.numpy())
-                self._is_known_to_node = True
             end = self._lent[start] = start + like.nbytes
             block = Block(self._memory[start:end].view(like.dtype).view(like.shape))
         weakref.finalize(block, self._returned.append, _Returned(start, copier, block.last_copies))
         return block
+
+    def show_to(self, node: core.Node) -> None:
+        """Let the generation's node know the memory, so that an RDMA van need not copy from it."""
+        with self._lock:
+            if self._memory is not None and not self._is_known_to_node:
+                node.keep_tensors_in(self._memory.numpy())
+                self._is_known_to_node = True
 
     def _take_back(self) -> None:
         for _ in range(len(self._returned)):

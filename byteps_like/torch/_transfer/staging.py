@@ -50,6 +50,7 @@ class Staged:
         self._blocks = [pool.lend(copier, source)]  # The input's is first, and the output's last.
         if target is not None and target is not source:
             self._blocks.append(pool.lend(copier, target))
+        pool.show_to(job.node)
         self.input = self._blocks[0].tensor
         self.output = None if target is None else self._blocks[-1].tensor
         self._unsent: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Pieces of the result.

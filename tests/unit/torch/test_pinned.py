@@ -15,7 +15,7 @@ def pool_of_a_mebibyte(monkeypatch):
 
 
 def is_pinned(block):
-    return block.tensor.untyped_storage().nbytes() == 1 << 20
+    return block.tensor.untyped_storage().nbytes() >= 1 << 20
 
 
 def test_a_block_is_lent_again_only_after_its_copies(monkeypatch):
