@@ -79,10 +79,20 @@ void Connection::close() {
   // The owners of the lent pages may change them from now on, so the kernel must not send them.
   if (!lent_.empty() || (written_ != 0 && outbox_.front().frame.magic == kLent)) discard_at_close();
   socket_ = Fd();
+  keep_lent_frames();
   outbox_.clear();
   lent_.clear();
   payload_ = Buffer();
   schedule();  // The van releases the connection when it is due, outside the poller's batch.
+}
+
+// The payloads need no such care, since the healing layer keeps them until they have arrived.
+void Connection::keep_lent_frames() {
+  constexpr size_t kMostKept = 4096;
+  std::deque<Buffer>& kept = shared_.abandoned_frames;
+  for (Outgoing& message : lent_) kept.push_back(std::move(message.lent_frame));
+  if (written_ != 0) kept.push_back(std::move(outbox_.front().lent_frame));
+  while (kept.size() > kMostKept) kept.pop_front();
 }
 
 // The other end then sees a reset.

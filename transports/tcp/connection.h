@@ -34,6 +34,9 @@ struct Shared {
   // message costs one system call and hardly any copy, and many small ones share a call.
   std::array<std::byte, size_t{16} << 10> spill{};
   Splicer splicer;
+  // The lent frames of the last connections that were closed. A receiver on this machine reads the
+  // lent pages themselves, even after a reset, so no other message may take their place soon.
+  std::deque<Buffer> abandoned_frames;
   // Encrypted bytes pass through these two, which so stay in the cache.
   std::vector<char> arrived;
   std::string leaving;
@@ -79,6 +82,7 @@ class Connection final : public Link, Poller::Watcher {
   ssize_t write_encrypted(const iovec* pieces, size_t count, size_t& attempted);
   void on_write_error();
   void discard_at_close() const;
+  void keep_lent_frames();
   bool read();
   size_t receive(iovec* pieces, size_t count);
   bool read_through_tls();
