@@ -16,6 +16,6 @@ Then start the script with `bps run -np 4 python train.py`.
 
 from ._errors import ConfigError, Error, MismatchError, PeerLostError, StallError, UsageError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["ConfigError", "Error", "MismatchError", "PeerLostError", "StallError", "UsageError"]
