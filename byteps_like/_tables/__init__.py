@@ -7,6 +7,7 @@ Each module uses only those below it:
     layers      what the plugins' layers need of a table
     table       the public `Table`
     stepping    what the ranks do together in a step, and for a gradient's norm
+    room        whether the holders have the memory for a step or a write
     commits     keeps the tables in line with the state of an elastic job
     moving      copies shards to new holders while the job goes on
     registry    the tables of this process, and how the ranks come to agree on them

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._errors import UsageError
+from .._native import core
 from .._text import listed
-from .options import is_number
+from .options import Options, is_number
 
 
 class RuleKind(enum.IntEnum):
@@ -25,6 +26,14 @@ class RuleKind(enum.IntEnum):
     def state_width(self, width: int) -> int:
         """The number of floats in the state of a row that has `width` values."""
         return (0, width, width, 1, 2 * width, 2 * width)[self]
+
+    def state_bytes(self, width: int) -> int:
+        """The size of that state."""
+        return 4 * self.state_width(width)
+
+    def bytes_for_a_row(self, options: Options) -> int:
+        """The most memory that one copy of a row takes, with its state and its place in the map."""
+        return int(options.row_bytes + self.state_bytes(options.width) + core.ROW_OVERHEAD)
 
 
 class Rule(NamedTuple):

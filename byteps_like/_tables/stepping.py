@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,14 +18,13 @@ from .._errors import Error, MismatchError, UsageError
 from .._job import basics
 from .._native import core
 from .._ops.objects import allgather_object, start_allgather_object
-from .._text import counted, size_text
-from . import moving
+from . import moving, room
 from .commits import commits
 from .holders import holders
 from .options import digest
 from .registry import Agreement, TrainedTable, drain, present, registry
 from .rules import Rule, Update
-from .stored import MORE_ROOM, Request, routes_to
+from .stored import Request, routes_to
 
 # While copies are being filled, a step spends this part of its time on that, within these bounds.
 _FILLING_SHARE = 0.25
@@ -74,7 +72,7 @@ def _step(agreement: Agreement, updates: dict[TrainedTable, Update]) -> None:
         digest(*_intent(rules).values()),
         holders().news_count,
         [table.gradient.exists for table in updates],
-        _lack_of_room(rules, lag),
+        room.lack_for_a_step(rules, lag),
     )
     reports = _exchange(agreement, report, rules, lag)
     voters = len(reports) if lag == 0 else basics.size()
@@ -167,54 +165,6 @@ def _difference(intents: Sequence[dict[str, str] | None]) -> str:
                     f"{other.get(name, 'no such table')}."
                 )
     return "The ranks have disagreed on a table, or on its optimizer, in one of the last steps."
-
-
-def _lack_of_room(rules: Mapping[TrainedTable, Rule], lag: int) -> str:
-    """Why the holders might not have room for this step, or "".
-
-    Each rank may use an equal part of the room, and takes all its rows for new. The holders have
-    last reported their room up to `lag` + 1 steps ago.
-    """
-    new_states, row_bytes = {}, {}
-    for table, rule in rules.items():
-        state_bytes = 4 * rule.kind.state_width(table.options.width)
-        each = table.options.row_bytes + state_bytes + core.ROW_OVERHEAD
-        row_bytes[table] = each * basics.size() * (lag + 2)
-        is_new = rule.kind != table.position.rule or table.position.steps == 0
-        new_states[table] = table.count() * state_bytes if is_new else 0
-    most = sum(new_states.values()) + sum(
-        len(table.gradient.batch or ()) * each for table, each in row_bytes.items()
-    )
-    if most <= min(holders().client.rooms(), default=math.inf):
-        return ""
-    needs = {}
-    for table, each in row_bytes.items():
-        batch = table.gradient.batch
-        counts = np.zeros(core.SHARDS) if batch is None else np.diff(batch.starts)
-        needs[table] = counts * float(each) + new_states[table] / core.SHARDS
-    return lack_of_room(needs, "this step")
-
-
-def lack_of_room(needs: Mapping[TrainedTable, Any], what: str) -> str:
-    """Why the holders have no room for so many bytes in each shard of these tables, or ""."""
-    known = holders()
-    process_of = {number: holder.process for holder, number in known.numbers.items()}
-    totals: Counter[str] = Counter()
-    for table, by_shard in needs.items():
-        for numbers, need in zip(table.routes().by_shard, by_shard.tolist(), strict=True):
-            totals.update({process_of.get(number, ""): need for number in numbers})
-    for number, room in enumerate(known.client.rooms()):
-        if number in process_of and (need := totals[process_of[number]]) > room:
-            table = max(needs, key=lambda one: needs[one].sum())
-            rows, options = table.count(), table.options
-            each = options.row_bytes + 4 * table.position.rule.state_width(options.width)
-            return (
-                f'Table "{table.name}" has no room for {what}, and is unchanged. It has '
-                f"{counted(rows, 'row')}, which take {size_text(rows * each)} in each copy. "
-                f"{known.name_of(number)} has {size_text(room)} left, and may need "
-                f"{size_text(need)}. save_tables() still works. {MORE_ROOM}"
-            )
-    return ""
 
 
 def gradient_norm(table: TrainedTable, order: float) -> float:

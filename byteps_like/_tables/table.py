@@ -14,7 +14,7 @@ from .._errors import Error, UsageError
 from .._job.state import job
 from .._native import core
 from .._ops.objects import allgather_object
-from . import pieces, rules, stepping
+from . import pieces, room, rules, stepping
 from .gradient import Rows, merged
 from .options import Init, Options, read_options
 from .registry import TrainedTable, drain, registry
@@ -158,7 +158,7 @@ class Table:
         remembered.
         """
         ids, table = self._options.checked_ids(ids).flatten(), self._ready()
-        rows, steps = self._room_for(core.IdBatch(ids)), self._oldest_step()
+        rows, steps = self._empty_rows(core.IdBatch(ids)), self._oldest_step()
         routes = table.routes().primaries
         call = table.start(Request.PULL, routes, step=steps, batch=rows.batch, output=rows.values)
         self._prefetches.append(_Prefetch(ids, rows, call, steps, table.layout))
@@ -208,9 +208,8 @@ class Table:
         rows, batch = self._options.checked_rows(ids, rows), core.IdBatch(ids)
         table = self._ready()
         table.count()  # The answers say how much room there is.
-        state_bytes = 4 * table.position.rule.state_width(self.width)
-        each = self._options.row_bytes + state_bytes + core.ROW_OVERHEAD
-        if lack := stepping.lack_of_room({table: np.diff(batch.starts) * float(each)}, "the rows"):
+        each = table.position.rule.bytes_for_a_row(self._options)
+        if lack := room.lack_of_room({table: np.diff(batch.starts) * float(each)}, "the rows"):
             raise Error(lack)
         last = np.zeros(len(batch), np.int64)
         np.maximum.at(last, batch.positions, np.arange(len(rows)))
@@ -275,7 +274,7 @@ class Table:
     def _oldest_step(self) -> int:
         return max(self.steps - self._options.staleness, 0)
 
-    def _room_for(self, batch: core.IdBatch) -> Rows:
+    def _empty_rows(self, batch: core.IdBatch) -> Rows:
         return Rows(batch, np.empty((len(batch), self.width), np.float32))
 
     def _look_up(self, ids: NDArray[np.int64]) -> Rows:
@@ -288,7 +287,7 @@ class Table:
                 rows, known_steps = early.rows, early.steps + 1 if table.wait(early.call) else 0
                 break
         if rows is None:
-            rows = self._room_for(core.IdBatch(ids))
+            rows = self._empty_rows(core.IdBatch(ids))
         table.read(
             Request.PULL,
             step=self._oldest_step(),

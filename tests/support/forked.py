@@ -25,6 +25,7 @@ class ForkedRole(jobs.Process):
     def _spawn(self, env, log):
         if self.command[0] != jobs.BPSLAUNCH or env.get("BYTEPS_LOCAL_SIZE", "1") != "1":
             return super()._spawn(env, log)
+        self.has_launcher = False
         return _Fork(lambda: self._run(env, log))
 
     def _run(self, env, log):

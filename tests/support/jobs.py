@@ -72,6 +72,8 @@ class Process:
     test touches the token in the user's real home.
     """
 
+    has_launcher = True  # If this is a worker, its ranks are its children.
+
     def __init__(self, command, env=None, prefix=()):
         # With PYTHONUNBUFFERED, ranks that share the output file would mix their lines.
         unwanted = ("DMLC_", "BYTEPS_", "FI_", "IBV_", "RDMAV_", "PYTHONUNBUFFERED")

@@ -1,6 +1,7 @@
 """Runs many jobs on netlab, each with one random fault at a random moment. Needs root.
 
-The exit status is 1 if any hangs, gets a wrong sum, ends in the wrong way, or leaves anything.
+Each job has a random van and a random mix of features. The exit status is 1 if any job hangs, gets
+a wrong result, ends in the wrong way, or leaves anything.
 """
 
 import argparse
@@ -18,11 +19,15 @@ from typing import NamedTuple
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "support"))
 
 import faults
+import mixed_training
+import mixed_training_torch
+import mixes
 import psutil
 from netlab import Cluster
 
 TIMEOUT, START_TIMEOUT = 4, 12
-HANG_SECONDS = 45
+TORCH_START_TIMEOUT = 40  # The ranks first import PyTorch, beside the other jobs.
+HANG_SECONDS = 90
 SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "interrupted": signal.SIGINT}
 GOES_ON = "The job goes on with"
 SILENCING = ["unplugged", "deaf", "mute"]
@@ -41,6 +46,8 @@ class Trial(NamedTuple):
     fault: str
     moment: str
     delay: float
+    van: str
+    mix: mixes.Mix
 
 
 def draw(seed):
@@ -62,7 +69,11 @@ def draw(seed):
     delay = chance.random() * {"start": 2, "training": 0.7, "end": 0.15}[moment]
     threads = chance.randint(1, 2)
     is_elastic = chance.random() < (0.8 if victim == "first host" else 0.3)
-    return Trial(seed, ranks, servers, threads, is_elastic, victim, host, fault, moment, delay)
+    van = chance.choice(["tcp", "tcp", "fabric-tcp"])  # libfabric's shm does not cross hosts.
+    mix = mixes.draw(chance, torch_share=0.2)
+    return Trial(
+        seed, ranks, servers, threads, is_elastic, victim, host, fault, moment, delay, van, mix
+    )
 
 
 def strike(trial, lab, role):
@@ -96,8 +107,10 @@ def strike(trial, lab, role):
 
 
 def can_go_on(trial):
-    if trial.victim in ("server", "scheduler") or trial.fault in PASSING:
+    if trial.victim == "scheduler" or trial.fault in PASSING:
         return True
+    if trial.victim == "server":
+        return trial.servers > 1 or not trial.mix.has_table  # One server has the only copy.
     if not trial.is_elastic or trial.fault not in SILENCING:
         return trial.is_elastic
     # The ranks of a silent host may be going on. A tie is won by the scheduler's side.
@@ -141,22 +154,25 @@ def run(trial):
     workers = len(trial.ranks)
     variables = {
         "BYTEPS_TIMEOUT": TIMEOUT,
-        "BYTEPS_START_TIMEOUT": START_TIMEOUT,
+        "BYTEPS_START_TIMEOUT": TORCH_START_TIMEOUT if trial.mix.local_stage else START_TIMEOUT,
         "BYTEPS_IO_THREADS": trial.threads,
         "BYTEPS_SERVER_ENGINE_THREAD": trial.threads,
         "BYTEPS_MIN_RANKS": 1 if trial.is_elastic else None,
         "BYTEPS_JOB_TOKEN": trial.seed,
+        **mixes.VANS[trial.van],
+        **trial.mix.variables,
     }
     with Cluster(workers + trial.servers + 1, 300) as lab:
         last = 0 if trial.victim == "first host" else lab.hosts - 1
         variables["DMLC_PS_ROOT_URI"] = lab.address(last)
         with faults.Training(workers, trial.servers, lab, **variables) as job:
             job.scheduler_host = last
-            function = faults.train_elastically if trial.is_elastic else faults.train
+            train = (mixed_training_torch if trial.mix.local_stage else mixed_training).train
             try:
-                job.begin(trial.ranks, function, waits=trial.moment != "start")
+                job.begin(trial.ranks, train, trial.mix, waits=trial.moment != "start")
                 if trial.moment == "end":
                     (job.directory / "stop").touch()
+                    faults.wait_until((job.directory / "ending").exists, HANG_SECONDS)
                 time.sleep(trial.delay)
                 victim = [*job.workers, *job.servers, job.scheduler][trial.host]
                 strike(trial, lab, victim)
@@ -184,8 +200,10 @@ def main():
     before = shared_memory()
     with ProcessPoolExecutor(options.at_once) as pool:
         outcomes = list(pool.map(run, trials))
-    for field in ("victim", "fault", "moment", "is_elastic"):
+    for field in ("victim", "fault", "moment", "is_elastic", "van"):
         print(f"{field}: {dict(Counter(getattr(trial, field) for trial in trials))}")
+    for field in mixes.Mix._fields:
+        print(f"{field}: {dict(Counter(getattr(trial.mix, field) for trial in trials))}")
     left = shared_memory() - before
     print(f"outcome: {dict(Counter(outcomes))}\nshared memory left: {len(left)}")
     return int("FAILED" in outcomes or bool(left))
