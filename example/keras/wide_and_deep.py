@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--weeks", type=int, default=48, help="how many weeks to train on")
     parser.add_argument("--batch-size", type=int, default=6144, help="over all ranks together")
     parser.add_argument("--save", metavar="FOLDER", type=Path, help="where to save at the end")
-    parser.add_argument("--resume", metavar="FOLDER", type=Path, help="every rank must see it")
+    parser.add_argument("--resume", metavar="FOLDER", type=Path, help="a saved run, on every host")
     args = parser.parse_args()
 
     bps.init()
@@ -110,7 +110,7 @@ def main() -> None:
         model.compile(bps.DistributedOptimizer(make_optimizer()), "binary_crossentropy")
     fit(model, train, args.epochs, args.batch_size, bps.rank(), bps.size())
     if args.save:
-        bps.save_tables(args.save)  # The model's own file lacks the rows.
+        bps.save_tables(args.save)  # model.save() does not save the rows.
 
     if bps.rank() == 0:
         if args.save:

@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=20, help="on each rank")
     parser.add_argument("--batches-per-commit", type=int, default=5)
-    parser.add_argument("--kill-at-epoch", type=int, help="the first rank 0 then kills itself")
+    parser.add_argument("--kill-at-epoch", type=int, help="kill rank 0 once, in this epoch")
     args = parser.parse_args()
 
     bps.init()

@@ -1,9 +1,10 @@
-"""Train a table of a million rows on made-up ratings, most of which fall on a few rows.
+"""Train an embedding of a million rows on made-up ratings, most of which fall on a few rows.
 
     bps run -np 2 python example/pytorch/large_embedding.py
 
 With sparse=True, only the rows that a batch has used are sent. They are merged on the way, and the
-gradient that comes back is sparse, so SparseAdam updates only those rows.
+gradient that comes back is sparse, so SparseAdam updates only those rows. Every rank holds the
+whole embedding. train_recommender.py shows one that the servers hold.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import byteps_like.torch as bps
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train a large embedding table.")
+    parser = argparse.ArgumentParser(description="Train a large embedding with sparse gradients.")
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=4096, help="for each rank")
@@ -25,7 +26,7 @@ def main() -> None:
     args = parser.parse_args()
 
     bps.init()
-    torch.manual_seed(0)  # The same table on every rank, so it needs no broadcast.
+    torch.manual_seed(0)  # The same weights on every rank, so they need no broadcast.
     ratings = torch.randn(args.rows)
     table, head = (
         torch.nn.Embedding(args.rows, args.width, sparse=True),

@@ -9,7 +9,7 @@
 #SBATCH --job-name=byteps
 #SBATCH --nodes=3
 #SBATCH --ntasks-per-node=2
-# Otherwise Slurm gives each task one processor, and a server needs many.
+# Without the next line, Slurm would give each task one processor, but a server needs many.
 #SBATCH --exclusive
 # At the time limit, srun kills its tasks at once. The next line sends them SIGTERM a minute earlier,
 # so that they can save a checkpoint.

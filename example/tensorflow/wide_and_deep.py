@@ -3,7 +3,7 @@
     python example/tensorflow/clicks.py clicks.csv
     bps run -np 2 python example/tensorflow/wide_and_deep.py clicks.csv
 
-Of the embedding tables, only the rows that a batch has used are sent.
+Every rank holds the whole embeddings, but only the rows that a batch has used are sent.
 """
 
 from __future__ import annotations
