@@ -25,7 +25,8 @@ FLAGS = ["-O2", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra"]
 FLAGS += ["-fopenmp-simd", "-fno-math-errno"]
 # Each kernel has its own instruction set. Compiling the other two as units would gain little.
 COMPILED_FILE_BY_FILE = ("ps_core/coding", "ps_core/kernels", "transports")
-OPENSSL = ["-lssl", "-lcrypto"]
+# release/build sets the variable, to link OpenSSL statically.
+OPENSSL = shlex.split(os.environ.get("OPENSSL_LIBS", "-lssl -lcrypto"))
 # It builds only against OpenSSL 1.1.1 or later, which has TLS 1.3.
 OPENSSL_PROBE = "#include <openssl/ssl.h>\nint main() { return SSL_CTX_set_num_tickets(0, 0); }"
 AWS_PREFIX = "/opt/amazon/efa"
@@ -75,8 +76,10 @@ def builds(program: str, flags: list[str]) -> bool:
     compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++")
     users = shlex.split(" ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "LDFLAGS")))
     with TemporaryDirectory() as scratch:
-        command = [*compiler, "-x", "c++", "-", "-o", f"{scratch}/probe", *users, *flags]
-        return subprocess.run(command, input=program.encode(), capture_output=True).returncode == 0
+        source = Path(scratch, "probe.cc")
+        source.write_text(program)
+        command = [*compiler, str(source), "-o", f"{scratch}/probe", *users, *flags]
+        return subprocess.run(command, capture_output=True).returncode == 0
 
 
 def driver(van: str, library: str, probe: str) -> list[Extension]:
