@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import zipfile
 
 import pytest
@@ -40,6 +41,21 @@ def test_the_wheel_has_every_module_all_vans_and_its_types(wheel):
         }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
+        licence = f"byteps_like-{byteps_like.__version__}.dist-info/licenses/third_party/dlpack"
+        assert f"{licence}/LICENSE" in archive.namelist()
+
+
+@pytest.mark.timeout(1200)
+def test_the_source_archive_has_the_source_the_manual_and_the_examples(wheel):
+    folders = ["byteps_like", "launcher", "ps_core", "transports", "third_party", "docs", "example"]
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.is_file()]
+    wanted = {str(file.relative_to(ROOT)) for file in files if file.suffix not in (".pyc", ".so")}
+    wanted |= {"README.md", "CHANGELOG.md", "MANIFEST.in", "pyproject.toml", "setup.py"}
+    wanted |= {"PKG-INFO", "setup.cfg"}  # setuptools writes these.
+    (path,) = wheel.parent.glob("*.tar.gz")
+    with tarfile.open(path) as archive:
+        names = {member.name.partition("/")[2] for member in archive if member.isfile()}
+    assert {name for name in names if ".egg-info/" not in name} == wanted
 
 
 def test_a_build_without_openssl_says_what_to_install(tmp_path):
