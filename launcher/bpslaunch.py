@@ -26,11 +26,12 @@ from byteps_like._config.settings import Settings, read_settings
 from byteps_like._config.token import job_token
 from byteps_like._config.typos import warn_of_near_misses
 from byteps_like._host import network
+from byteps_like._host.gpus import visible_gpus
 from byteps_like._roles import start
 
 from .local import bypass
 from .local.process import ExitResult
-from .local.ranks import rank_tasks, visible_gpus
+from .local.ranks import rank_tasks
 from .local.supervisor import announce, supervise
 
 

@@ -1,1 +1,1 @@
-"""What this host has: processors, network interfaces and addresses."""
+"""What this host has: processors, GPUs, network interfaces and addresses."""

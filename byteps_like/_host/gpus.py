@@ -1,11 +1,12 @@
 """Finds this host's NVIDIA GPUs, their CPUs, and the order in which CUDA will number them.
 
-It asks nvidia-smi, which opens no CUDA context, and lists only the GPUs that a container or a
-cgroup allows.
+Nothing here loads CUDA. `read_gpus` asks nvidia-smi, which opens no CUDA context, and lists only
+the GPUs that a container or a cgroup allows.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from .._config.cpu_lists import parse_cpus
 
 _QUERY = ("nvidia-smi", "--query-gpu=pci.bus_id,uuid,name", "--format=csv,noheader")
 _LINE = re.compile(r"([0-9A-Fa-f]+):([0-9A-Fa-f:.]+), (\S+), (.*)")
+_GPU_NAME = re.compile(r"[0-9]|GPU-|MIG-")  # How an index or a UUID begins.
 
 
 class Gpu(NamedTuple):
@@ -71,6 +73,32 @@ def read_gpus(seconds: float, root: Path = Path("/")) -> list[Gpu]:
     return [gpus[address] for address in sorted(gpus)]
 
 
+def _gpus_in(listed: str) -> list[str]:
+    """CUDA stops reading a list at an entry that names no GPU, such as -1 or Slurm's NoDevFiles."""
+    return list(itertools.takewhile(_GPU_NAME.match, map(str.strip, listed.split(","))))
+
+
+def listed_gpus(environ: Mapping[str, str]) -> list[str] | None:
+    """Return the indices and UUIDs in CUDA_VISIBLE_DEVICES, or None if that hides no GPU."""
+    listed = environ.get("CUDA_VISIBLE_DEVICES", "all").strip()
+    return None if listed == "all" else _gpus_in(listed)
+
+
+def visible_gpus(environ: Mapping[str, str], devices: Path = Path("/dev")) -> int:
+    """Count the GPUs that the ranks may use.
+
+    CUDA_VISIBLE_DEVICES decides if it is set. NVIDIA_VISIBLE_DEVICES is an instruction to the
+    container's runtime, and counts only if it is a list or `none`. With other values, such as the
+    `void` that CDI sets, the GPUs have come in some other way, so the device files are counted.
+    """
+    if (listed := listed_gpus(environ)) is not None:
+        return len(listed)
+    of_container = environ.get("NVIDIA_VISIBLE_DEVICES", "").strip()
+    if (listed := _gpus_in(of_container)) or of_container == "none":
+        return len(listed)
+    return sum(bool(re.fullmatch(r"nvidia\d+", path.name)) for path in devices.iterdir())
+
+
 def in_cudas_order(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
     """Return the GPUs that CUDA will call 0, 1 and so on, as far as that can be told.
 
@@ -79,10 +107,10 @@ def in_cudas_order(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]
     """
     has_one_model = len({gpu.model for gpu in gpus}) == 1
     numbered = gpus if has_one_model or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" else []
-    if "CUDA_VISIBLE_DEVICES" not in environ:
+    if (listed := listed_gpus(environ)) is None:
         return list(numbered)
     visible: list[Gpu] = []
-    for entry in map(str.strip, environ["CUDA_VISIBLE_DEVICES"].split(",")):
+    for entry in listed:
         if entry.startswith("GPU-"):  # The beginning of a UUID is enough.
             meant = [gpu for gpu in gpus if gpu.uuid.startswith(entry)]
         else:

@@ -12,11 +12,12 @@ from dataclasses import asdict
 from typing import Any
 
 from byteps_like import Error
+from byteps_like._host.gpus import visible_gpus
 from byteps_like._text import size_text
 
 from ..diagnostics.findings import Finding
 from ..local.process import Task
-from ..local.ranks import module_arguments, visible_gpus
+from ..local.ranks import module_arguments
 from ..local.signals import STOP_SIGNALS
 from ..local.supervisor import Supervisor, announce, only_wait, supervise
 from . import jobs

@@ -8,15 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from byteps_like import ConfigError, _frameworks
 from byteps_like._host import network
+from byteps_like._host.gpus import visible_gpus
 
 from ..local.process import Task
-from ..local.ranks import (
-    WorkerPosition,
-    job_environment,
-    module_arguments,
-    rank_tasks,
-    visible_gpus,
-)
+from ..local.ranks import WorkerPosition, job_environment, module_arguments, rank_tasks
 
 
 def require_torch() -> None:

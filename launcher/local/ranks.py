@@ -8,7 +8,6 @@ import re
 import socket
 import uuid
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from byteps_like._config.settings import GUESSED_MASTER, RANK_OF_PARENT, Settings, read_settings
@@ -50,26 +49,6 @@ class WorkerPosition(NamedTuple):
 
     first_rank: int
     job_size: int
-
-
-def visible_gpus(environ: Mapping[str, str], devices: Path = Path("/dev")) -> int:
-    """Count the GPUs that the ranks may use, without loading CUDA.
-
-    CUDA_VISIBLE_DEVICES decides if it is set. NVIDIA_VISIBLE_DEVICES is an instruction to the
-    container's runtime, and counts only if it is a list. With other values, such as the `void` that
-    CDI sets, the GPUs have come in some other way, so the device files are counted.
-    """
-    listed = environ.get("CUDA_VISIBLE_DEVICES", "all").strip()
-    if listed == "all":
-        listed = environ.get("NVIDIA_VISIBLE_DEVICES", "").strip()
-        if not re.match(r"[0-9]|GPU-|MIG-|none$", listed):
-            return sum(bool(re.fullmatch(r"nvidia\d+", path.name)) for path in devices.iterdir())
-    count = 0
-    for entry in map(str.strip, listed.split(",")):
-        if entry in ("", "none", "void") or entry.startswith("-"):  # CUDA stops reading here.
-            break
-        count += 1
-    return count
 
 
 def as_arguments(command: Sequence[str]) -> list[str]:

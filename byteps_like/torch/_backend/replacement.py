@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ..._bootstrap import tasks
 from ..._config.settings import RANK_OF_PARENT, setting
 from ..._errors import NO_GROUP_ADVICE, ConfigError, Error
+from ..._host.gpus import listed_gpus
 from ..._job.components import Component
 from ..._job.state import job
 from ..._log import logger
@@ -32,7 +33,7 @@ _GPU_FILES = ("nvidia[0-9]*", "kfd", "dxg")  # Of NVIDIA, of AMD, and under Wind
 
 def _has_gpu() -> bool:
     """Asking PyTorch may start CUDA, after which the script could not fork or choose its device."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    is_hidden = listed_gpus(os.environ) == []
     is_present = any(any(Path("/dev").glob(pattern)) for pattern in _GPU_FILES)
     return torch.backends.cuda.is_built() and is_present and not is_hidden
 

@@ -5,10 +5,10 @@ import sys
 
 import jobs
 import pytest
-from byteps_like._launcher.local.ranks import visible_gpus
 from jobs import BPSLAUNCH, Process
 
 import byteps_like
+from byteps_like._host.gpus import visible_gpus
 
 WORKER = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1}
 
@@ -81,6 +81,7 @@ def test_gpus_are_counted_from_their_devices_unless_a_variable_lists_them(tmp_pa
         visible_gpus({"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void"}, tmp_path) == 0
     )
     assert visible_gpus({"CUDA_VISIBLE_DEVICES": "3,-1,0"}, tmp_path) == 1
+    assert visible_gpus({"CUDA_VISIBLE_DEVICES": "NoDevFiles"}, tmp_path) == 0
 
 
 @pytest.mark.parametrize(
