@@ -179,7 +179,8 @@ def test_the_environment_is_written_only_for_other_programs():
         "byteps_like/_job/exports.py",  # For the script and its children.
         "byteps_like/compat/__main__.py",  # For the script's interpreter.
         "byteps_like/ray/_actors.py",  # There it does what a launcher does for a new process.
-        "byteps_like/torch/_backend/replacement.py",  # For Accelerate.
+        "byteps_like/torch/_backend/guard.py",  # For a rank's children.
         "byteps_like/torch/_backend/rendezvous.py",  # For torch.distributed.
+        "byteps_like/torch/_backend/trainers.py",  # For Accelerate.
         "byteps_like/torch/_local_stage/groups.py",  # For NCCL's backend, while it is made.
     }

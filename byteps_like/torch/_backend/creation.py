@@ -11,9 +11,10 @@ from ..._job.state import job
 from ..._ops import operations
 from . import lifetime
 from .group import Group
+from .guard import Guard
 from .mixed import MixedGroup, OtherBackends
 from .rendezvous import check_position
-from .replacement import Guard, let_accelerate_use_cpus
+from .trainers import let_accelerate_use_cpus
 
 
 def create_group(options: Any, backend_options: Any) -> Group:

@@ -26,6 +26,7 @@ from .._local_stage import routing
 from .._local_stage.routing import Submitted
 from .._transfer import dense, sparse
 from . import BACKEND, lifetime, monitored_barrier
+from .guard import Guard
 from .messages import Messages, QueuedReceive, Tag
 from .operands import (
     check_lengths,
@@ -37,7 +38,7 @@ from .operands import (
     reduction,
     summable,
 )
-from .replacement import Guard, leave_if_in_ray_train
+from .trainers import leave_if_in_ray_train
 from .work import InFlight, Work, allow_to_wait, not_compiled
 
 Tensor = torch.Tensor

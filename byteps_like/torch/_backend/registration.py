@@ -15,8 +15,10 @@ from typing import Any
 import torch.distributed as dist
 
 from ..._config.settings import setting
+from ..._job.state import job
 from .. import _internals
-from . import BACKEND, rendezvous, replacement
+from . import BACKEND, rendezvous, replacement, trainers
+from .guard import Guard
 
 
 def install() -> None:
@@ -34,7 +36,8 @@ def install() -> None:
     if setting("replaces_backends"):
         _wrap_in_place(dist.init_process_group, replacement.init_process_group)
         _wrap_in_place(dist.new_group, replacement.new_group)
-        replacement.prepare_for_trainers()
+        trainers.set_variables()
+        job.component(Guard).arm()
     rendezvous.install()
 
 
