@@ -23,7 +23,7 @@ from ._grad_sync import access_hooks, patches
 from ._grad_sync.averager import Averager, has_view_for_gradient, name_parameters
 from ._grad_sync.backward_hooks import hooks_by_parameter_id
 from ._grad_sync.gradient import PendingAverage, Policy
-from ._grad_sync.sync_state import Stage
+from ._grad_sync.sync_state import SyncPoint
 from ._optimizer import Distributed, LrAndLossScale, check_plain, convert, parameters_of
 from .compression import Compression, Compressor
 
@@ -148,7 +148,7 @@ class _Deferring(Distributed):
         has_views = has_view_for_gradient(parameters_of(self))
         defers = not (has_hooks or has_views)
         if closure is None and not self._skipping:
-            self._settle(Stage.STEP, leave_in_flight=defers)
+            self._settle(SyncPoint.STEP, leave_in_flight=defers)
         if defers and self._averager.consensus is not None:
             self._defer_updates()
         super(Distributed, self).step()  # If the updates are deferred, this only runs the hooks.

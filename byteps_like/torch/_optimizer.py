@@ -23,7 +23,7 @@ from ._grad_sync import patches
 from ._grad_sync.averager import Averager, name_parameters
 from ._grad_sync.drift import Rate
 from ._grad_sync.gradient import Policy
-from ._grad_sync.sync_state import Stage
+from ._grad_sync.sync_state import SyncPoint
 from ._internals import NO_PASS, STEP_WAS_CALLED, current_pass, mark_step_as_wrapped
 from ._transfer.collectives import collectives
 from .compression import Compression, Compressor
@@ -74,7 +74,7 @@ class Distributed(torch.optim.Optimizer):
             MismatchError: The ranks differ in their parameters, steps, weights or learning rates.
             UsageError: The script has changed a gradient before that could be averaged.
         """
-        self._settle(Stage.SYNCHRONIZE, is_asked_for=True)
+        self._settle(SyncPoint.SYNCHRONIZE, is_asked_for=True)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -93,11 +93,11 @@ class Distributed(torch.optim.Optimizer):
         self._averager.watch(parameters_of(self))
 
     def _settle(
-        self, stage: Stage, leave_in_flight: bool = False, is_asked_for: bool = False
+        self, point: SyncPoint, leave_in_flight: bool = False, is_asked_for: bool = False
     ) -> None:
         self._watch()
         rates = list(map(_rate_of, self.param_groups))
-        self._averager.settle(stage, leave_in_flight, rates, is_asked_for)
+        self._averager.settle(point, leave_in_flight, rates, is_asked_for)
 
     @mark_step_as_wrapped
     def step(self, closure: Callable[[], Any] | None = None, *more: Any, **options: Any) -> Any:
@@ -123,7 +123,7 @@ class Distributed(torch.optim.Optimizer):
             result = super().step(functools.partial(self._evaluate, closure), *more, **options)
         else:
             if not self._skipping:
-                self._settle(Stage.STEP)
+                self._settle(SyncPoint.STEP)
             result = super().step(*((None, *more) if more else ()), **options)
         self._averager.count_step()
         return result
@@ -135,7 +135,7 @@ class Distributed(torch.optim.Optimizer):
         """
         loss = closure()
         if not self._skipping:
-            self._settle(Stage.STEP)
+            self._settle(SyncPoint.STEP)
         if self._averager.consensus is None or self._averager.is_under_ddp_join:
             return loss
         policy = self._averager.policy
@@ -153,7 +153,7 @@ class Distributed(torch.optim.Optimizer):
         """GradScaler.step() is about to look at the gradients, and may skip step()."""
         self._scaler = scaler
         if not self._skipping:
-            self._settle(Stage.SYNCHRONIZE)
+            self._settle(SyncPoint.SYNCHRONIZE)
 
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         """Clear the gradients as the plain optimizer does, also those that are being exchanged."""

@@ -22,7 +22,7 @@ from ._broadcast import broadcast_parameters
 from ._grad_sync import patches
 from ._grad_sync.averager import Averager
 from ._grad_sync.gradient import Policy
-from ._grad_sync.sync_state import Stage
+from ._grad_sync.sync_state import SyncPoint
 from ._internals import tree_map_only
 from ._transfer import dense, flattening
 from .compression import Compression, Compressor
@@ -182,7 +182,7 @@ class DistributedDataParallel(torch.nn.Module):
         Raises:
             MismatchError: The ranks differ in their parameters or their weights.
         """
-        self._ensure_averager().settle(Stage.SYNCHRONIZE, is_asked_for=True)
+        self._ensure_averager().settle(SyncPoint.SYNCHRONIZE, is_asked_for=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes part in the job only once it is trained."""

@@ -256,16 +256,16 @@ class Group(_ProcessGroup):
     def _start(
         self,
         kind: Kind,
-        stage: Callable[..., Exchange],
+        exchange: Callable[..., Exchange],
         operands: Sequence[tuple[Any, ...]],
         **details: Any,
     ) -> Operation:
-        """Start a collective. An operand is a tensor and what `stage` takes after the name."""
+        """Start a collective. An operand is a tensor and what `exchange` takes after the name."""
 
         def begin(name: str) -> Operation:
             names = [name, *(f"{name}, tensor {i}" for i in range(1, len(operands)))]
             pairs = zip(names, operands, strict=False)
-            exchanges = {name: stage(first, name, *rest) for name, (first, *rest) in pairs}
+            exchanges = {name: exchange(first, name, *rest) for name, (first, *rest) in pairs}
             return start(self._call(kind, details), exchanges)
 
         return self._start_numbered(begin)

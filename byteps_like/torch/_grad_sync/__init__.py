@@ -56,9 +56,9 @@ withdrawn as a whole, so all its gradients then become local.
 ## Syncs
 
 A *sync* is one small allreduce of each rank's `RankSyncState`, followed by the exchange of every
-gradient that any rank has to send. A rank takes part in syncs until it may leave. Its *stage* says
-why it came: it reads a `grad`, ends a backward pass, calls `synchronize()`, or calls `step()`. The
-last two stages are *final*: the rank has no more passes to run.
+gradient that any rank has to send. A rank takes part in syncs until it may leave. It comes at one of
+four *points* of its step: it reads a `grad`, ends a backward pass, calls `synchronize()`, or calls
+`step()`. The last two points are *final*: the rank has no more passes to run.
 
 `decision.decide` gets the least and the greatest value of each field. It applies this table:
 
@@ -69,7 +69,7 @@ last two stages are *final*: the rank has no more passes to run.
 | differ in having dropped an averaged gradient      | raises MismatchError                        |
 | have different gradients or buckets to send        | takes back its buckets, and sends all the   |
 |                                                    | gradients singly, with zeros for its gaps   |
-| are at different stages                            | stays, unless its stage is the earliest     |
+| are at different points                            | stays, unless its point is the earliest     |
 | are partly final, and have edited averages unalike | raises MismatchError, if anything is sent   |
 | include one with a grown gradient                  | stays                                       |
 | are all final, and one has got gradients late      | stays, to compare all gradients' values     |
@@ -79,5 +79,5 @@ last two stages are *final*: the rank has no more passes to run.
 |                                                    | makes them differ                           |
 | are none of these                                  | leaves                                      |
 
-"All final" also means at the same stage of the same optimizer.
+"All final" also means at the same point of the same optimizer.
 """

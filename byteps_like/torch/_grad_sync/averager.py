@@ -32,7 +32,7 @@ from .enrolment import AveragerEntry, Enrolments, ParameterEntry
 from .gradient import Gradient, Policy, separate_shared_tensors
 from .gradient_access import GradientAccessHooks
 from .manual_gradients import ManualGradients, check_none_was_missed
-from .sync_state import Stage
+from .sync_state import SyncPoint
 
 
 def name_parameters(named_parameters: Iterable[Any]) -> dict[torch.Tensor, str]:
@@ -311,7 +311,7 @@ class Averager:
         # Until this rank has started another operation, those that it gave way to still wait.
         elif self._gave_way_at != operations.started():
             self.clear_access_hooks()
-            request = SyncRequest(Stage.READING, self.gradients, may_give_way=self.has_steps)
+            request = SyncRequest(SyncPoint.READING, self.gradients, may_give_way=self.has_steps)
             self.conclude(self.consensus.settle(request))
 
     def _average_manual(self, manual: ManualGradients, consensus: GradientConsensus) -> None:
@@ -323,7 +323,7 @@ class Averager:
             return  # A sum cannot be taken again. step() finds out whether that is needed.
         for gradient in own:
             gradient.take_as_own(manual.checksums_of_averages.get(gradient, math.nan))
-        if not consensus.settle(SyncRequest(Stage.READING, gradients, may_give_way=True)):
+        if not consensus.settle(SyncRequest(SyncPoint.READING, gradients, may_give_way=True)):
             self._manual = None
             self.conclude(settled=False)
             return
@@ -332,7 +332,7 @@ class Averager:
 
     def settle(
         self,
-        stage: Stage,
+        point: SyncPoint,
         leave_in_flight: bool = False,
         learning_rates: Sequence[Rate] = (),
         is_asked_for: bool = False,
@@ -340,7 +340,7 @@ class Averager:
         """Wait for every rank, and average what is left.
 
         Args:
-            stage: SYNCHRONIZE or STEP.
+            point: SYNCHRONIZE or STEP.
             leave_in_flight: Return as soon as the last exchange has begun.
             learning_rates: The optimizer's, which must be the same on all ranks.
             is_asked_for: The script has called synchronize(), and so vouches for its own edits.
@@ -351,7 +351,7 @@ class Averager:
             return
         self._take_over(is_stepping=True)
         request = SyncRequest(
-            stage, self.listed, self._optimizer_id, leave_in_flight=leave_in_flight
+            point, self.listed, self._optimizer_id, leave_in_flight=leave_in_flight
         )
         if manual is not None:
             request.has_own_values, request.may_be_reworked = True, manual.read
@@ -359,11 +359,11 @@ class Averager:
             request.may_be_reworked = set(request.gradients)
         # synchronize() compares the weights too, since under skip_synchronize() step() does not.
         # But it does not before the first pass, where the script may have yet to broadcast them.
-        if stage == Stage.STEP or self._has_run_backward or manual:
+        if point == SyncPoint.STEP or self._has_run_backward or manual:
             self.settle_and_compare(request, learning_rates)
         else:
             self.consensus.settle(request)
-        if stage == Stage.SYNCHRONIZE:
+        if point == SyncPoint.SYNCHRONIZE:
             self._allow_compression()  # The step may be skipped.
 
     def settle_and_compare(self, request: SyncRequest, learning_rates: Sequence[Rate] = ()) -> bool:

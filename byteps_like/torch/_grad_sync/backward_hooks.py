@@ -22,7 +22,7 @@ from .cohort import Cohort, Phase, may_join
 from .consensus import GradientConsensus, SyncRequest
 from .enrolment import ParameterEntry
 from .gradient import DENSE, Gradient, PendingAverage, Policy
-from .sync_state import Stage
+from .sync_state import SyncPoint
 
 
 class PassListener(Protocol):
@@ -293,7 +293,7 @@ def _wait_for_averages(consensus: GradientConsensus, averagers: list[PassListene
     """Settle the gradients of one process set's averagers. False if this rank has given way."""
     gradients = [gradient for averager in averagers for gradient in averager.listed]
     modules = [averager for averager in averagers if not averager.has_steps]
-    request = SyncRequest(Stage.END_OF_BACKWARD, gradients, may_give_way=not modules)
+    request = SyncRequest(SyncPoint.END_OF_BACKWARD, gradients, may_give_way=not modules)
     if modules:  # No step() will compare the weights of a wrapped module, so they take turns here.
         settled = min(modules, key=lambda module: module.turn).settle_and_compare(request)
     else:

@@ -1,7 +1,7 @@
 """Brings the ranks of one process set to the same gradients, by a series of syncs.
 
 One series serves all optimizers. With one for each, ranks that used different models would wait
-for each other. A rank at a later stage than another stays for the next sync, so ranks may differ in
+for each other. A rank at a later point than another stays for the next sync, so ranks may differ in
 their number of backward passes. A rank whose sync is deadlocked, because another waits in some
 other operation, may give way: it takes its gradients back, and tries again when they are needed.
 
@@ -37,7 +37,7 @@ from .digests import digest_of_values
 from .gradient import DENSE, Gradient, Policy, greatest_edit, separate_shared_tensors
 from .outbox import Bucket, Outbox
 from .snapshot import read_checksum, sample_of
-from .sync_state import RankSyncState, Stage
+from .sync_state import RankSyncState, SyncPoint
 
 _MESSAGES = {
     Mismatch.DROPPED: (
@@ -69,7 +69,7 @@ class SyncRequest:
     """One rank's reason to take part in syncs, and what it has learnt in them so far.
 
     Attributes:
-        stage: How far the rank is in its step.
+        point: How far the rank is in its step.
         gradients: Those whose averages it needs.
         optimizer: Identifies the optimizer that is stepping, or is 0.
         may_give_way: Whether the rank returns without the averages if the sync is deadlocked.
@@ -84,7 +84,7 @@ class SyncRequest:
         root_rank: From the latest Decision.
     """
 
-    stage: Stage
+    point: SyncPoint
     gradients: Sequence[Gradient]
     optimizer: int = 0
     may_give_way: bool = False
@@ -100,7 +100,7 @@ class SyncRequest:
 
 def _is_compared(cohort: Cohort, request: SyncRequest) -> bool:
     """Whether the ranks compare what the script has done to the cohort's gradients."""
-    return request.stage >= Stage.SYNCHRONIZE and cohort.gradients[0] in request.gradients
+    return request.point >= SyncPoint.SYNCHRONIZE and cohort.gradients[0] in request.gradients
 
 
 class GradientId(NamedTuple):
@@ -228,7 +228,7 @@ class GradientConsensus:
             if cohort.phase is Phase.IDLE and _is_compared(cohort, request):
                 cohort.dissolve()  # Its gradients are not from a pass.
             cohort.review()
-        if request.stage != Stage.END_OF_BACKWARD:
+        if request.point != SyncPoint.END_OF_BACKWARD:
             separate_shared_tensors(request.gradients)
         gradients = {*request.gradients, *self._sent}
         for gradient in gradients:
@@ -246,8 +246,8 @@ class GradientConsensus:
         if (extremes := sync_state.exchange(own, self._ranks, request.may_give_way)) is None:
             return None
         least, most = extremes
-        decision = decide(least, most, request.stage, request.comparison)
-        is_usual = decision.may_leave and least.stage == most.stage and not decision.attempt
+        decision = decide(least, most, request.point, request.comparison)
+        is_usual = decision.may_leave and least.point == most.point and not decision.attempt
         if (decision.merges_due or not is_usual) and self._live_cohorts():
             self._dissolve_cohorts()
             self._review(request)
@@ -311,7 +311,7 @@ class GradientConsensus:
     def _to_compare(request: SyncRequest) -> list[Gradient]:
         """The gradients outside cohorts of whose values this rank brings a digest."""
         gradients = request.gradients
-        if request.comparison is Comparison.NONE or request.stage < Stage.SYNCHRONIZE:
+        if request.comparison is Comparison.NONE or request.point < SyncPoint.SYNCHRONIZE:
             return []
         if request.comparison is Comparison.ALL:
             return [g for g in gradients if g.tensor is not None and not (g.sent or g.local)]
@@ -337,7 +337,7 @@ class GradientConsensus:
         late = any(map(attrgetter("late"), request.gradients))
         grown = [gradient for gradient in request.gradients if gradient.local and gradient.sent]
         return RankSyncState(
-            stage=request.stage,
+            point=request.point,
             steps=self.count_steps(),
             parameters_digest=self._parameters_digest,
             parameter_count=len(self._names),

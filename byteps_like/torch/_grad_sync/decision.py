@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from .sync_state import RankSyncState, Stage
+from .sync_state import RankSyncState, SyncPoint
 
 
 class Mismatch(enum.Enum):
@@ -76,19 +76,19 @@ class Decision(NamedTuple):
 
 
 def decide(
-    least: RankSyncState, most: RankSyncState, stage: Stage, comparison: Comparison
+    least: RankSyncState, most: RankSyncState, point: SyncPoint, comparison: Comparison
 ) -> Decision:
     """Decide what one rank does after a sync.
 
     Args:
         least: The least value that any rank has brought, for each field.
         most: The greatest value, for each field.
-        stage: This rank's stage.
+        point: This rank's point.
         comparison: What this rank has compared in this sync.
     """
-    are_partly_final = least.stage < Stage.SYNCHRONIZE <= most.stage
-    are_together = least.stage == most.stage and least.optimizer == most.optimizer
-    are_all_final = are_together and least.stage >= Stage.SYNCHRONIZE
+    are_partly_final = least.point < SyncPoint.SYNCHRONIZE <= most.point
+    are_together = least.point == most.point and least.optimizer == most.optimizer
+    are_all_final = are_together and least.point >= SyncPoint.SYNCHRONIZE
     have_compared = are_all_final and comparison is not Comparison.NONE
 
     # A late rank has missed whatever the others did to the averages, even edits that nobody saw.
@@ -110,7 +110,7 @@ def decide(
 
     edits_differ = are_partly_final and least.edit != most.edit
     needs_another_sync = most.resend_needed or values_differ or must_compare_all
-    may_leave = stage == least.stage and not needs_another_sync
+    may_leave = point == least.point and not needs_another_sync
     return Decision(
         mismatch=_mismatch(least, most),
         merges_due=least.due_digest != most.due_digest,
@@ -118,7 +118,7 @@ def decide(
         checks_averages=are_partly_final and not edits_differ,
         mismatch_if_far_apart=mismatch_if_far_apart,
         attempt=most.attempt,
-        is_late=are_partly_final and stage >= Stage.SYNCHRONIZE,
+        is_late=are_partly_final and point >= SyncPoint.SYNCHRONIZE,
         resends_edited=values_differ,
         root_rank=root_rank,
         comparison=comparison,

@@ -17,8 +17,8 @@ from ..._ops.operations import Call, Exchange, Kind, Op, start
 _FLOAT = 2  # DLPack's code.
 
 
-class Stage(enum.IntEnum):
-    """Why a rank wants the averages, in the order in which a step comes to these reasons."""
+class SyncPoint(enum.IntEnum):
+    """Where a rank may want the averages, in the order in which a step passes them."""
 
     READING = 0
     END_OF_BACKWARD = 1
@@ -30,7 +30,7 @@ class RankSyncState(NamedTuple):
     """What one rank brings to a sync. The fields that answer a question are 0 or 1.
 
     Attributes:
-        stage: Its Stage.
+        point: Its SyncPoint.
         steps: The steps that it has taken since the last join().
         parameters_digest: Of the names and shapes of all parameters that it has wrapped.
         parameter_count: How many those are.
@@ -54,7 +54,7 @@ class RankSyncState(NamedTuple):
         places: Where the gradients that it has sent are, as `Outbox.places`.
     """
 
-    stage: int
+    point: int
     steps: int
     parameters_digest: int
     parameter_count: int

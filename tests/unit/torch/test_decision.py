@@ -6,20 +6,20 @@ import pytest
 
 from byteps_like.torch._grad_sync.decision import Comparison, Mismatch, WeightsToCompare, decide
 from byteps_like.torch._grad_sync.gradient import CHANGED, DROPPED
-from byteps_like.torch._grad_sync.sync_state import RankSyncState, Stage
+from byteps_like.torch._grad_sync.sync_state import RankSyncState, SyncPoint
 
-BACKWARD = {"stage": Stage.END_OF_BACKWARD}
+BACKWARD = {"point": SyncPoint.END_OF_BACKWARD}
 
 
 def sync(*ranks, comparison=Comparison.EDITED):
     """Each rank's decision. A rank is given by how it differs from one at an ordinary step()."""
     states = []
     for rank, fields in enumerate(ranks):
-        usual = dict.fromkeys(RankSyncState._fields, 0) | {"stage": Stage.STEP, "optimizer": 1}
+        usual = dict.fromkeys(RankSyncState._fields, 0) | {"point": SyncPoint.STEP, "optimizer": 1}
         usual["rank_unless_late"] = len(ranks) if fields.get("late") else rank
         states.append(RankSyncState(**usual | fields))
     least, most = (RankSyncState(*map(pick, zip(*states, strict=True))) for pick in (min, max))
-    return [decide(least, most, state.stage, comparison) for state in states]
+    return [decide(least, most, state.point, comparison) for state in states]
 
 
 def common(*ranks, **options):
@@ -56,11 +56,11 @@ def test_all_ranks_send_under_the_highest_attempt():
     assert common({"attempt": 2}, {}).attempt == 2
 
 
-@pytest.mark.parametrize(("earlier", "later"), list(itertools.combinations(Stage, 2)))
-def test_a_rank_at_a_later_stage_stays_to_serve_the_others(earlier, later):
-    first, second = sync({"stage": earlier}, {"stage": later})
+@pytest.mark.parametrize(("earlier", "later"), list(itertools.combinations(SyncPoint, 2)))
+def test_a_rank_at_a_later_point_stays_to_serve_the_others(earlier, later):
+    first, second = sync({"point": earlier}, {"point": later})
     assert (first.may_leave, second.may_leave, first.is_agreed) == (True, False, False)
-    assert (first.is_late, second.is_late) == (False, earlier < Stage.SYNCHRONIZE <= later)
+    assert (first.is_late, second.is_late) == (False, earlier < SyncPoint.SYNCHRONIZE <= later)
 
 
 def test_a_gradient_that_has_grown_keeps_all_ranks_for_another_sync():
@@ -87,8 +87,8 @@ def test_edited_gradients_that_differ_are_averaged_once():
     assert second.is_agreed and not second.resends_edited
 
 
-@pytest.mark.parametrize("other", [BACKWARD, {"optimizer": 2}, {"stage": Stage.SYNCHRONIZE}])
-def test_values_count_only_at_the_same_final_stage_of_the_same_optimizer(other):
+@pytest.mark.parametrize("other", [BACKWARD, {"optimizer": 2}, {"point": SyncPoint.SYNCHRONIZE}])
+def test_values_count_only_at_the_same_final_point_of_the_same_optimizer(other):
     for decision in sync({"edited_digest": 1}, other):
         assert not (decision.resends_edited or decision.is_agreed)
 
@@ -140,8 +140,8 @@ def test_all_ranks_ask_for_the_same_exchanges_whatever_their_states():
     """A rank that made an exchange alone would wait for ever."""
     flags = "late", "edited_digest", "reworked", "edit", "resend_needed"
     ranks = [
-        {"stage": stage} | dict(zip(flags, values, strict=True))
-        for stage in (Stage.END_OF_BACKWARD, Stage.STEP)
+        {"point": point} | dict(zip(flags, values, strict=True))
+        for point in (SyncPoint.END_OF_BACKWARD, SyncPoint.STEP)
         for values in itertools.product((0, 1), repeat=len(flags))
     ]
     for pair in itertools.combinations(ranks, 2):
