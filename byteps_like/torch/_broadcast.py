@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from .._ops.objects import allgather_object, broadcast_object
 from ._grad_sync import patches
 from ._internals import EXTRA_STATE_SUFFIX, tree_flatten, tree_leaves
 from ._transfer.collectives import collectives
+from ._transfer.flattening import split_by_size
 
 # A GPU's tensor takes host memory while it travels, of which only some is pinned. So an optimizer's
 # state travels in batches of this size, or of one larger tensor.
@@ -59,18 +60,6 @@ def _with_known_type(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(torch.uint8) if is_float8 else tensor
 
 
-def _batches(tensors: list[torch.Tensor]) -> Iterator[dict[int, torch.Tensor]]:
-    """Divide the tensors into batches, in which each goes by its index."""
-    batch: dict[int, torch.Tensor] = {}
-    size = 0
-    for index, tensor in enumerate(tensors):
-        if batch and size + tensor.nbytes > _BATCH_BYTES:
-            yield batch
-            batch, size = {}, 0
-        batch[index], size = tensor, size + tensor.nbytes
-    yield batch
-
-
 def _broadcast_nested(
     value: Any, root_rank: int, name: str, ranks: ProcessSet, device: torch.device | str
 ) -> Any:
@@ -96,8 +85,11 @@ def _broadcast_nested(
         broadcast_object(substitute(value, torch.Tensor, take_out), root_rank, name, ranks)
     else:
         value = substitute(broadcast_object(None, root_rank, name, ranks), _Placeholder, allocate)
-    for batch in _batches(tensors):
-        collectives.broadcast_parameters(batch, root_rank, f"{name}.", ranks)
+    first = 0
+    for batch in split_by_size(tensors, _BATCH_BYTES):  # Not by device, in which ranks may differ.
+        by_index = dict(enumerate(batch, first))
+        collectives.broadcast_parameters(by_index, root_rank, f"{name}.", ranks)
+        first += len(batch)
     return value
 
 

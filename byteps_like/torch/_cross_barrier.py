@@ -118,7 +118,7 @@ class _UpdateBeforeForward:
         return getattr, ({}, "get")
 
 
-_before_forward = _UpdateBeforeForward()  # Old saved models have this name.
+_before_forward = _UpdateBeforeForward()  # The models that version 0.1.0 has saved name this.
 
 
 def _is_read_past_access_hooks(parameter: torch.Tensor) -> bool:

@@ -56,6 +56,12 @@ class _RowsOf:
         return self._matrix[rows].to("cpu", torch.float32).numpy()
 
 
+def _refuse_unsupported(max_norm: float | None, scale_grad_by_freq: bool) -> None:
+    if max_norm is not None or scale_grad_by_freq:
+        option = "max_norm" if max_norm is not None else "scale_grad_by_freq"
+        raise UsageError(f"A layer with a table cannot have {option}.")
+
+
 class _TableLayer(torch.nn.Module):
     table: LayerTable
     weight: Placeholder
@@ -65,8 +71,6 @@ class _TableLayer(torch.nn.Module):
         num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None,
-        max_norm: float | None,
-        scale_grad_by_freq: bool,
         device: Any,
         dtype: torch.dtype | None,
         *,
@@ -74,9 +78,6 @@ class _TableLayer(torch.nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        if max_norm is not None or scale_grad_by_freq:
-            option = "max_norm" if max_norm is not None else "scale_grad_by_freq"
-            raise UsageError(f"A layer with a table cannot have {option}.")
         if num_embeddings is not None and padding_idx is not None and padding_idx < 0:
             padding_idx += num_embeddings
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
@@ -230,16 +231,8 @@ class Embedding(_TableLayer):
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            num_embeddings,
-            embedding_dim,
-            padding_idx,
-            max_norm,
-            scale_grad_by_freq,
-            device,
-            dtype,
-            **options,
-        )
+        _refuse_unsupported(max_norm, scale_grad_by_freq)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, device, dtype, **options)
 
     @not_compiled_lazily
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -279,16 +272,8 @@ class EmbeddingBag(_TableLayer):
     ) -> None:
         if mode not in ("sum", "mean", "max"):
             raise UsageError(f'mode must be "sum", "mean" or "max", not {mode!r}.')
-        super().__init__(
-            num_embeddings,
-            embedding_dim,
-            padding_idx,
-            max_norm,
-            scale_grad_by_freq,
-            device,
-            dtype,
-            **options,
-        )
+        _refuse_unsupported(max_norm, scale_grad_by_freq)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, device, dtype, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     @not_compiled_lazily

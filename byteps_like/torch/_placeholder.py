@@ -24,10 +24,13 @@ from ._internals import (
     without_subclass_dispatch,
 )
 
-VALUE = 0.5  # No initialiser leaves this, so a script that tries one is noticed.
+# The placeholder's one number. No initialiser leaves this, so a script that tries one is noticed.
+VALUE = 0.5
+# A table's gradient answers these as the tensor of one number that it is.
 
 _DESCRIPTIONS = {"__get__", "dim", "element_size", "is_complex", "is_floating_point", "numel"}
 _DESCRIPTIONS |= {"size", SHALLOW_COPY_TEST}
+# These return it unchanged, so that `Module.to()` and its like work.
 _CONVERSIONS = {"bfloat16", "cpu", "cuda", "detach", "detach_", "double", "float", "half", "to"}
 _CONVERSIONS |= {"requires_grad_", "share_memory_", "type"}
 
@@ -68,7 +71,7 @@ class Placeholder(torch.nn.Parameter):
             )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.table.__reduce__()
+        return self.table.__reduce__()  # It raises, and says that a table cannot be copied.
 
 
 def refusal(table: LayerTable, action: str) -> UsageError:
@@ -79,6 +82,8 @@ def refusal(table: LayerTable, action: str) -> UsageError:
 
 
 class _Gradient(torch.Tensor):
+    """What a placeholder's `grad` returns. Its own value means nothing."""
+
     table: LayerTable
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -82,7 +82,7 @@ class DistributedDataParallel(torch.nn.Module):
             asynchronously.
     """
 
-    _ranks_may_differ = False  # A model that was pickled without it gets this.
+    _ranks_may_differ = False  # For the models that version 0.1.0 has saved without it.
 
     def __init__(
         self,

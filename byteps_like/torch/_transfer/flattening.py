@@ -12,6 +12,17 @@ from .. import _internals
 from . import dense
 
 
+def split_by_size(tensors: list[torch.Tensor], most_bytes: int) -> Iterator[list[torch.Tensor]]:
+    """Cut the list into runs of at most `most_bytes`. A larger tensor is a run by itself."""
+    start = size = 0
+    for index, tensor in enumerate(tensors):
+        size += tensor.nbytes
+        if size > most_bytes and index > start:
+            yield tensors[start:index]
+            start, size = index, tensor.nbytes
+    yield tensors[start:]
+
+
 def batches(
     tensors: Iterable[torch.Tensor], most_bytes: int = BUCKET_BYTES
 ) -> Iterator[list[torch.Tensor]]:
@@ -20,13 +31,7 @@ def batches(
     for tensor in tensors:
         by_kind.setdefault((tensor.dtype, tensor.device), []).append(tensor)
     for alike in by_kind.values():
-        start = size = 0
-        for index, tensor in enumerate(alike):
-            size += tensor.nbytes
-            if size > most_bytes:
-                yield alike[start:index]
-                start, size = index, tensor.nbytes
-        yield alike[start:]
+        yield from split_by_size(alike, most_bytes)
 
 
 def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -69,7 +69,10 @@ class PinnedPool(Component):
         return block
 
     def show_to(self, node: core.Node) -> None:
-        """Let the generation's node know the memory, so that an RDMA van need not copy from it."""
+        """Let the generation's node know the memory, so that an RDMA van need not copy from it.
+
+        The node keeps every array that it is given, so it gets only one.
+        """
         with self._lock:
             if self._memory is not None and not self._is_known_to_node:
                 node.keep_tensors_in(self._memory.numpy())

@@ -22,6 +22,12 @@ def test_batches_have_one_type_and_a_bounded_size():
     ]
 
 
+def test_a_tensor_above_the_bound_is_a_run_by_itself():
+    tensors = [torch.empty(size, dtype=torch.uint8) for size in (9, 2, 2, 1, 9, 4)]
+    runs = flattening.split_by_size(tensors, 4)
+    assert [list(map(len, run)) for run in runs] == [[9], [2, 2], [1], [9], [4]]
+
+
 def test_values_come_back_to_tensors_of_any_strides_and_count_as_no_change():
     whole = torch.arange(6.0, requires_grad=True)
     for tensors in (
