@@ -14,6 +14,7 @@ from byteps_like import numpy as bps
 from byteps_like._errors import Error
 from byteps_like._job.state import job
 
+from ..diagnostics.model import link_load_at_share
 from .noise import is_multiple, random_floats
 from .report import saved_as_json, say
 from .rounds import slowest, time_rounds
@@ -67,16 +68,11 @@ def _measure_link() -> float:
         size *= 4
 
 
-def _link_bytes_per_byte() -> float:
-    """The bytes that the busiest link carries each way, for each byte of a tensor."""
-    node = job.node
-    return 1 + (node.hosts - 2) * node.shares[0]
-
-
 def _measure(size: int, link: float | None) -> dict[str, Any]:
     """Time one size, and return its entry in the JSON report."""
     times = _time_sums(size)
     seconds = float(np.median(times))
+    load = link_load_at_share(job.node.hosts, job.node.shares[0])
     gbps = 8 * size / seconds / 1e9
     return {
         "bytes": size,
@@ -86,7 +82,7 @@ def _measure(size: int, link: float | None) -> dict[str, Any]:
         "max_seconds": float(times.max()),
         "algorithm_gbps": gbps,
         "bus_gbps": gbps * 2 * (bps.size() - 1) / bps.size(),
-        "share_of_limit": size * _link_bytes_per_byte() / link / seconds if link else None,
+        "share_of_limit": size * load / link / seconds if link else None,
     }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from byteps_like import UsageError
 from byteps_like._text import counted, size_text
 
-from ..diagnostics import gpu_model, model, rdma_model, tables
+from ..diagnostics import gpu_model, model, rdma_model, table_model
 from .arguments import count, quantity
 
 EPILOG = """\
@@ -114,8 +114,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("with --gpus-per-host").add_argument
     add("--pcie", type=_rate, metavar="RATE", help="of each GPU's copies each way, such as 12GB/s")
     add("--nvlink", type=_rate, metavar="RATE", help="NCCL's bus bandwidth in a host [typical]")
-    add("--memory-rate", type=_rate, metavar="RATE", help="of each host's memory [typical]")
-    add("--io-rate", type=_rate, metavar="RATE", help="of each rank's I/O threads [typical]")
     add("--no-stage", action="store_true", help="each rank copies all of its gradients")
     add = parser.add_argument_group("tables").add_argument
     add(
@@ -126,27 +124,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the size of a table, such as 500Mx64; repeat it for each table",
     )
     add("--server-memory", type=_size, metavar="SIZE", help="the memory of each server's host")
-    add("--optimizer", choices=tables.STATE, default="adagrad", help="the tables' rule [adagrad]")
-    add("--dtype", choices=tables.VALUE_BYTES, default="float32", help="of the rows [float32]")
+    add(
+        "--optimizer",
+        choices=table_model.OPTIMIZERS,
+        default="adagrad",
+        help="the tables' rule [adagrad]",
+    )
+    add("--dtype", choices=table_model.DTYPES, default="float32", help="of the rows [float32]")
     add("--copies", type=count(1, 8), default=2, metavar="N", help="of each row [2]")
 
 
 def _gpu_host(arguments: argparse.Namespace) -> gpu_model.Host | None:
-    rates = arguments.nvlink, arguments.memory_rate, arguments.io_rate
     if arguments.gpus_per_host is None:
-        if arguments.pcie or arguments.no_stage or any(rates):
-            raise UsageError(
-                "--pcie, --nvlink, --memory-rate, --io-rate and --no-stage need --gpus-per-host."
-            )
+        if arguments.pcie or arguments.nvlink or arguments.no_stage:
+            raise UsageError("--pcie, --nvlink and --no-stage need --gpus-per-host.")
         return None
     if arguments.pcie is None:
         raise UsageError("--gpus-per-host needs --pcie. `bps doctor --gpu` measures that rate.")
     typical = gpu_model.typical_host(arguments.gpus_per_host, arguments.pcie)
-    return typical._replace(
-        nvlink=arguments.nvlink or typical.nvlink,
-        memory=arguments.memory_rate or typical.memory,
-        io_threads=arguments.io_rate or typical.io_threads,
-    )
+    return typical._replace(nvlink=arguments.nvlink or typical.nvlink)
 
 
 def _plan(arguments: argparse.Namespace, host: gpu_model.Host | None) -> dict[str, Any]:
@@ -168,9 +164,8 @@ def _plan(arguments: argparse.Namespace, host: gpu_model.Host | None) -> dict[st
 
     steps = [step(seconds, *in_host.values()) for seconds in on_link]
     best = next(k for k, seconds in enumerate(steps) if seconds <= _WORTHWHILE * min(steps))
-    ring = step(
-        crossing * model.link_load_of_a_ring(workers), host.ring_seconds(size) if host else 0
-    )
+    # A ring loads the links as we do without spare servers, and has no code.
+    ring = step(crossing * model.link_load(workers, 0), host.ring_seconds(size) if host else 0)
     # A host codes what it sends, and decodes what it receives.
     coded_rate = 4 * arguments.link / (push + result) if result < 1 and workers > 1 else 0
     plan: dict[str, Any] = {
@@ -183,7 +178,7 @@ def _plan(arguments: argparse.Namespace, host: gpu_model.Host | None) -> dict[st
         # With the stage, a host's ranks together exchange each byte once, as one rank would.
         whole = 1 if host and not arguments.no_stage else ranks
         plan["rdma_host_cores"] = rdma_model.host_cores(
-            arguments.link, workers, best, whole, is_staged=host is not None
+            arguments.link, workers, best, whole, is_on_gpu=host is not None
         )
         plan["rdma_server_cores"] = rdma_model.server_cores(arguments.link)
     if host:
@@ -204,7 +199,7 @@ def _describe(plan: dict[str, Any], compute: float) -> Iterator[str]:
         yield f"{label:>13}{seconds * 1000:>12,.1f}{gain:>19.2f}x{waiting:>10.0%}"
     if best:
         yield (
-            f"\nStart {best} spare server{'s' * (best > 1)}, each on a host of its own.\n"
+            f"\nStart {counted(best, 'spare server')}, each on a host of its own.\n"
             f"A step is then {ring / steps[best]:.2f} times as fast as with all-reduce, and more "
             "would gain under 3%."
         )
@@ -240,10 +235,10 @@ def _plan_tables(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.server_memory is None:
         raise UsageError("--table needs --server-memory.")
     size = sum(
-        rows * tables.bytes_of_a_row(width, arguments.dtype, arguments.optimizer)
+        rows * table_model.bytes_of_a_row(width, arguments.dtype, arguments.optimizer)
         for rows, width in arguments.table
     )
-    servers = tables.servers_for(size, arguments.copies, arguments.server_memory)
+    servers = table_model.servers_for(size, arguments.copies, arguments.server_memory)
     return {"table_bytes": size * arguments.copies, "table_servers": servers}
 
 

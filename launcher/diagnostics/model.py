@@ -24,29 +24,37 @@ def coded_share(gradients: str, ranks: int) -> float:
     return min(0.41 + 0.06 * math.log2(ranks), CODED_SHARES["float32"])
 
 
-def link_load(workers: int, spares: int) -> float:
-    """The bytes that a worker's link carries each way, for each byte of a tensor.
+def worker_share(workers: int, spares: int) -> float:
+    """The share of each tensor that one worker host sums.
 
-    With n workers and k <= n spare servers, it is 2n(n - 1) / (n^2 + kn - 2k).
+    With n workers and k <= n spare servers, it is (n - k) / (n^2 + kn - 2k).
     """
     if workers == 1:
-        return 0.0
+        return 1.0
     n, k = workers, min(spares, workers)
-    return 2 * n * (n - 1) / (n * n + k * n - 2 * k)
+    return (n - k) / (n * n + k * n - 2 * k)
+
+
+def link_load(workers: int, spares: int) -> float:
+    """The bytes that a worker's link carries each way, for each byte of a tensor."""
+    return link_load_at_share(workers, worker_share(workers, spares))
+
+
+def link_load_at_share(workers: int, share: float) -> float:
+    """The same, if each worker sums this share.
+
+    A worker sends the 1 - share that others sum, and its own share's result to n - 1 workers.
+    """
+    return 1 + (workers - 2) * share
 
 
 def coded_link_load(workers: int, spares: int, push: float, result: float) -> float:
-    """The same, if the code leaves the shares `push` and `result` of what goes to a sum and back.
+    """As `link_load`, if the code shrinks a sum's terms to `push`, and its result to `result`.
 
     A spare server's link carries only results in one direction, and results are the larger. A
     worker's link carries both kinds each way.
     """
     return link_load(workers, spares) * (result if spares else (push + result) / 2)
-
-
-def link_load_of_a_ring(workers: int) -> float:
-    """The same for a ring all-reduce: 2(n - 1) / n."""
-    return 2 * (workers - 1) / workers
 
 
 def step_seconds(compute: float, exchange: float, overlaps: bool) -> float:

@@ -78,10 +78,12 @@ def test_with_the_stage_a_rank_copies_only_its_shard():
 
 
 def test_it_names_the_resource_that_limits():
-    text = plan_for_gpus("--no-stage", "--memory-rate", "1TB/s")
+    text = plan_for_gpus("--no-stage", pcie="3GB/s")
     assert "Start no server: the links are not" in text
     assert "limited by PCIe." in text
-    assert "limited by each rank's I/O threads." in plan_for_gpus("--io-rate", "500MB/s")
+    one_gpu = plan("--gpus-per-host", 1, link="400Gbit", pcie="12GB/s")[1]
+    assert "limited by each rank's I/O threads." in one_gpu
+    assert "limited by the links between GPUs." in plan_for_gpus("--nvlink", "5GB/s")
     alone = json.loads(plan_for_gpus("--json", workers=1, pcie="50GB/s"))
     assert alone["resource_seconds"] == pytest.approx(
         {"link": 0, "pcie": 0, "memory": 0, "io_threads": 0, "nvlink": 1.75 * 1.345 / 370}
