@@ -18,6 +18,11 @@ def random_floats(length: int) -> NDArray[np.float32]:
     return np.resize((sign_and_fraction | exponents << np.uint32(23)).view(np.float32), length)
 
 
+def factors_of_round(number: int, ranks: int) -> list[int]:
+    """Return the multiple that each rank sends. It changes with the round, so no old sum passes."""
+    return [1 + (rank + number) % 7 for rank in range(ranks)]
+
+
 def is_multiple(total: NDArray[np.float32], of: NDArray[np.float32], factors: list[int]) -> bool:
     """Return whether `total` is the sum of these multiples, added in any order. Overwrites it."""
     factor = sum(factors)

@@ -10,11 +10,24 @@ from typing import Any, TextIO
 
 from byteps_like import numpy as bps
 from byteps_like._errors import ConfigError
+from byteps_like._job.state import job
 
 
 def say(line: str) -> None:
     if bps.rank() == 0:
         print(line, flush=True)
+
+
+def job_fields() -> dict[str, int]:
+    """Return the fields of a report that describe the job."""
+    node = job.node
+    spares = sum(share > 0 for share in node.shares[node.hosts :])
+    return {"ranks": bps.size(), "hosts": node.hosts, "spare_servers": spares}
+
+
+def bus_gbps(size: int, seconds: float) -> float:
+    """Return the bus bandwidth of a sum of `size` bytes, as NCCL's tests define it."""
+    return 8 * size / seconds / 1e9 * 2 * (bps.size() - 1) / bps.size()
 
 
 def _open(path: Path) -> TextIO:

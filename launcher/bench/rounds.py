@@ -1,4 +1,4 @@
-"""Repeats a measurement equally often on all ranks, and takes the slowest rank's times."""
+"""Chooses the sizes to time, repeats each equally often on all ranks, and takes the slowest."""
 
 from __future__ import annotations
 
@@ -11,6 +11,14 @@ from byteps_like import numpy as bps
 
 _SECONDS = 0.5
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 200
+
+
+def sizes_between(smallest: int, largest: int) -> list[int]:
+    """Return sizes in bytes that grow by factors of four. Each is a whole number of floats."""
+    sizes = [max(smallest - smallest % 4, 4)]
+    while 4 * sizes[-1] <= largest:
+        sizes.append(4 * sizes[-1])
+    return sizes
 
 
 def slowest(seconds: list[float]) -> NDArray[np.float64]:

@@ -15,9 +15,9 @@ from byteps_like._errors import Error
 from byteps_like._job.state import job
 
 from ..diagnostics.model import link_load_at_share
-from .noise import is_multiple, random_floats
-from .report import saved_as_json, say
-from .rounds import slowest, time_rounds
+from .noise import factors_of_round, is_multiple, random_floats
+from .report import bus_gbps, job_fields, saved_as_json, say
+from .rounds import sizes_between, slowest, time_rounds
 
 FORMAT_VERSION = 1
 _PROBE_SECONDS = 0.3
@@ -46,7 +46,7 @@ def _time_sums(size: int) -> NDArray[np.float64]:
     tensor = np.empty_like(values)
 
     def iterate(number: int) -> float:
-        factors = [1 + (rank + number) % 7 for rank in range(bps.size())]
+        factors = factors_of_round(number, bps.size())
         np.multiply(values, factors[bps.rank()], out=tensor)
         elapsed = _timed(lambda: bps.synchronize(bps.byteps_push_pull(tensor, False, "sweep")))
         if not is_multiple(tensor, values, factors):
@@ -73,32 +73,28 @@ def _measure(size: int, link: float | None) -> dict[str, Any]:
     times = _time_sums(size)
     seconds = float(np.median(times))
     load = link_load_at_share(job.node.hosts, job.node.shares[0])
-    gbps = 8 * size / seconds / 1e9
     return {
         "bytes": size,
         "rounds": len(times),
         "seconds": seconds,
         "min_seconds": float(times.min()),
         "max_seconds": float(times.max()),
-        "algorithm_gbps": gbps,
-        "bus_gbps": gbps * 2 * (bps.size() - 1) / bps.size(),
+        "algorithm_gbps": 8 * size / seconds / 1e9,
+        "bus_gbps": bus_gbps(size, seconds),
         "share_of_limit": size * load / link / seconds if link else None,
     }
 
 
 def _sweep(smallest: int, largest: int, link_mbit: int | None) -> dict[str, Any]:
-    node = job.node
-    spares = sum(share > 0 for share in node.shares[node.hosts :])
-    link = None
-    heading = f"{bps.size()} ranks on {node.hosts} hosts, {spares} spare servers"
-    if node.hosts > 1:
+    about, link = job_fields(), None
+    heading = "{ranks} ranks on {hosts} hosts, {spare_servers} spare servers".format_map(about)
+    if about["hosts"] > 1:
         link = link_mbit * 1e6 / 8 if link_mbit else _measure_link()
         heading += f", links of {link * 8e-6:.0f} Mbit/s ({'given' if link_mbit else 'measured'})"
     say(heading)
     say(f"{'bytes':>12} {'time (ms)':>12} {'alg (Gbit/s)':>13} {'bus (Gbit/s)':>13} of limit")
     rows = []
-    size = max(smallest - smallest % 4, 4)
-    while size <= max(largest, 4):
+    for size in sizes_between(smallest, largest):
         row = _measure(size, link)
         share = f"{row['share_of_limit']:.1%}" if link else "-"
         say(
@@ -106,12 +102,9 @@ def _sweep(smallest: int, largest: int, link_mbit: int | None) -> dict[str, Any]
             f"{row['bus_gbps']:>13.4f} {share:>8}"
         )
         rows.append(row)
-        size *= 4
     return {
         "version": FORMAT_VERSION,
-        "ranks": bps.size(),
-        "hosts": node.hosts,
-        "spare_servers": spares,
+        **about,
         "link_gbps": link and link * 8e-9,
         "sizes": rows,
     }

@@ -15,7 +15,8 @@ from byteps_like import torch as bps
 from byteps_like._job.state import job
 from byteps_like._text import counted
 
-from ..bench.report import saved_as_json, say
+from ..bench.report import bus_gbps, job_fields, saved_as_json, say
+from ..bench.rounds import sizes_between
 from . import devices, sums
 
 FORMAT_VERSION = 1
@@ -56,23 +57,20 @@ def _compare(peer: str, device: torch.device, sizes: Sequence[int]) -> dict[str,
     group = dist.new_group(backend=peer, timeout=_PEER_TIMEOUT)
     theirs = _time_all(sums.through_group(peer, group), device, sizes)
     dist.destroy_process_group(group)
-    node, bus_bits = job.node, 8 * 2 * (bps.size() - 1) / bps.size()
     return {
         "version": FORMAT_VERSION,
         "peer": peer,
         "device": devices.model(device),
         "stage": stage,
-        "ranks": bps.size(),
-        "hosts": node.hosts,
-        "spare_servers": sum(share > 0 for share in node.shares[node.hosts :]),
+        **job_fields(),
         "sizes": [
             {
                 "bytes": size,
                 "at_once": _at_once(size, sizes[-1]),
                 "seconds": seconds,
-                "bus_gbps": bus_bits * size / seconds / 1e9,
+                "bus_gbps": bus_gbps(size, seconds),
                 "peer_seconds": peer_seconds,
-                "peer_bus_gbps": bus_bits * size / peer_seconds / 1e9,
+                "peer_bus_gbps": bus_gbps(size, peer_seconds),
             }
             for size, seconds, peer_seconds in zip(sizes, ours, theirs, strict=True)
         ],
@@ -100,11 +98,8 @@ def run(peer: str, smallest: int, largest: int, path: Path | None) -> None:
 
     Rank 0 prints the results, and writes them to `path` as JSON.
     """
-    sizes = [max(smallest - smallest % 4, 4)]
-    while 4 * sizes[-1] <= largest:
-        sizes.append(4 * sizes[-1])
     with job.entered(), saved_as_json(path) as report:
         device = _select_device(peer)
         with sums.default_group():
-            report.update(_compare(peer, device, sizes))
+            report.update(_compare(peer, device, sizes_between(smallest, largest)))
         _print(report)

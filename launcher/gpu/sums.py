@@ -14,7 +14,7 @@ import torch.distributed as dist
 from byteps_like import Error
 from byteps_like import torch as bps
 
-from ..bench.noise import random_floats
+from ..bench.noise import factors_of_round, random_floats
 from ..bench.rounds import time_rounds
 from . import devices
 
@@ -105,7 +105,7 @@ def time_sums(route: Route, device: torch.device, size: int, count: int) -> floa
         devices.finish(device)
 
     def run_round(number: int) -> float:
-        factors = [1 + (rank + number) % 7 for rank in range(bps.size())]
+        factors = factors_of_round(number, bps.size())
         torch.mul(values, factors[bps.rank()], out=whole)
         meet()
         began = time.perf_counter()
