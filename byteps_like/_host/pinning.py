@@ -114,11 +114,16 @@ def _listed_shares(processors: Processors, count: int, settings: Settings) -> li
     return [_within(processors.cores, cpus) for cpus in lists[:count]]
 
 
+def thread_count(environ: Mapping[str, str], name: str) -> int:
+    """Return the first number in a variable such as OMP_NUM_THREADS, or 0 if it has none."""
+    match = re.match(r"\s*([0-9]{1,9})", environ.get(name, ""))
+    return int(match[1]) if match else 0
+
+
 def _places_threads_itself(environ: Mapping[str, str], cpus: int) -> bool:
     """Whether the user's settings of OpenMP would not fit into a share of `cpus` CPUs."""
-    counts = (re.match(r"\s*([0-9]{1,9})", environ.get(name, "")) for name in _THREAD_VARIABLES)
     return (
-        any(match and int(match[1]) > cpus for match in counts)
+        any(thread_count(environ, name) > cpus for name in _THREAD_VARIABLES)
         or bool(environ.get("GOMP_CPU_AFFINITY"))
         or "{" in environ.get("OMP_PLACES", "")
         or "proclist" in environ.get("KMP_AFFINITY", "")

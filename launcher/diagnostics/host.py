@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from byteps_like._config.typos import near_misses
 from byteps_like._errors import ConfigError
 from byteps_like._host.interfaces import Interface, read_interfaces
 from byteps_like._host.io_threads import rdma_memory_mb
-from byteps_like._host.pinning import share_out
+from byteps_like._host.pinning import share_out, thread_count
 from byteps_like._host.processors import Processors, read_processors
+from byteps_like._text import counted
 
 from .findings import Finding
 from .packages import Packages
@@ -95,8 +96,8 @@ def _check_build(vans: Mapping[str, str], settings: Settings) -> Iterator[Findin
         )
 
 
-def _check_rdma(
-    ports: Sequence[Port], lockable: int | None, settings: Settings, environ: Mapping[str, str]
+def _check_ports(
+    ports: Sequence[Port], settings: Settings, environ: Mapping[str, str]
 ) -> Iterator[Finding]:
     if settings.van not in _RDMA_VANS or (not ports and environ.get("FI_PROVIDER")):
         return
@@ -113,8 +114,18 @@ def _check_rdma(
         problem = f"The RDMA port {port.name} cannot be used: {port.problem}."
         fix = "Install ibverbs-providers, and give this user or container /dev/infiniband."
         yield Finding("unusable-rdma-port", port.name, problem, fix)
-    most = rdma_memory_mb(settings, read_processors())
-    if lockable is not None and lockable < most:
+
+
+def _check_locked_memory(
+    lockable: int | None, settings: Settings, processors: Processors, ranks: int
+) -> Iterator[Finding]:
+    """A role registers memory for each I/O thread, and has more of those the more cores it has."""
+    if ranks:
+        settings = replace(settings, local_size=max(ranks, settings.local_size))
+    else:
+        settings = replace(settings, role="server")
+    most = rdma_memory_mb(settings, processors)
+    if settings.van in _RDMA_VANS and lockable is not None and lockable < most:
         yield Finding(
             "locked-memory",
             "ulimit -l",
@@ -139,13 +150,13 @@ def _check_cores(
         )
     usable = max(int(min(len(own), processors.quota)), 1)
     for name in _THREAD_VARIABLES:
-        match = re.match(r"\s*([0-9]{1,9})", environ.get(name, ""))
-        if match and int(match[1]) > 1 and int(match[1]) * ranks > usable:
+        threads = thread_count(environ, name)
+        if threads > 1 and threads * ranks > usable:
             yield Finding(
                 "too-many-threads",
                 name,
-                f"{name} is {match[1]}, which makes {int(match[1]) * ranks} threads for {ranks} "
-                f"rank{'s' * (ranks > 1)} on {usable} CPU{'s' * (usable > 1)}.",
+                f"{name} is {threads}, which makes {threads * ranks} threads for "
+                f"{counted(ranks, 'rank')} on {counted(usable, 'CPU')}.",
                 f"Unset it, and the launcher chooses. Or set it to {max(usable // ranks, 1)}.",
             )
 
@@ -204,7 +215,8 @@ def examine(environ: Mapping[str, str], ranks: int) -> dict[str, Any]:
         *_check_build(vans, settings),
         *packages.findings(),
         *_check_interface(interfaces, settings.interface),
-        *_check_rdma(ports, lockable, settings, environ),
+        *_check_ports(ports, settings, environ),
+        *(_check_locked_memory(lockable, settings, processors, ranks) if ports else ()),
         *_check_cores(processors, max(ranks, 1), environ if ranks else {}),
     ]
     notes = []
