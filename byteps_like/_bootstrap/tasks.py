@@ -17,13 +17,15 @@ from typing import Protocol
 
 import psutil
 
-from .._config.settings import FILLED_IN, GUESSED_MASTER, read_variable, whole_number
+from .._config.settings import GUESSED_MASTER, read_variable, whole_number
 from .._errors import ConfigError
 from . import pmi, pmix
 from .rendezvous import Assignment
 
 # From a task to its descendants, which inherit the launcher's variables: "PID JOB".
 OWNER = "_BYTEPS_OWNER_OF_TASK"
+# From a task of srun or mpirun to itself: which of torchrun's variables it has filled in, as JSON.
+_FILLED_IN = "_BYTEPS_FILLED_IN"
 _MAX_RANKS = 1 << 30
 _MASTER = {"MASTER_ADDR", "MASTER_PORT"}
 _MASTER_PORTS = range(30_000, 32_000)  # Above those of our rendezvous, and below the kernel's.
@@ -200,14 +202,14 @@ def fill_in_torchrun_variables() -> None:
         "MASTER_PORT": _MASTER_PORTS[zlib.crc32(os.fsencode(task.job)) % len(_MASTER_PORTS)],
     }
     filled = {name: str(value) for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(filled, **{FILLED_IN: json.dumps([os.getpid(), filled])})
+    os.environ.update(filled, **{_FILLED_IN: json.dumps([os.getpid(), filled])})
     if filled.keys() & _MASTER:
         os.environ[GUESSED_MASTER] = "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
 
 
 def without_filled_in(variables: Mapping[str, str]) -> dict[str, str]:
     """Undo `fill_in_torchrun_variables`, unless a launcher in the task has numbered this rank."""
-    pid, filled = json.loads(variables.get(FILLED_IN, "[0, {}]"))
+    pid, filled = json.loads(variables.get(_FILLED_IN, "[0, {}]"))
     unchanged = {name for name, value in filled.items() if variables.get(name) == value}
     numbers = filled.keys() - _MASTER
     unwanted = unchanged | numbers if pid == os.getpid() or numbers <= unchanged else set()

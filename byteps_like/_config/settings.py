@@ -73,7 +73,7 @@ def _cpus_by_rank(text: str) -> tuple[frozenset[int], ...]:
     raise ValueError("each local rank's CPUs between colons, as in 1,4-5:20-25")
 
 
-switch = _one_of({"0": False, "1": True, "false": False, "true": True})
+_switch = _one_of({"0": False, "1": True, "false": False, "true": True})
 _port = whole_number(1, 65535)
 _role = _one_of({name: name for name in ("worker", "server", "scheduler")})
 _lossless = _one_of({"auto": "auto", "on": "on", "off": "off", "1": "on", "0": "off"})
@@ -130,25 +130,25 @@ class Settings:
     local_size: int = _variable("BYTEPS_LOCAL_SIZE", whole_number(1, 4096), 1)
     local_rank: int = _variable("BYTEPS_LOCAL_RANK", whole_number(0, 4095), 0)
     global_rank: int | None = _variable("BYTEPS_GLOBAL_RANK", whole_number(0, 1 << 30))
-    force_distributed: bool = _variable("BYTEPS_FORCE_DISTRIBUTED", switch, False)
+    force_distributed: bool = _variable("BYTEPS_FORCE_DISTRIBUTED", _switch, False)
     min_ranks: int = _variable("BYTEPS_MIN_RANKS", whole_number(1, 1 << 30), 0)
-    replaces_backends: bool = _variable("BYTEPS_DDP", switch, False)
+    replaces_backends: bool = _variable("BYTEPS_DDP", _switch, False)
     token: str = _variable("BYTEPS_JOB_TOKEN", str, "", is_secret=True)
-    encrypts: bool = _variable("BYTEPS_ENCRYPT", switch, True)
+    encrypts: bool = _variable("BYTEPS_ENCRYPT", _switch, True)
 
     van_choice: str = _variable("DMLC_ENABLE_RDMA", str, "0")
-    shared_memory: bool = _variable("BYTEPS_ENABLE_IPC", switch, True)
+    shared_memory: bool = _variable("BYTEPS_ENABLE_IPC", _switch, True)
     node_host: str = _variable("DMLC_NODE_HOST", _host, "")
     interface: str = _variable("DMLC_INTERFACE", str, "")
     port: int = _variable("DMLC_PORT", whole_number(0, 65535), 0)
-    listen_everywhere: bool = _variable("DMLC_USE_KUBERNETES", switch, False)
+    listen_everywhere: bool = _variable("DMLC_USE_KUBERNETES", _switch, False)
 
     rdma_devices: str = _variable("BYTEPS_RDMA_DEVICES", _device_list, "")
     gid_index: int = _variable("BYTEPS_RDMA_GID_INDEX", whole_number(0, 255), -1)
     traffic_class: int = _variable("BYTEPS_RDMA_TRAFFIC_CLASS", whole_number(0, 255), 0)
     service_level: int = _variable("BYTEPS_RDMA_SERVICE_LEVEL", whole_number(0, 15), 0)
     partition_index: int = _variable("BYTEPS_RDMA_PKEY_INDEX", whole_number(0, 65535), 0)
-    separate_rails: bool = _variable("BYTEPS_RDMA_SEPARATE_RAILS", switch, False)
+    separate_rails: bool = _variable("BYTEPS_RDMA_SEPARATE_RAILS", _switch, False)
     rdma_memory_mb: int | None = _variable("BYTEPS_RDMA_MEMORY_MB", whole_number(4, 1 << 20))
 
     timeout: float = _variable("BYTEPS_TIMEOUT", seconds(1), 60.0)
@@ -159,8 +159,8 @@ class Settings:
 
     worker_threads: int | None = _variable("BYTEPS_IO_THREADS", whole_number(1, 64))
     server_threads: int | None = _variable("BYTEPS_SERVER_ENGINE_THREAD", whole_number(1, 64))
-    pins_cores: bool = _variable("BYTEPS_NUMA_ON", switch, True)
-    hyperthreads: bool = _variable("BYTEPS_MULTITHREADED_CPU", switch, True)
+    pins_cores: bool = _variable("BYTEPS_NUMA_ON", _switch, True)
+    hyperthreads: bool = _variable("BYTEPS_MULTITHREADED_CPU", _switch, True)
     core_quota: int = _variable("BYTEPS_NUMA_DEFAULT_QUOTA", whole_number(0, 1 << 16), 0)
     root_quota: int = _variable("BYTEPS_NUMA_ROOT_QUOTA", whole_number(0, 1 << 16), 0)
     visible_cores: tuple[frozenset[int], ...] = _variable(
@@ -177,11 +177,11 @@ class Settings:
     min_compress_bytes: int = _variable(
         "BYTEPS_MIN_COMPRESS_BYTES", whole_number(0, 1 << 40), 65536
     )
-    is_async: bool = _variable("BYTEPS_ENABLE_ASYNC", switch, False)
+    is_async: bool = _variable("BYTEPS_ENABLE_ASYNC", _switch, False)
     staleness: int | None = _variable("BYTEPS_ASYNC_STALENESS", whole_number(0, 1 << 30))
     table_memory_mb: int = _variable("BYTEPS_TABLE_MEMORY_MB", whole_number(1, 1 << 40), 0)
 
-    trace_on: bool = _variable("BYTEPS_TRACE_ON", switch, False)
+    trace_on: bool = _variable("BYTEPS_TRACE_ON", _switch, False)
     trace_dir: str = _variable("BYTEPS_TRACE_DIR", str, "trace")
     trace_start: int = _variable("BYTEPS_TRACE_START_STEP", whole_number(1, 1 << 62), 10)
     trace_end: int = _variable("BYTEPS_TRACE_END_STEP", whole_number(2, 1 << 62), 20)
@@ -231,10 +231,21 @@ VARIABLES = {entry.name: entry.metadata["name"] for entry in fields(Settings)}
 
 # From a launcher that cannot know rank 0's host: what it has set MASTER_ADDR:MASTER_PORT to.
 GUESSED_MASTER = "_BYTEPS_GUESSED_MASTER"
-# From a task of srun or mpirun to itself: which of torchrun's variables it has filled in, as JSON.
-FILLED_IN = "_BYTEPS_FILLED_IN"
 # From a rank to its child processes.
 RANK_OF_PARENT = "_BYTEPS_RANK_OF_PARENT"
+# These say which job a process is in, and where. Whoever starts a new job must not pass them on.
+OF_ONE_JOB = (
+    "DMLC_ROLE",
+    "DMLC_NUM_WORKER",
+    "DMLC_NUM_SERVER",
+    "DMLC_WORKER_ID",
+    "DMLC_PS_ROOT_URI",
+    "DMLC_PS_ROOT_PORT",
+    "BYTEPS_GLOBAL_RANK",
+    "BYTEPS_LOCAL_RANK",
+    "BYTEPS_LOCAL_SIZE",
+    RANK_OF_PARENT,
+)
 
 # Ignoring these would give the user something other than what they asked for.
 UNSUPPORTED = {
@@ -256,7 +267,7 @@ def _read_field(environ: Mapping[str, str], entry: Field[Any]) -> Any:
     for alias in (alias for alias, names in ALIASES.items() if name in names):
         if not alias.endswith("_DISABLE"):
             value = read_variable(environ, alias, parse, value)
-        elif read_variable(environ, alias, switch, False):
+        elif read_variable(environ, alias, _switch, False):
             value = 0.0
     return read_variable(environ, name, parse, value)
 

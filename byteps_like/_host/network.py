@@ -150,11 +150,6 @@ def explaining_descriptor_limit(who: str) -> Iterator[None]:
         ) from None
 
 
-def endpoint(address: str, port: int | str) -> str:
-    """Return an address and a port as ZeroMQ writes them."""
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
-
-
 def machine_identity() -> str:
     """Return a text that is equal for processes which the shared-memory van can connect."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -40,7 +40,8 @@ class Usage:
         work: Its steps, bytes and waits.
         traffic: What it exchanged with each site.
         saved: The bytes that lossless packing kept off the network, in both directions.
-        for_tables: The bytes that tables have sent and received, which `traffic` leaves out.
+        sent_for_tables: The bytes that it has sent for tables, which `traffic` leaves out.
+        received_for_tables: The same for the bytes that it has received.
         loads: The CPU use of each of its threads.
         cpus: The CPUs on which the script's threads may run.
         other_rates: The bytes per second that each faster interface of its host sent.
@@ -52,7 +53,8 @@ class Usage:
     work: Work
     traffic: dict[int, Traffic]
     saved: int
-    for_tables: tuple[int, int]
+    sent_for_tables: int
+    received_for_tables: int
     loads: list[Load]
     cpus: frozenset[int]
     other_rates: dict[str, float]
@@ -98,11 +100,11 @@ class Usage:
 
     @property
     def sent_in_all(self) -> int:
-        return self.sent + self.for_tables[0]
+        return self.sent + self.sent_for_tables
 
     @property
     def received_in_all(self) -> int:
-        return self.received + self.for_tables[1]
+        return self.received + self.received_for_tables
 
     @property
     def cores_used(self) -> float:
@@ -153,10 +155,8 @@ def measure(who: Identity, samples: Sequence[core.Sample], since: float = 0) -> 
         work=Work.between(first.totals, last.totals),
         traffic={one.site: Traffic.between(earlier.get(one.site), one) for one in last.traffic},
         saved=last.saved - first.saved,
-        for_tables=(
-            last.sent_for_tables - first.sent_for_tables,
-            last.received_for_tables - first.received_for_tables,
-        ),
+        sent_for_tables=last.sent_for_tables - first.sent_for_tables,
+        received_for_tables=last.received_for_tables - first.received_for_tables,
         loads=_loads(full),
         cpus=frozenset(full[-1].cpus if full else ()),
         other_rates=rates,

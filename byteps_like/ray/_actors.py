@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ray
 
-from .._config.settings import RANK_OF_PARENT, read_settings
+from .._config.settings import OF_ONE_JOB, read_settings
 from .._host import network
 from .._host.threads import share_threads
 from .._job import basics
@@ -19,13 +18,7 @@ from .._roles import start
 from .._roles.serving import serve
 
 # These describe one job or one host. Values from the driver or from a node belong to another job.
-JOB_VARIABLES = frozenset(
-    {
-        *("DMLC_ROLE", "DMLC_NUM_WORKER", "DMLC_NUM_SERVER", "DMLC_WORKER_ID", "DMLC_PORT"),
-        *("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "BYTEPS_JOB_TOKEN", "BYTEPS_MIN_RANKS"),
-        *("BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE", "BYTEPS_GLOBAL_RANK", RANK_OF_PARENT),
-    }
-)
+JOB_VARIABLES = frozenset({*OF_ONE_JOB, "DMLC_PORT", "BYTEPS_JOB_TOKEN", "BYTEPS_MIN_RANKS"})
 
 
 def _set_environment(variables: Mapping[str, str]) -> None:
@@ -77,15 +70,11 @@ class Rank:
         self._scheduler = start.start_scheduler(
             replace(settings, scheduler_host=address, scheduler_port=0)
         )
-        # Bound but not listening, the port is kept from others and still free for the store.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("", 0))
         return {
             "DMLC_PS_ROOT_URI": address,
             "DMLC_PS_ROOT_PORT": self._scheduler.address.rpartition(":")[2],
             "MASTER_ADDR": address,
-            "MASTER_PORT": str(self._reservation.getsockname()[1]),
+            "MASTER_PORT": str(network.reserved_port("0.0.0.0")),
         }
 
     def enter(self, variables: Mapping[str, str]) -> None:

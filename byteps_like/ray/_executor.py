@@ -1,4 +1,4 @@
-"""The driver's side: placements the actors, tells each its role, and collects what they return."""
+"""The driver's side: places the actors, tells each its role, and collects what they return."""
 
 from __future__ import annotations
 

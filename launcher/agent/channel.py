@@ -15,7 +15,6 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from byteps_like import Error
-from byteps_like._host import network
 
 from .delivery import Delivery, Message
 
@@ -59,7 +58,8 @@ def _connect(invitation: Invitation, hello: Message) -> zmq.Socket[bytes]:
         socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = keys
         socket.tcp_maxrt = socket.connect_timeout = _RECONNECT_MS
         socket.ipv6 = ":" in address
-        socket.connect(network.endpoint(address, invitation.port))
+        host = f"[{address}]" if socket.ipv6 else address
+        socket.connect(f"tcp://{host}:{invitation.port}")
         socket.send_json({"kind": "hello", "launcher": address, **hello})
         poller.register(socket, zmq.POLLIN)
         sockets.append(socket)

@@ -14,26 +14,21 @@ from typing import NamedTuple
 from byteps_like import ConfigError, Error
 from byteps_like._host import network
 
+from ..local.command_lines import as_arguments, module_arguments
 from ..local.log_files import LogFiles
 from ..local.process import ExitResult, Task
-from ..local.ranks import (
-    WorkerPosition,
-    as_arguments,
-    job_environment,
-    module_arguments,
-    rank_tasks,
-)
+from ..local.ranks import WorkerPosition, job_environment, rank_tasks
 from ..local.supervisor import Supervisor, supervise
 from .channel import HEARTBEAT_SECONDS, AgentChannel
 from .delivery import Message
 from .recordings import Sender
 
-_PIECE_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 16
 # With so many blocks of output unacknowledged, the ranks' writes wait, as in any pipeline.
-_MAX_UNREAD_PIECES = 32
+_MAX_UNREAD_BLOCKS = 32
 # How often each pipe is read after the end. That empties it, but stops short of following a daemon
 # that a rank has left behind.
-_LAST_PIECES = 17
+_LAST_BLOCKS = 17
 
 
 class RoleSpec(NamedTuple):
@@ -45,7 +40,7 @@ class RoleSpec(NamedTuple):
         directory: The working directory.
         recordings: The folder of the job's recordings, if it records.
         labels: The prefix for the output of each process.
-        first_rank: The rank of the first process. None if the command runs only once.
+        first_rank: The rank of the first process. None for a server, or a command that runs once.
         job_size: The number of ranks in the job.
         min_ranks: 1 if the worker goes on after some of its ranks have failed, and else 0.
         orphans_folder: Where the output goes if the launcher is lost. None if the role ends then.
@@ -85,7 +80,7 @@ class RoleRunner:
             except Error as error:
                 result = ExitResult(1, f"On {socket.gethostname()}: {error}")
             for descriptor in self._pipes:
-                for _ in range(_LAST_PIECES):
+                for _ in range(_LAST_BLOCKS):
                     self._forward(descriptor)
         if recordings is not None:
             recordings.send(self._channel)
@@ -113,11 +108,9 @@ class RoleRunner:
                 ) from None
         environ = job_environment(os.environ) | spec.environment
         labels = spec.labels
-        if not spec.command:
-            command = [sys.executable, *module_arguments("byteps_like.server")]
-            return [Task(f"{labels[0]} on {host}", command, environ, label=labels[0])]
-        if spec.first_rank is None:  # The command starts this host's ranks itself.
-            command = as_arguments(spec.command)
+        if spec.first_rank is None:  # A server, or a command that starts this host's ranks itself.
+            server = [sys.executable, *module_arguments("byteps_like.server")]
+            command = as_arguments(spec.command) if spec.command else server
             return [Task(f"{labels[0]} on {host}", command, environ, label=labels[0])]
         position = WorkerPosition(spec.first_rank, spec.job_size)
         tasks = rank_tasks(spec.command, len(labels), environ, position)
@@ -140,7 +133,7 @@ class RoleRunner:
     def _forward(self, descriptor: int) -> None:
         with suppress(BlockingIOError):
             label, stream = self._pipes[descriptor]
-            data = os.read(descriptor, _PIECE_BYTES)
+            data = os.read(descriptor, _BLOCK_BYTES)
             if self._files is not None:
                 self._files.write(label, stream, data)
             self._channel.send("output", data, label=label, stream=stream)
@@ -159,7 +152,7 @@ class RoleRunner:
         if (progress := supervisor.progress()._asdict()) != self._progress:
             self._progress = progress
             self._channel.send("progress", progress=progress)
-        may_forward = self._unread < _MAX_UNREAD_PIECES or self._channel.is_closed
+        may_forward = self._unread < _MAX_UNREAD_BLOCKS or self._channel.is_closed
         wanted = [*descriptors, *(self._pipes if may_forward else ())]
         messages, ready = self._channel.wait(seconds, wanted)
         messages, self._backlog = self._backlog + messages, []
@@ -176,7 +169,7 @@ class RoleRunner:
         supervisor.is_paused = False
         supervisor.send_signal(signal.SIGCONT)
         # A server that stands by begins no generation, and ends when its scheduler does.
-        is_in_job = supervisor.progress().generation >= 0 or not self._spec.command
+        is_in_job = supervisor.progress().has_begun or not self._spec.command
         if is_in_job:
             self._turn_to_files()
         if self._files is None:

@@ -34,7 +34,7 @@ from ..agent.channel import ECHO_SECONDS, HEARTBEAT_SECONDS, Invitation
 from ..agent.delivery import Delivery, Message
 from ..hostfile import Host
 from ..local.signals import signals_blocked
-from .ssh import Ssh, is_local, is_loopback
+from .ssh import Ssh, is_local, is_remote
 
 _EXIT_TIMEOUT = 10.0  # For the agents to exit once they are dismissed.
 _STDERR_TAIL_BYTES = 4000
@@ -150,7 +150,7 @@ class AgentPool:
         public, secret = (key.decode() for key in zmq.curve_keypair())
         invitation = Invitation(
             keys=[self._key.decode(), public, secret],
-            addresses=["127.0.0.1"] if is_local(host) or is_loopback(host) else self._addresses,
+            addresses=self._addresses if is_remote(host) else ["127.0.0.1"],
             port=self._port,
             connect_timeout=min(self._ssh.start_timeout / 2, 20),
             timeout=self._timeout,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from byteps_like import ConfigError
 
 from ..hostfile import Host, parse_lines
-from ..local.ranks import as_arguments
+from ..local.command_lines import as_arguments
 from ..log import logger
 
 _PAUSE_SECONDS = 1.0

@@ -29,6 +29,11 @@ class RoleState:
         result = self.early_failure or self.result
         return result if result is not None and result.status else None
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether it has done its work and ended well, rather than being taken out of the job."""
+        return self.result is not None and self.failure is None and not self.is_retired
+
 
 def first_cause(
     failed: Sequence[RoleState], roles: Sequence[RoleState], is_elastic: bool

@@ -158,7 +158,7 @@ class ClusterJob:
 
     def _has_begun(self) -> bool:
         """Whether the first generation has begun."""
-        return any(role.progress.generation >= 0 for role in self._roles.values())
+        return any(role.progress.has_begun for role in self._roles.values())
 
     def _add_worker(self, agent: Agent, is_newcomer: bool = False) -> None:
         host = agent.host
@@ -250,7 +250,7 @@ class ClusterJob:
         elif kind == "ended":
             self._on_end(role, ExitResult(**message["result"]))
         elif kind == "lost":
-            role.is_lost = role.progress.generation >= 0
+            role.is_lost = role.progress.has_begun
             self._on_end(role, ExitResult(1, cause_of(message)))
 
     def _on_progress(self, role: RoleState, progress: Progress) -> None:
@@ -302,7 +302,7 @@ class ClusterJob:
         A job that has begun survives the loss of a server. An elastic job also survives the loss of
         a worker that was running, or that came late.
         """
-        is_running = role.progress.generation >= 0
+        is_running = role.progress.has_begun
         if role.is_retired or (role.is_server and (is_running or self._has_begun())):
             return
         if role not in self._failed:
@@ -357,7 +357,7 @@ class ClusterJob:
         workers, spec = self._workers(), self._spec
         if spec.needs_scheduler and not self._has_begun():
             start.check_resources(self._scheduler)
-        finished = [r for r in workers if r.result and not r.failure and not r.is_retired]
+        finished = [role for role in workers if role.has_finished]
         absent = next(
             (r for r in finished if not r.progress.has_entered and not r.is_newcomer), None
         )
@@ -379,17 +379,17 @@ class ClusterJob:
             return
         listed = {host.identity for host in self._discovery.listed}
         running = [role for role in self._workers() if role.result is None]
-        has_finished = any(r.result and not r.failure and not r.is_retired for r in self._workers())
-        if has_finished or all(role.progress.generation < 0 for role in running):
+        has_finished = any(role.has_finished for role in self._workers())
+        if has_finished or not any(role.progress.has_begun for role in running):
             for role in running:
-                if role.is_newcomer and role.progress.generation < 0 and not role.is_retired:
+                if role.is_newcomer and not role.progress.has_begun and not role.is_retired:
                     self._retire(role)  # No running rank is left to give it the state.
             return
         leaving = [r for r in running if r.agent.host.identity not in listed and not r.is_retired]
         # Only running ranks have the training state. So hosts may leave only if a host that stays
         # has begun a generation, and thus has the state too.
         staying = [role for role in running if role not in leaving and not role.is_retired]
-        for role in leaving if any(role.progress.generation >= 0 for role in staying) else ():
+        for role in leaving if any(role.progress.has_begun for role in staying) else ():
             logger.info("%s has left the discovery script's list, and so the job.", role.agent.host)
             self._retire(role)
         taken = {role.agent.host.identity for role in running}

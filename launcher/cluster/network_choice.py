@@ -17,6 +17,7 @@ Network = Mapping[Agent, Interface]  # Each agent's interface on one network.
 _MAX_PROBERS = 16  # Each host is probed by so many others at most.
 _PROBE_SECONDS = (1.0, 5.0)  # The longer timeout is tried if the shorter finds no network.
 _TRIAL_SECONDS = 0.25
+_MAX_RIVALS = 3  # The networks that are measured against the likeliest one.
 _CLEARLY_FASTER = 1.5  # A network must measure so many times faster to replace the likeliest one.
 
 
@@ -145,12 +146,11 @@ class NetworkProber:
         best, *others = self.networks()
         # Virtual cards claim any speed, or none. So measure each network that is not known to be
         # slower than the likeliest.
-        if rivals := [each for each in others if not 0 < _nominal_mbit(each) < _nominal_mbit(best)][
-            :3
-        ]:
+        rivals = [each for each in others if not 0 < _nominal_mbit(each) < _nominal_mbit(best)]
+        if rivals:
             pair = [(self.machines[0], self.machines[1])]
             (to_beat,) = self.measure(best, pair, _TRIAL_SECONDS)
-            for rival in rivals:
+            for rival in rivals[:_MAX_RIVALS]:
                 (rate,) = self.measure(rival, pair, _TRIAL_SECONDS)
                 if rate > _CLEARLY_FASTER * to_beat:
                     best, to_beat = rival, rate

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from byteps_like._host.interfaces import read_interfaces
 
 from ..hostfile import Host
-from ..local.ranks import module_arguments
+from ..local.command_lines import module_arguments
 
 # The remote Python may need these variables to start, and to find the package.
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 
 
-def is_loopback(host: Host) -> bool:
+def _is_loopback(host: Host) -> bool:
     return host.name in ("localhost", "::1") or host.name.startswith("127.")
 
 
@@ -27,7 +27,12 @@ def is_local(host: Host) -> bool:
         return False
     own = socket.gethostname().lower()
     names = {own, own.partition(".")[0], *(each.address for each in read_interfaces())}
-    return is_loopback(host) or host.name in names
+    return _is_loopback(host) or host.name in names
+
+
+def is_remote(host: Host) -> bool:
+    """Whether the host's agent needs the network to reach its launcher."""
+    return not (is_local(host) or _is_loopback(host))
 
 
 @dataclass(frozen=True)

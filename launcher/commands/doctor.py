@@ -13,7 +13,7 @@ from typing import Any
 from byteps_like import UsageError
 from byteps_like._text import size_text
 
-from ..diagnostics.findings import Finding, rate_text
+from ..diagnostics.findings import Finding, mbit_text, rate_text
 from ..diagnostics.host import examine
 from ..diagnostics.rdma_devices import Port
 from ..gpu import doctor as gpu_doctor
@@ -98,7 +98,7 @@ def _merged_findings(hosts: list[dict[str, Any]]) -> Iterator[Finding]:
 
 def _describe_host(host: dict[str, Any]) -> Iterator[str]:
     def interface(each: dict[str, Any]) -> str:
-        speed = rate_text(each["mbit"] / 8e-6) if each["mbit"] else "speed unknown"
+        speed = mbit_text(each["mbit"]) if each["mbit"] else "speed unknown"
         return f"{each['name']} {each['address']}, {speed}, MTU {each['mtu']}"
 
     cores = f"{host['cores']} (CPU {host['cpus']}) in {host['numa_nodes']} NUMA node(s)"

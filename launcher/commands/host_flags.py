@@ -96,7 +96,7 @@ def open_agent_pool(
     If all hosts are this machine, the pool listens only on the loopback.
     """
     from ..cluster.agent_pool import AgentPool  # A job without hosts does not load ZeroMQ.
-    from ..cluster.ssh import Ssh, is_local, is_loopback
+    from ..cluster.ssh import Ssh, is_remote
 
     ssh = Ssh(
         port=arguments.ssh_port,
@@ -106,5 +106,5 @@ def open_agent_pool(
         python=arguments.python,
         start_timeout=arguments.start_timeout,
     )
-    on_network = known is None or not all(is_local(host) or is_loopback(host) for host in known)
+    on_network = known is None or any(map(is_remote, known))
     return AgentPool(ssh, timeout, on_network, arguments.agent_port or 0)

@@ -188,7 +188,7 @@ def _run_here(arguments: argparse.Namespace, environ: dict[str, str], min_ranks:
     environ["DMLC_PS_ROOT_PORT"] = str(settings.scheduler_port)
 
     def wait(supervisor: Supervisor, descriptors: Sequence[int], seconds: float) -> None:
-        if supervisor.progress().generation < 0:
+        if not supervisor.progress().has_begun:
             start.check_resources(scheduler)
         only_wait(supervisor, descriptors, seconds)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import os
 import re
 from dataclasses import asdict, replace
@@ -27,7 +26,7 @@ from ..diagnostics.findings import Finding, rate_text
 from ..diagnostics.live_status import Status, watch
 from ..diagnostics.tables import HEADINGS, TableSize, tables_of
 from ..diagnostics.verdict import verdict_of
-from .arguments import listening_address
+from .arguments import listening_address, seconds
 
 EPILOG = """\
 Without JOB, it asks the scheduler at DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT. If those are not set,
@@ -40,16 +39,6 @@ example: bps status --interval 10"""
 _MAX_PENDING = 8
 
 
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0.1 <= seconds <= 3600:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0.1 to 3600")
-    return seconds
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -58,9 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JOB",
         help="the scheduler's HOST:PORT, or the process id of it or of `bps run`",
     )
-    add("--interval", type=_seconds, default=2, metavar="S", help="seconds to watch the job [2]")
     add(
-        "--timeout", type=_seconds, default=3, metavar="S", help="seconds to wait for an answer [3]"
+        "--interval", type=seconds(0.1), default=2, metavar="S", help="seconds to watch the job [2]"
+    )
+    add(
+        "--timeout",
+        type=seconds(0.1),
+        default=3,
+        metavar="S",
+        help="seconds to wait for an answer [3]",
     )
     add("--json", action="store_true", help="print the result as JSON")
     add(

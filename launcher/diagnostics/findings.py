@@ -21,7 +21,11 @@ class Finding:
         return f"{problem}\n{fix}"
 
 
-def rate_text(bytes_per_second: float) -> str:
-    """Format a rate in Mbit/s or Gbit/s."""
-    mbit = bytes_per_second * 8 / 1e6
+def mbit_text(mbit: float) -> str:
+    """Format a speed in Mbit/s or Gbit/s."""
     return f"{mbit / 1000:.3g} Gbit/s" if mbit >= 999.5 else f"{mbit:.3g} Mbit/s"
+
+
+def rate_text(bytes_per_second: float) -> str:
+    """The same for a rate in bytes."""
+    return mbit_text(bytes_per_second * 8 / 1e6)

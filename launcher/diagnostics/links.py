@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from byteps_like._host.interfaces import Interface
 
-from .findings import Finding, rate_text
+from .findings import Finding, mbit_text, rate_text
 
 Pair = tuple[str, str]  # The host that sends, and the host that receives.
 
@@ -69,7 +69,7 @@ class Links:
             if own < _SLOW * usual and len(self.interfaces) > 2:
                 others = f"the other hosts' carry {rate_text(usual)}. Every sum waits for it"
             elif own * 8e-6 < min(interface.mbit, _SURE_MBIT) / 4:
-                others = f"its card has {rate_text(interface.mbit / 8e-6)}"
+                others = f"its card has {mbit_text(interface.mbit)}"
             else:
                 continue
             blamed.add(host)

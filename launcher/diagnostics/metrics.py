@@ -25,7 +25,7 @@ _WINDOW_SECONDS = 30.0
 
 class _Counter(NamedTuple):
     name: str
-    help: str
+    text: str
     read: Callable[[Any], float]  # From a sample.
     is_of_servers_too: bool = True
 

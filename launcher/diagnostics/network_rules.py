@@ -9,7 +9,7 @@ from statistics import median
 from byteps_like._recording.usage import Usage, grouped, ranks_of, saved_share
 from byteps_like._text import counted, time_text
 
-from .findings import Finding, rate_text
+from .findings import Finding, mbit_text, rate_text
 from .model import link_load
 
 _MIN_CHUNKS = 4  # Fewer give no reliable queueing time.
@@ -88,7 +88,7 @@ def slow_links(usages: Sequence[Usage]) -> Iterator[Finding]:
     if _io_load(sites[suspect]) >= 0.5 * _transferring(usages):
         return
     facts = sites[suspect][0].who.facts
-    nominal = f" of a nominal {rate_text(facts.mbit * 125_000)}" if facts.mbit else ""
+    nominal = f" of a nominal {mbit_text(facts.mbit)}" if facts.mbit else ""
     yield Finding(
         "slow-link",
         facts.host,
@@ -111,8 +111,8 @@ def slow_interfaces(usages: Sequence[Usage]) -> Iterator[Finding]:
             yield Finding(
                 "slow-interface",
                 f"{facts.interface} on {facts.host}",
-                f"{facts.host} sends over {facts.interface} ({rate_text(facts.mbit * 125_000)}), "
-                f"while {best} ({rate_text(facts.faster[best] * 125_000)}) is up and idle.",
+                f"{facts.host} sends over {facts.interface} ({mbit_text(facts.mbit)}), "
+                f"while {best} ({mbit_text(facts.faster[best])}) is up and idle.",
                 f"Set DMLC_INTERFACE={best} on {facts.host}, if the other hosts can reach that.",
             )
 

@@ -11,7 +11,7 @@ from statistics import mean, median
 from byteps_like._text import counted, listed, printable, size_text, time_text
 
 from . import charts
-from .findings import rate_text
+from .findings import mbit_text, rate_text
 from .summary import Summary
 from .tables import HEADINGS
 
@@ -124,8 +124,7 @@ def _links(summary: Summary) -> str:
     rows = [
         (
             link.name,
-            link.interface
-            + f", {rate_text(link.nominal_mbit * 125_000)}" * (link.nominal_mbit > 0),
+            link.interface + f", {mbit_text(link.nominal_mbit)}" * (link.nominal_mbit > 0),
             size_text(link.sent_bytes),
             size_text(link.received_bytes),
             f"{link.saved:.0%}",

@@ -216,7 +216,7 @@ def _last_with_tables(recording: Recording) -> core.Sample | None:
 def _role_named_by(text: str) -> str:
     """Return the role that a recorded text starts with, such as "rank 3", or else "the job".
 
-    Format version 1 stores a failure and a lost server only as text, with no field for the role.
+    A recording stores a failure and a lost server only as text, with no field for the role.
     """
     role = re.match(r"(?:worker )?((?:rank|server) \d+)", text)
     return role[1] if role else "the job"

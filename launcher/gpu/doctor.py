@@ -16,8 +16,8 @@ from byteps_like._host.gpus import visible_gpus
 from byteps_like._text import size_text
 
 from ..diagnostics.findings import Finding
+from ..local.command_lines import module_arguments
 from ..local.process import Task
-from ..local.ranks import module_arguments
 from ..local.signals import STOP_SIGNALS
 from ..local.supervisor import Supervisor, announce, only_wait, supervise
 from . import jobs

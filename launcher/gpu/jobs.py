@@ -10,8 +10,9 @@ from byteps_like import ConfigError, _frameworks
 from byteps_like._host import network
 from byteps_like._host.gpus import visible_gpus
 
+from ..local.command_lines import module_arguments
 from ..local.process import Task
-from ..local.ranks import WorkerPosition, job_environment, module_arguments, rank_tasks
+from ..local.ranks import WorkerPosition, job_environment, rank_tasks
 
 
 def require_torch() -> None:

@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import math
-import os
-import re
 import socket
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from byteps_like._config.settings import GUESSED_MASTER, RANK_OF_PARENT, Settings, read_settings
+from byteps_like._config.settings import (
+    GUESSED_MASTER,
+    OF_ONE_JOB,
+    RANK_OF_PARENT,
+    Settings,
+    read_settings,
+)
 from byteps_like._config.token import new_token
 from byteps_like._host import network
 from byteps_like._host.gpus import read_gpus
 from byteps_like._host.pinning import Share, share_out
 from byteps_like._host.processors import read_processors
 
+from .command_lines import as_arguments
 from .process import Task
 
 # A new job must not inherit these variables, because they describe some other job.
-_OF_ANOTHER_JOB = (
-    "DMLC_ROLE",
-    "DMLC_NUM_WORKER",
-    "DMLC_NUM_SERVER",
-    "DMLC_WORKER_ID",
-    "DMLC_PS_ROOT_URI",
-    "DMLC_PS_ROOT_PORT",
-    "BYTEPS_FORCE_DISTRIBUTED",
-    "BYTEPS_GLOBAL_RANK",
-    "BYTEPS_LOCAL_RANK",
-    "BYTEPS_LOCAL_SIZE",
-    RANK_OF_PARENT,
-)
+_OF_ANOTHER_JOB = (*OF_ONE_JOB, "BYTEPS_FORCE_DISTRIBUTED")
 # Nor these, if the launcher itself runs inside a rank of torchrun or of another launcher.
 _OF_A_PARENT_RANK = ("RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE")
 _HOROVODS_NAMES = {
@@ -51,33 +44,16 @@ class WorkerPosition(NamedTuple):
     job_size: int
 
 
-def as_arguments(command: Sequence[str]) -> list[str]:
-    """Turn the user's command into arguments for exec.
-
-    A single word that is not a file is a command line for the shell. Several words reach the
-    program exactly as they are, except that leading NAME=VALUE words set variables.
-    """
-    if len(command) == 1 and not os.path.isfile(command[0]):
-        return ["/bin/sh", "-c", command[0]]
-    if re.match(r"[A-Za-z_]\w*=", command[0]):
-        return ["env", *command]
-    return list(command)
-
-
-def module_arguments(name: str) -> tuple[str, str]:
-    """Return Python's arguments for running a module.
-
-    They act like `-m`, except that a clone in the current folder cannot hide the installed package.
-    """
-    search = "import sys; sys.path[:] = filter(None, sys.path)"
-    return "-c", f"{search}; import runpy; runpy.run_module({name!r}, run_name='__main__')"
+def _inherited(environ: Mapping[str, str], unwanted: Sequence[str]) -> dict[str, str]:
+    """Leave out the `unwanted` variables, and those of a rank in which this launcher runs."""
+    if "RANK" in environ and "LOCAL_WORLD_SIZE" in environ:
+        unwanted = (*unwanted, *_OF_A_PARENT_RANK)
+    return {name: value for name, value in environ.items() if name not in unwanted}
 
 
 def job_environment(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables for a new job. It gets a new token unless the user has set one."""
-    own = {name: value for name, value in environ.items() if name not in _OF_ANOTHER_JOB}
-    if "RANK" in own and "LOCAL_WORLD_SIZE" in own:
-        own = {name: value for name, value in own.items() if name not in _OF_A_PARENT_RANK}
+    own = _inherited(environ, _OF_ANOTHER_JOB)
     if not own.get("BYTEPS_JOB_TOKEN", "").strip():
         own["BYTEPS_JOB_TOKEN"] = new_token()
     return own
@@ -142,15 +118,8 @@ def rank_tasks(
     position: WorkerPosition | None = None,
 ) -> list[Task]:
     """Make the tasks of a worker with `count` ranks. Pass `position` if the launcher knows it."""
-    shared = {**environ, "BYTEPS_LOCAL_SIZE": str(count), "_BYTEPS_LAUNCH": uuid.uuid4().hex}
-    has_parent = "RANK" in shared and "LOCAL_WORLD_SIZE" in shared
-    for name in (
-        RANK_OF_PARENT,
-        GUESSED_MASTER,
-        "RANK",
-        *(_OF_A_PARENT_RANK if has_parent else ()),
-    ):
-        shared.pop(name, None)
+    shared = _inherited(environ, (RANK_OF_PARENT, GUESSED_MASTER, "RANK"))
+    shared |= {"BYTEPS_LOCAL_SIZE": str(count), "_BYTEPS_LAUNCH": uuid.uuid4().hex}
     settings = read_settings(shared)
     timeout = settings.timeout if count > 1 or settings.distributed else math.inf
     shares = _shares(count, settings, shared)

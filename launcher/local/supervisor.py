@@ -57,6 +57,11 @@ class Progress(NamedTuple):
     has_failed: bool = False
     own_signal: int = 0  # A signal to stop that this launcher has received itself.
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether some rank has begun a generation."""
+        return self.generation >= 0
+
 
 class Supervisor:
     """Watches running children, decides which of them must stop, and says why the job ended.
@@ -168,18 +173,18 @@ class Supervisor:
         has_finished = any(child.status == 0 for child in self.children)
         is_short = len(self.children) - len(lost) < self.min_ranks
         self._has_too_few_ranks |= is_short and not has_finished
-        has_early_failure = any(
-            child.task.local_rank not in self._entered for child in self._failed
-        )
-        return self.children if self._has_too_few_ranks or has_early_failure else lost
+        return self.children if self._has_too_few_ranks or self._has_early_failure() else lost
+
+    def _has_early_failure(self) -> bool:
+        """Whether a child has failed before it called `init()`."""
+        return any(child.task.local_rank not in self._entered for child in self._failed)
 
     def _report_early_failure(self) -> None:
         """Tell the job of a rank that has ended before `init()`.
 
         This must come before the other ranks are stopped, or the scheduler would blame one of them.
         """
-        early = (child for child in self._failed if child.task.local_rank not in self._entered)
-        if self._tell_job is not None and (self._exited_before_init or any(early)):
+        if self._tell_job is not None and (self._exited_before_init or self._has_early_failure()):
             tell, self._tell_job = self._tell_job, None
             tell(self.result())
 
