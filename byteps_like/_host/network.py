@@ -1,4 +1,7 @@
-"""Works out addresses: the scheduler's, this host's, and whether two processes share a host."""
+"""Works out addresses: the scheduler's, this host's, and whether two processes share a host.
+
+It also raises the limits that a role's links need: on open files, and on locked memory.
+"""
 
 from __future__ import annotations
 

@@ -56,9 +56,9 @@ withdrawn as a whole, so all its gradients then become local.
 ## Syncs
 
 A *sync* is one small allreduce of each rank's `RankSyncState`, followed by the exchange of every
-gradient that any rank has to send. A rank takes part in syncs until it may leave. It comes at one of
-four *points* of its step: it reads a `grad`, ends a backward pass, calls `synchronize()`, or calls
-`step()`. The last two points are *final*: the rank has no more passes to run.
+gradient that any rank has to send. A rank takes part in syncs until it may leave. It comes at one
+of four *points* of its step: it reads a `grad`, ends a backward pass, calls `synchronize()`, or
+calls `step()`. The last two points are *final*: the rank has no more passes to run.
 
 `decision.decide` gets the least and the greatest value of each field. It applies this table:
 

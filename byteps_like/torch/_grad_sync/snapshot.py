@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..._training.drift import sample_positions
 from .._internals import version_of
 
+# A checksum that may still be on its device, where reading it would wait for all queued work.
 UnreadChecksum = float | torch.Tensor
 _WORD_TYPES = {1: torch.int8, 2: torch.int16}  # By the bytes of a value.
 
