@@ -1,7 +1,7 @@
 """A parameter server for data-parallel training.
 
-Import the plugin for your framework: `byteps_like.torch`, `.tensorflow`, `.keras`, `.mxnet` or
-`.numpy`. This module itself has only the exceptions.
+Import the plugin for your framework: `byteps_like.torch`, `.tensorflow`, `.keras`, `.jax`, `.mxnet`
+or `.numpy`. This module itself has only the exceptions.
 
 ```python
 import byteps_like.torch as bps
@@ -14,8 +14,24 @@ bps.broadcast_parameters(model.state_dict(), root_rank=0)
 Then start the script with `bps run -np 4 python train.py`.
 """
 
-from ._errors import ConfigError, Error, MismatchError, PeerLostError, StallError, UsageError
+from ._errors import (
+    ConfigError,
+    Error,
+    FrameworkError,
+    MismatchError,
+    PeerLostError,
+    StallError,
+    UsageError,
+)
 
 __version__ = "0.2.0"
 
-__all__ = ["ConfigError", "Error", "MismatchError", "PeerLostError", "StallError", "UsageError"]
+__all__ = [
+    "ConfigError",
+    "Error",
+    "FrameworkError",
+    "MismatchError",
+    "PeerLostError",
+    "StallError",
+    "UsageError",
+]

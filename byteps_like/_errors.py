@@ -67,7 +67,8 @@ class MismatchError(Error):
 class StallError(Error):
     """A rank that is alive has kept the others waiting for `BYTEPS_STALL_TIMEOUT`.
 
-    The message names that rank and what the others were waiting for. The job is over.
+    The message names that rank and what the others were waiting for. The job is over, unless
+    only the `timeout` of a `torch.distributed` group has passed.
     """
 
     __module__ = "byteps_like"
@@ -88,3 +89,5 @@ class UsageAssertionError(UsageError, AssertionError):
 
 class FrameworkError(Error, ModuleNotFoundError):
     """A plugin's framework is not installed, or has a version that the plugin cannot use."""
+
+    __module__ = "byteps_like"

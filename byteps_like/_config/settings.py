@@ -289,6 +289,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     given = {name for name, value in environ.items() if value.strip()}
     _check_complete(settings, given)
     _check_consistent(settings)
+    _check_features_fit(settings, given)
     for name, feature in UNSUPPORTED.items():
         if name in given and environ[name].strip().lower() not in ("0", "false"):
             raise ConfigError(
@@ -332,3 +333,21 @@ def _check_consistent(settings: Settings) -> None:
         )
     if settings.van_problem and not settings.distributed:
         raise ConfigError(settings.van_problem, variable="DMLC_ENABLE_RDMA")
+
+
+def _check_features_fit(settings: Settings, given: set[str]) -> None:
+    """Refuse two features that cannot work together, rather than leave one of them out."""
+    if settings.replaces_backends and settings.min_ranks:
+        raise ConfigError(
+            "BYTEPS_DDP (--ddp) does not work with BYTEPS_MIN_RANKS (--min-np), since a group of "
+            "torch.distributed cannot change its size. Use torchrun's restarts, or wrap the "
+            "optimizer and use elastic.run.",
+            variable="BYTEPS_DDP",
+        )
+    is_rdma = settings.distributed and settings.van in ("verbs", "fabric")
+    if is_rdma and settings.encrypts and "BYTEPS_ENCRYPT" in given:
+        raise ConfigError(
+            f"BYTEPS_ENCRYPT is 1, but with DMLC_ENABLE_RDMA={settings.van_choice} tensors cannot "
+            "be encrypted. Use TCP, or unset BYTEPS_ENCRYPT to encrypt only the job's TCP traffic.",
+            variable="BYTEPS_ENCRYPT",
+        )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import byteps_like
 from byteps_like import ConfigError, Error
-from byteps_like._config.settings import read_settings
+from byteps_like._config.settings import read_settings, read_some
 from byteps_like._host.interfaces import LOOPBACK, Interface
 from byteps_like._roles import start
 
@@ -179,8 +179,8 @@ class ClusterJob:
             "DMLC_PS_ROOT_PORT": "1",  # A placeholder, until the scheduler has its port.
             "BYTEPS_FORCE_DISTRIBUTED": "1",
         }
-        # The loopback belongs to no RDMA port, and roles on one machine share memory anyway.
-        if self._interface == LOOPBACK:
+        # The loopback belongs to no RDMA port, and roles that share memory need no van.
+        if self._interface == LOOPBACK and read_some(variables, "shared_memory").shared_memory:
             variables["DMLC_ENABLE_RDMA"] = "0"
         self._scheduler, self._settings = start.host_scheduler(
             read_settings(variables), spec.scheduler_port, is_remote or self._discovery is not None

@@ -16,8 +16,7 @@ _USABLE_MEMORY = 0.8  # The rest is for the steps under way, and for the system.
 
 def bytes_of_a_row(width: int, dtype: str, optimizer: str) -> int:
     """The most that one copy of a row takes on a server."""
-    state_bytes = 4 * OPTIMIZERS[optimizer].state_width(width)
-    return Options("", width, dtype).row_bytes + state_bytes + core.ROW_OVERHEAD
+    return OPTIMIZERS[optimizer].bytes_for_a_row(Options("", width, dtype))
 
 
 def servers_for(size: float, copies: int, memory: float) -> int | None:

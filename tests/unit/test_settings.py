@@ -51,6 +51,19 @@ def test_a_job_of_one_worker_also_refuses_an_unknown_van(value):
         read_settings({"DMLC_ENABLE_RDMA": value})
 
 
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"BYTEPS_DDP": "1"}, {"BYTEPS_MIN_RANKS": "2"}),
+        ({"BYTEPS_ENCRYPT": "1"}, {"DMLC_ENABLE_RDMA": "1"}),
+    ],
+)
+def test_features_that_cannot_work_together_are_refused_by_name(one, other):
+    assert read_settings(JOB | one) != read_settings(JOB | other)
+    with pytest.raises(ConfigError, match=".*".join([*one, *other])):
+        read_settings(JOB | one | other)
+
+
 def test_values_as_people_write_them():
     given = {"DMLC_ROLE": "Server\r", "DMLC_NUM_SERVER": " 3 ", "DMLC_PS_ROOT_URI": "[fd00::1]"}
     given |= {"BYTEPS_LOG_LEVEL": "INFO", "BYTEPS_TIMEOUT": "2.5", "DMLC_ENABLE_RDMA": "zmq"}

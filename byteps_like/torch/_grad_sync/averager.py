@@ -151,6 +151,8 @@ class Averager:
         for parameter in watched:
             if type(parameter) is Placeholder:
                 parameter.table.is_summed = self.policy.sums
+                if parameter.requires_grad:
+                    parameter.table.check_all_train(ranks)
         if consensus is None:
             return
         known = len(self._hooks)

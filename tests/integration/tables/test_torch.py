@@ -303,6 +303,18 @@ def test_a_saved_model_gets_its_rows_back_or_says_what_to_call(tmp_path):
     jobs.run(save_and_load, tmp_path, ranks=2)
 
 
+def wrap_for_some_ranks(is_async):
+    plain = optim.SGD(bps.Embedding(None, 1, name="items").parameters(), 1)
+    ranks = bps.global_process_set if is_async else bps.ProcessSet([0])
+    with pytest.raises(byteps_like.UsageError, match=r'"items" .* process set or .*_ENABLE_ASYNC'):
+        bps.DistributedOptimizer(plain, process_set=ranks)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_optimizer_that_cannot_train_a_table_is_refused_when_it_is_wrapped(is_async):
+    jobs.run(wrap_for_some_ranks, is_async, BYTEPS_ENABLE_ASYNC=int(is_async))
+
+
 def lose_a_rank_in_training():
     """The dense weights and the rows must go back to the same step."""
     model = nn.ModuleDict({"rows": bps.Embedding(None, 1, init=0), "dense": nn.Embedding(1, 1)})

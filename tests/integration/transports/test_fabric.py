@@ -168,3 +168,9 @@ def test_ctrl_c_still_reaches_python(van):
 def test_the_benchmark_as_one_command(van):
     with Process([BPS, "bench", "100000"], {"TOTAL_DURATION": 10, **van}) as bench:
         assert "Application goodput" in bench.succeed()
+
+
+def test_bps_run_keeps_the_van_on_one_machine_without_shared_memory():
+    variables = {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "tcp", "BYTEPS_ENABLE_IPC": 0}
+    with Process([BPS, "run", "-np", 2, "--servers", "localhost", *jobs.INIT], variables) as job:
+        assert "over fabric" in job.succeed()
