@@ -1,4 +1,4 @@
-"""Compressors, the states of trainers, and pickled parameters. See samples.py."""
+"""Compressors and the states of trainers. See samples.py."""
 
 import mxnet as mx
 import samples
@@ -6,7 +6,7 @@ import samples
 import byteps_like.mxnet as bps
 
 OPTIONS = {"learning_rate": 1, "momentum": 0.5, "wd": 0.25}
-# With these and OPTIONS, the trainer keeps a momentum of the weight decay in the compressor's state.
+# With these and OPTIONS, the compressor's state includes a momentum of the weight decay.
 ONEBIT = {"compressor": "onebit", "scaling": True, "ef": "vanilla", "momentum": "nesterov"}
 
 

@@ -19,6 +19,9 @@ def start(compression, weights):
 
 def write(folder):
     samples.write_compressors(folder / "numpy-compressors.pickle", bps.Compression, start)
+    kinds = bps.Compression
+    whole = [kinds.none, kinds.fp16, kinds.bf16, kinds.topk(1, ef=False)]
+    samples.store(folder / "whole-compressors.pickle", whole)
     state = ObjectState(epoch=3, ranks=bps.ProcessSet([0, 2]))
     state.epoch = 4
     samples.store(folder / "elastic-state.pickle", state)

@@ -17,8 +17,35 @@ def test_training_resumes(program):
     run_program(sys.executable, program, "resume")
 
 
-def test_training_resumes_in_mxnet():
-    run_program(mxnet_python(), "mxnet_program.py", "resume")
+@pytest.mark.parametrize("program", ["mxnet_program.py", "gluon_program.py"])
+def test_training_resumes_in_mxnet(program):
+    run_program(mxnet_python(), program, "resume")
+
+
+WHOLE_COMPRESSORS = """
+import pathlib, pickle, sys
+
+compressors = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+
+import numpy as np, byteps_like.numpy as bps
+
+bps.init()
+values = np.zeros(16, "f4")
+values[:2] = 4097, 1026
+print([bps.allreduce(values, name="x", compression=one)[:2].tolist() for one in compressors])
+"""
+
+
+def test_whole_compressors_open_before_any_plugin_is_imported():
+    command = [sys.executable, "-c", WHOLE_COMPRESSORS, FOLDER / "whole-compressors.pickle"]
+    with Process([BPS, "run", "-np", 2, *command]) as job:
+        unchanged, fp16, bf16, topk = (
+            [4097.0, 1026.0],
+            [4096.0, 1026.0],
+            [4096.0, 1024.0],
+            [4097.0, 0.0],
+        )
+        assert job.succeed().count(str([unchanged, fp16, bf16, topk])) == 2
 
 
 def check_contains(new, old, path="the document"):

@@ -39,6 +39,8 @@ def main(mxnet_python):
     for program in ("numpy_program.py", "torch_program.py", "keras_program.py"):
         run_program(sys.executable, program, "write")
     run_program(mxnet_python, "mxnet_program.py", "write")
+    for is_asynchronous in (0, 1):
+        run_program(mxnet_python, "gluon_program.py", "write", BYTEPS_ENABLE_ASYNC=is_asynchronous)
 
 
 if __name__ == "__main__":
