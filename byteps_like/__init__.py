@@ -14,6 +14,7 @@ bps.broadcast_parameters(model.state_dict(), root_rank=0)
 Then start the script with `bps run -np 4 python train.py`.
 """
 
+from . import _pickled_names
 from ._errors import (
     ConfigError,
     Error,
@@ -35,3 +36,5 @@ __all__ = [
     "StallError",
     "UsageError",
 ]
+
+_pickled_names.install()

@@ -44,3 +44,6 @@ class AsyncUpdates:
         after = {name: _values(copies[0]) for name, copies in weights.items()}
         for name, values in self._shared.exchange(before, after, are_all).items():
             self._assign(name, values)
+
+
+Sharing = AsyncUpdates  # The name under which version 0.1.0 pickled it.

@@ -93,3 +93,6 @@ def from_optimizer(params: Mapping[str, Any], optimizer: Any) -> tuple[Codec, We
     codec._state.attach(decay)
     optimizer.wd = 0.0
     return codec, decay
+
+
+Decay = WeightDecay  # The name under which version 0.1.0 pickled it.

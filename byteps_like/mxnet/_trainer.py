@@ -140,6 +140,18 @@ class DistributedTrainer(_internals.Trainer):
             None if ranks_may_differ else Replica(by_name, self._broadcast, self._prefix)
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Supply what a pickle of version 0.1.0 lacks. Each pickled parameter holds its trainer."""
+        added_since: dict[str, Any] = {
+            "_async_updates": None,
+            "_steps": 0,
+            "_averaged": [],
+            "_buckets": Buckets(),
+            "_drift": DriftCheck(state["_call"].process_set),
+            "_replica": None,
+        }
+        self.__dict__.update(added_since | state)
+
     @property
     def _averages(self) -> bool:
         """Whether steps average gradients. It is asked each time, since a job may grow."""

@@ -52,7 +52,6 @@ __all__ = [
 __all__ += ops.__all__
 
 SyncBatchNorm.__module__ = __name__  # The path that a saved model names.
-_pickles.provide_old_names()
 _pickles.send_tensors_to_own_gpus()
 _registration.install()
 _observe(_profiling.record)

@@ -1,8 +1,7 @@
 """Keeps pickles loadable elsewhere: in a later version, and on a rank with another GPU.
 
 A pickle names each class by its module. What the plugin puts into a model is therefore pickled
-under a public name, or as plain data. Files of version 0.1.0 have private names, which
-`provide_old_names` keeps alive.
+under a public name, or as plain data.
 
 A pickle also names each tensor's GPU. Between ranks, the sender's own stands for the receiver's.
 """
@@ -10,13 +9,10 @@ A pickle also names each tensor's GPU. Between ranks, the sender's own stands fo
 from __future__ import annotations
 
 import io
-import sys
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .. import _compression
 from .._compression.compressors import Lossy
 from .._ops import objects
 from .._ops.codecs import Codec, Options
@@ -46,27 +42,6 @@ def rebuild(described: Any) -> Compressor:
         options = described["options"]
         compression = Lossy(options and Options(**options), described["wire"])
     return compression
-
-
-class _OldStateFormat(NamedTuple):
-    """What an old file has for each tensor that a lossy compressor has seen."""
-
-    elements: int
-    partition: int
-    is_averaged: bool
-
-
-def provide_old_names() -> None:
-    """Let pickle find the private names that old files have. Those files cannot be rewritten."""
-    old_modules: dict[str, dict[str, Any]] = {
-        "_calls": {"_Unchanged": type(Compression.none)},
-        "_codecs": {"Options": Options, "Form": _OldStateFormat},
-    }
-    for name, members in old_modules.items():
-        module = ModuleType(f"byteps_like.{name}")
-        vars(module).update(members)
-        sys.modules.setdefault(module.__name__, module)
-    vars(_compression).setdefault("Lossy", Lossy)
 
 
 def _own_device() -> str:

@@ -68,7 +68,6 @@ def test_no_other_module_uses_a_private_name_of_pytorch():
     ours |= {"_options", "_wire"}  # Of our codecs.
     ours |= {"_add_gradient", "_look_up", "_stored"}  # Of our tables.
     ours |= {"_plain_class", "_has_value_hook"}  # Of the classes that access hooks make.
-    ours |= {"_process_sets", "_calls", "_codecs", "_Unchanged"}  # In old saved models.
     ours |= {
         "_Begun",
         "_Function",
