@@ -1,6 +1,7 @@
 #include "ps_core/tables/shard.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "ps_core/kernels/sum.h"
 #include "ps_core/tables/first_values.h"
@@ -229,6 +230,8 @@ void Shard::load_piece(const Buffer& piece) {
 
 void Shard::log(const RowMap& map, int64_t id, uint32_t slot) {
   if (undo_logs_.empty()) return;
+  UndoLog& latest = undo_logs_.back();
+  if (latest.changes.size() > 2 * (latest.ids + id_count())) compact(latest);
   Before before{id, 0, &map == &candidates_, {}};
   if (slot != kAbsent) {
     before.stamp = map.stamp(slot);
@@ -236,10 +239,26 @@ void Shard::log(const RowMap& map, int64_t id, uint32_t slot) {
     before.bytes.append(reinterpret_cast<const char*>(map.values(slot)), map.value_bytes());
     before.bytes.append(reinterpret_cast<const char*>(map.state(slot)), map.state_bytes());
   }
-  const size_t bytes = sizeof before + before.bytes.size();
-  undo_logs_.back().bytes += bytes;
-  undo_bytes_ += bytes;
-  undo_logs_.back().changes.push_back(std::move(before));
+  latest.bytes += before.size();
+  undo_bytes_ += before.size();
+  latest.changes.push_back(std::move(before));
+}
+
+// An id is logged again whenever it comes or goes, but only its first entry is needed. Even that is
+// not, if the id was absent and is so again. Finding this out at each change would slow every step.
+void Shard::compact(UndoLog& undo_log) {
+  std::unordered_set<int64_t> seen_rows, seen_candidates;
+  for (Before& before : std::exchange(undo_log.changes, {})) {
+    const RowMap& map = before.is_candidate ? candidates_ : rows_;
+    const bool is_first =
+        (before.is_candidate ? seen_candidates : seen_rows).insert(before.id).second;
+    if (is_first && (!before.bytes.empty() || map.find(before.id) != kAbsent)) {
+      undo_log.changes.push_back(std::move(before));
+    } else {
+      undo_log.bytes -= before.size();
+      undo_bytes_ -= before.size();
+    }
+  }
 }
 
 void Shard::undo(const Before& before) {
@@ -258,7 +277,7 @@ void Shard::undo(const Before& before) {
   }
 }
 
-void Shard::mark(uint32_t number) { undo_logs_.push_back({number, steps_, rule_}); }
+void Shard::mark(uint32_t number) { undo_logs_.push_back({number, steps_, rule_, id_count()}); }
 
 bool Shard::has_mark(uint32_t number) const {
   return std::any_of(undo_logs_.begin(), undo_logs_.end(),

@@ -1,5 +1,6 @@
-// One copy of one shard: its rows, the ids that await admission, and the undo logs of an elastic
-// job. What it does depends only on the order of its calls, so all copies keep the same bits.
+// One copy of one shard: its rows, the *candidates* (ids that await admission), and the undo logs
+// of an elastic job. What it does depends only on the order of its calls, so all copies keep the
+// same bits.
 //
 // A holder's thread owns it.
 #pragma once
@@ -47,15 +48,20 @@ class Shard {
     uint32_t stamp;
     bool is_candidate;
     std::string bytes;
+
+    size_t size() const { return sizeof(Before) + bytes.size(); }
   };
+  // It has at most about twice as many entries as the shard had ids when it began, and has now.
   struct UndoLog {
     uint32_t number;
     uint32_t steps;
     Rule::Kind rule;
+    size_t ids;  // When it began.
     std::deque<Before> changes = {};
     size_t bytes = 0;
   };
 
+  size_t id_count() const { return size_t{rows_.size()} + candidates_.size(); }
   bool has_expired(const RowMap& map, uint32_t slot) const;
   uint32_t find_to_change(RowMap& map, int64_t id);
   uint32_t insert(RowMap& map, int64_t id);
@@ -65,6 +71,7 @@ class Shard {
   void update(const Rule& rule, int64_t id, float* gradient, std::vector<float>& widened);
   void sweep(RowMap& map, uint32_t& cursor, uint32_t slots);
   void log(const RowMap& map, int64_t id, uint32_t slot);
+  void compact(UndoLog& undo_log);
   void undo(const Before& before);
 
   const TableSpec* spec_;

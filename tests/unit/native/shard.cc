@@ -164,5 +164,41 @@ TEST(Shard, AnUndoLogStopsGrowingOnceItHasEachRowAndIsFreedOnRelease) {
   EXPECT_EQ(shard.bytes(), without_log);
 }
 
+// Returns the most bytes that a shard of two rows takes during 2000 calls of `change` after a mark.
+// It also checks that the shard can still go back.
+template <typename Change>
+size_t peak_bytes(const TableSpec& spec, Change change) {
+  Shard shard(spec, 0, 0);
+  for (int steps = 0; steps < 2; ++steps) step(shard, {0, 1}, Rule::kAdagrad);
+  const std::string at_mark = contents_of(shard);
+  shard.mark(1);
+  size_t peak = 0;
+  for (size_t turn = 0; turn < 2000; ++turn) {
+    change(shard, turn);
+    peak = std::max(peak, shard.bytes());
+  }
+  shard.rewind(1);
+  EXPECT_EQ(contents_of(shard), at_mark);
+  return peak;
+}
+
+TEST(Shard, AnUndoLogDoesNotGrowWithRepeatedChangesOrWithIdsThatComeAndGo) {
+  constexpr size_t kBound = 4000;  // One entry for each change would take over 100,000 bytes.
+  const auto assign = [](Shard& shard, size_t) { store(shard.change(id_at(0), true), 7.0F); };
+  EXPECT_LT(peak_bytes(spec_with(1, 0), assign), kBound);
+  const auto remove_and_train = [](Shard& shard, size_t) {
+    shard.remove(id_at(0));
+    step(shard, {0}, Rule::kAdagrad);
+  };
+  EXPECT_LT(peak_bytes(spec_with(1, 0), remove_and_train), kBound);
+  const auto change_rule = [](Shard& shard, size_t turn) {
+    step(shard, {0}, turn % 2 == 0 ? Rule::kAdam : Rule::kAdagrad);
+  };
+  EXPECT_LT(peak_bytes(spec_with(1, 0), change_rule), kBound);
+  // Each id is a candidate, then a row, and then expires.
+  const auto pass_through = [](Shard& shard, size_t turn) { step(shard, {turn, turn + 1}); };
+  EXPECT_LT(peak_bytes(spec_with(2, 2), pass_through), kBound);
+}
+
 }  // namespace
 }  // namespace bps
