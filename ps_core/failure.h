@@ -23,6 +23,9 @@ class Failure : public std::runtime_error {
   Cause cause_;
 };
 
+// What a call gets after the job has ended well.
+inline Failure job_has_shut_down() { return {Cause::kUsage, "The job has shut down."}; }
+
 // Turns any other exception into a Failure. If the process has run out of descriptors, memory or
 // threads, the message says so and how to get more. `who` is the message's subject.
 Failure system_failure(const std::string& who, const std::exception& error);

@@ -72,6 +72,10 @@ struct Member {
   }
 
   std::string name() const;  // Such as "worker rank 3 (host3, 198.18.0.4)".
+  // Its place in the roster of a generation with so many ranks.
+  uint32_t roster_index(size_t ranks) const {
+    return static_cast<uint32_t>(is_server ? ranks : 0) + static_cast<uint32_t>(rank);
+  }
   // An id of the members that share memory, given JobConfig::shared_memory.
   std::string host(bool shared_memory) const;
 };

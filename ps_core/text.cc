@@ -26,6 +26,10 @@ std::string seconds_text(double seconds) {
   return text.data();
 }
 
+std::string gone_text(const std::string& reason) {
+  return "is gone: " + reason + ". It crashed, was killed or is cut off; check its log.";
+}
+
 std::string listed(const std::vector<std::string>& items) {
   const size_t shown = std::min<size_t>(items.size(), 8);
   std::string text;

@@ -12,6 +12,10 @@ namespace bps {
 // environment whatever its parent has set.
 std::thread start_thread(const char* name, std::function<void()> body);
 
+// The least time that a thread with a van gets to stop. After that it counts as stuck in the
+// network's library, and the process exits.
+constexpr double kStopSeconds = 10;
+
 // Gives the calling thread the default floating-point environment, for as long as this object
 // lives. A script may have chosen to flush denormals, which would change the bits of a sum.
 class DefaultFloatingPoint {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <cstring>
 #include <deque>
 #include <map>
 #include <unordered_map>
@@ -49,19 +48,9 @@ struct Note {
   uint32_t dial;      // Counts the link's dials.
   Kind kind;
 
-  static Note of(const Label& label) {
-    Note note{};
-    std::memcpy(&note, label.data(), sizeof note);
-    return note;
-  }
-  Label label() const {
-    Label label;
-    std::memcpy(label.data(), this, sizeof label);
-    return label;
-  }
+  static Note of(const Label& label) { return load<Note>(label.data()); }
   LinkId id() const { return {van, link}; }
 };
-static_assert(sizeof(Note) == sizeof(Label));
 
 class HealingVan;
 
@@ -74,7 +63,7 @@ struct HealingLink final : Link {
   std::string trouble() const override { return reason; }
 
   Label note(Note::Kind kind) const {
-    return Note{id.first, id.second, received, dial, kind}.label();
+    return to_label(Note{id.first, id.second, received, dial, kind});
   }
 
   HealingVan* van;  // Null once it is closed.
@@ -294,7 +283,7 @@ class HealingVan final : public Van, Receiver {
   // The other end hangs up when it has read this.
   static void turn_away(Link& connection, Note note) {
     note.kind = Note::kUnknown;
-    connection.send(note.label(), {});
+    connection.send(to_label(note), {});
   }
 
   void on_first_message(Link& connection, const Note& note, const Buffer& payload) {

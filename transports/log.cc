@@ -166,4 +166,11 @@ void close_log_sink() {
   log_queue().close_sink();
 }
 
+void exit_with_error(const std::string& message) {
+  log(Level::kError, message);
+  close_log_sink();
+  flush_log();
+  std::_Exit(1);
+}
+
 }  // namespace bps

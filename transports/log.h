@@ -33,7 +33,11 @@ void set_log_level(Level level);
 // Waits until the queue is empty, for 3 s at most. exit() does this too, but _exit() does not.
 void flush_log();
 // Flushes the log, and then stops using the sink. If the sink is stuck, perhaps for lack of the
-// GIL, its line goes to standard error with the rest. Before _exit(), call flush_log() after this.
+// GIL, its line goes to standard error with the rest.
 void close_log_sink();
+
+// Logs `message` as an error, writes the log out, and ends the process with status 1. It skips all
+// clean-up, also Python's.
+[[noreturn]] void exit_with_error(const std::string& message);
 
 }  // namespace bps

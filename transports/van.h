@@ -5,12 +5,14 @@
 // Poller::wait and Van::progress, and may call anything here.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <stdexcept>
 #include <string>
 
 #include "transports/buffer.h"
+#include "transports/bytes.h"
 
 namespace bps {
 
@@ -22,9 +24,24 @@ constexpr size_t kMaxPayload = size_t{512} << 10;
 // After an outage, a link may stay silent for this much longer while it is made again. Whoever
 // times a peer out adds this, so that every outage that is shorter than the timeout is outlived.
 constexpr double kHealingSeconds = 1.75;
+// The time between two heartbeats to a peer that may be silent for `timeout` seconds.
+// kHealingSeconds allows for the longest such time.
+inline double heartbeat_seconds(double timeout) { return std::min(0.5, timeout / 4); }
+
+// The first part of "IP:PORT", which is the form of all addresses on the network.
+inline std::string ip_of(const std::string& address) {
+  return address.substr(0, address.rfind(':'));
+}
 
 // A message is a label and a payload. The label means nothing to a van.
 using Label = std::array<std::byte, 32>;
+
+// The label that has the bytes of a struct. load() reads the struct back.
+template <typename T>
+Label to_label(const T& header) {
+  static_assert(sizeof header == sizeof(Label));
+  return load<Label>(&header);
+}
 
 // A message in a van's queue.
 struct Unsent {

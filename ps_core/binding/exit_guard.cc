@@ -1,7 +1,5 @@
 #include "ps_core/binding/exit_guard.h"
 
-#include <unistd.h>
-
 #include <optional>
 #include <string>
 
@@ -63,11 +61,9 @@ void ExitGuard::run() {
   const std::lock_guard lock(mutex_);
   if (holds_.empty()) return;
   set_log_sink(nullptr);  // It would need the GIL.
-  log(Level::kError,
+  exit_with_error(
       *cause +
-          " This rank exits at once, because its script counts on a result that its GPU lacks.");
-  flush_log();
-  _exit(1);
+      " This rank exits at once, because its script counts on a result that its GPU lacks.");
 }
 
 }  // namespace bps

@@ -60,7 +60,7 @@ class ClientHandle {
   ClientHandle& operator=(const ClientHandle&) = delete;
   // The arrays go next. A forked child has no thread that could use them.
   ~ClientHandle() {
-    if (getpid() == creator_) client().close(Failure(Cause::kUsage, "The job has shut down."));
+    if (getpid() == creator_) client().close(job_has_shut_down());
   }
 
   TableClient& client() const { return node_->tables(); }
@@ -141,10 +141,7 @@ std::shared_ptr<IdBatch> make_batch(const py::array_t<int64_t, py::array::c_styl
   const auto count = static_cast<size_t>(ids.size());
   if (count >= IdBatch::kMaxIds) throw Failure(Cause::kUsage, "One call takes under 2^31 ids.");
   std::shared_ptr<IdBatch> batch;
-  wait_interruptibly([&, data = ids.data()](milliseconds /*slice*/) {
-    batch = std::make_shared<IdBatch>(data, count);
-    return true;
-  });
+  without_gil([&, data = ids.data()] { batch = std::make_shared<IdBatch>(data, count); });
   return batch;
 }
 
@@ -154,10 +151,9 @@ FloatArray merged(const IdBatch& batch, const FloatArray& rows) {
   }
   FloatArray sums({static_cast<py::ssize_t>(batch.ids.size()), rows.shape(1)});
   const auto width = static_cast<size_t>(rows.shape(1));
-  wait_interruptibly([&, from = rows.data(), to = sums.mutable_data()](milliseconds /*slice*/) {
+  without_gil([&, from = rows.data(), to = sums.mutable_data()] {
     const DefaultFloatingPoint for_the_sums;
     batch.merge(from, width, to);
-    return true;
   });
   return sums;
 }

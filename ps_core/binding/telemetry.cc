@@ -160,8 +160,7 @@ void bind_recordings(py::module_& module) {
       .def_readonly("ended", &ServiceRecord::ended)
       .def_readonly("work", &ServiceRecord::work)
       .def_readonly("bytes", &ServiceRecord::bytes)
-      .def_readonly("plan", &ServiceRecord::plan)
-      .def_readonly("io_thread", &ServiceRecord::io_thread);
+      .def_readonly("plan", &ServiceRecord::plan);
   py::class_<LostServerRecord>(module, "LostServerRecord")
       .def_readonly("time", &LostServerRecord::time)
       .def_property_readonly("name", text_of(&LostServerRecord::name));
@@ -180,10 +179,7 @@ void bind_recordings(py::module_& module) {
 
 Status status_of(const ControlAddress& address, double timeout) {
   Status status;
-  wait_interruptibly([&](milliseconds /*slice*/) {
-    status = ask_status(address, timeout);
-    return true;
-  });
+  without_gil([&] { status = ask_status(address, timeout); });
   return status;
 }
 

@@ -29,4 +29,13 @@ void wait_interruptibly(Wait wait) {
   }
 }
 
+// Calls `work` once, without the GIL.
+template <typename Work>
+void without_gil(Work work) {
+  wait_interruptibly([&](std::chrono::milliseconds /*slice*/) {
+    work();
+    return true;
+  });
+}
+
 }  // namespace bps

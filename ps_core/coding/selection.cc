@@ -10,6 +10,7 @@
 #include "ps_core/coding/mixing.h"
 #include "ps_core/coding/quantizer.h"
 #include "ps_core/coding/vectors.h"
+#include "transports/erase_where.h"
 #include "transports/van.h"
 
 namespace bps {
@@ -123,7 +124,7 @@ class Selection final : public Quantizer {
     const auto last = keys.begin() + static_cast<ptrdiff_t>(wanted() - 1);
     std::nth_element(keys.begin(), last, keys.end(), std::greater<>());
     const auto loses = [&](uint32_t index) { return key_of(index) < *last; };
-    indices.erase(std::remove_if(indices.begin(), indices.end(), loses), indices.end());
+    erase_where(indices, loses);
     return indices;
   }
 };

@@ -1,4 +1,4 @@
-// Helpers for vectors of 16 bytes, which every processor has, and for unaligned loads and stores.
+// Helpers for vectors of 16 bytes, which every processor has.
 //
 // Wider vectors would gain little, because the loops that use these are limited by memory. One
 // width also gives the same bits on every processor.
@@ -8,23 +8,13 @@
 #include <cstdint>
 #include <cstring>
 
+#include "transports/bytes.h"
+
 namespace bps {
 
 using Floats = float __attribute__((vector_size(16)));
 using Words = int32_t __attribute__((vector_size(16)));
 constexpr size_t kVectorFloats = 4;
-
-template <typename T>
-T load(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <typename T>
-void store(void* to, const T& value) {
-  std::memcpy(to, &value, sizeof value);
-}
 
 // Loads up to kVectorFloats floats, and fills the rest of the vector with zeros.
 inline Floats load_some(const float* from, size_t count) {

@@ -150,7 +150,7 @@ void read_addresses(Reader reader, const Topology& topology,
     const uint32_t endpoint = counterparts[index];
     Member& member = members[topology.roster_index_of(endpoint)];
     member.addresses[topology.endpoints()[endpoint].io_thread].network = address;
-    if (member.location.empty()) member.location = address.substr(0, address.rfind(':'));
+    if (member.location.empty()) member.location = ip_of(address);
   }
 }
 
@@ -158,7 +158,7 @@ void put_in_place(const std::vector<Member>& in_full, std::vector<Member>& membe
   const auto ranks = static_cast<size_t>(
       std::count_if(members.begin(), members.end(), [](auto& one) { return !one.is_server; }));
   for (const Member& member : in_full) {
-    const size_t index = (member.is_server ? ranks : 0) + static_cast<uint32_t>(member.rank);
+    const size_t index = member.roster_index(ranks);
     if (index >= members.size() || members[index].is_server != member.is_server ||
         members[index].addresses.size() != member.addresses.size()) {
       throw Garbled();

@@ -92,7 +92,7 @@ struct Timeouts {
   // How long a peer may be silent, if its line has to heal after an outage of `peer` seconds.
   double silence() const { return peer + kHealingSeconds; }
   // The intervals between two heartbeats, and between two "still waiting" warnings.
-  double heartbeat() const { return std::min(0.5, peer / 4); }
+  double heartbeat() const { return heartbeat_seconds(peer); }
   double reminder() const { return std::clamp(start / 4, 1.0, 30.0); }
 };
 

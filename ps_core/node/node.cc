@@ -213,13 +213,11 @@ bool Node::wait_done(Operation& operation, std::chrono::milliseconds timeout, bo
 
 Identity Node::identity() const {
   if (topology_ == nullptr) return {0, 0, self().is_server, -1, 0, 0, 0, config_.facts};
-  const auto roster_index =
-      static_cast<uint32_t>(self().rank) + (self().is_server ? topology_->ranks() : 0);
   return {topology_->job(),
           topology_->generation(),
           self().is_server,
           self().rank,
-          topology_->site_of(roster_index),
+          topology_->site_of(self().roster_index(topology_->ranks())),
           topology_->ranks(),
           topology_->hosts(),
           config_.facts};
@@ -265,10 +263,13 @@ void Node::finish() {
   operation_table_.close();
   if (!is_single_rank_job())
     return on_control_thread([this] { client_->send(Control::kFinished); });
-  const Failure ended(Cause::kUsage, "The job has shut down.");
-  tables_.close(ended);
-  operation_table_.close(ended);
+  fail_all_calls(job_has_shut_down());
   outcome_.end(std::nullopt);
+}
+
+void Node::fail_all_calls(const Failure& failure) {
+  tables_.close(failure);
+  operation_table_.close(failure);
 }
 
 void Node::suspend() {

@@ -105,6 +105,8 @@ class Node final : IoThreadOwner {
   static Plan own_plan(const Operation& operation);
   void run_alone(Operation& operation);
   void compute_alone(Operation& operation);
+  // Fails the operations and the calls on tables, also later ones. No I/O thread may be running.
+  void fail_all_calls(const Failure& failure);
 
   // The I/O threads call these four.
   void on_io_thread_connected() override;

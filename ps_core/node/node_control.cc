@@ -18,9 +18,6 @@ using Stage = Outcome::Stage;
 // failure. Then it raises its own.
 constexpr double kSchedulerAnswerSeconds = 2;
 constexpr double kClockSeconds = 0.5;
-// How long an I/O thread may take to stop. Unless the job has failed, it gets BYTEPS_TIMEOUT if
-// that is longer.
-constexpr double kStopSeconds = 10;
 
 }  // namespace
 
@@ -149,7 +146,7 @@ void Node::start_io_threads(Briefing briefing) {
 
 void Node::change_server(ServerChange change) {
   if (topology_ == nullptr || change.kind > ServerChange::kLinked ||
-      change.roster_index - topology_->ranks() >= topology_->sites().size() - topology_->hosts()) {
+      change.roster_index - topology_->ranks() >= topology_->servers()) {
     throw Garbled();
   }
   if (change.kind == ServerChange::kLost) {
@@ -189,11 +186,8 @@ void Node::stop_threads(const std::string& cause, double timeout) {
 void Node::exit_at_once(const std::string& message) {
   operation_table_.journal().add(Record::kFailure, message);
   stop_recording();
-  log(Level::kError, message);
   launcher_.tell_failure(message);
-  close_log_sink();
-  flush_log();
-  std::_Exit(1);
+  exit_with_error(message);
 }
 
 // The link to the scheduler stays open, so that the scheduler can tell a busy rank from a dead one.
@@ -206,10 +200,8 @@ void Node::begin_regrouping(const std::string& cause) {
     regrouping_cause_ = cause;
   }
   outcome_.reach(Stage::kRegrouping);
-  const Failure ended = cause.empty() ? Failure(Cause::kUsage, "The job is suspended.")
-                                      : Failure(Cause::kPeerLost, cause);
-  tables_.close(ended);
-  operation_table_.close(ended);
+  fail_all_calls(cause.empty() ? Failure(Cause::kUsage, "The job is suspended.")
+                               : Failure(Cause::kPeerLost, cause));
 }
 
 void Node::end(const std::optional<Failure>& failure) {
@@ -226,9 +218,7 @@ void Node::end(const std::optional<Failure>& failure) {
   // The error that the caller prints next should be the last line. But the destructor's caller
   // prints none, and may hold the GIL, which the log needs.
   if (!is_being_destroyed_) flush_log();
-  const Failure ended = failure.value_or(Failure(Cause::kUsage, "The job has shut down."));
-  tables_.close(ended);
-  operation_table_.close(ended);
+  fail_all_calls(failure.value_or(job_has_shut_down()));
   if (config_.deputy != nullptr) config_.deputy->leave(failure);
   outcome_.end(failure);
 }

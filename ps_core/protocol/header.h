@@ -10,8 +10,6 @@
 // These are plain values, which belong to no thread.
 #pragma once
 
-#include <cstring>
-
 #include "ps_core/protocol/signature.h"
 #include "transports/van.h"
 
@@ -74,19 +72,9 @@ struct Header {
     header.message = other;
     return header;
   }
-  Label label() const {
-    Label label;
-    std::memcpy(label.data(), this, sizeof label);
-    return label;
-  }
-  static Header from(const Label& label) {
-    Header header;
-    std::memcpy(static_cast<void*>(&header), label.data(), sizeof label);
-    return header;
-  }
+  Label label() const { return to_label(*this); }
+  static Header from(const Label& label) { return load<Header>(label.data()); }
 };
-
-static_assert(sizeof(Header) == sizeof(Label));
 
 // The first message on a link, from the endpoint that connects.
 struct Hello {

@@ -103,8 +103,7 @@ void ChunkSchedule::add_encoded_flow(const Operation& operation, const Plan& pla
         std::max(static_cast<double>(sent) / static_cast<double>(bytes), kMinCostPerByte);
   }
   // The job outlives a spare server, and so must the state.
-  const std::vector<uint8_t> speeds(
-      spec.has_state_at_its_site() ? topology_->sites().size() - topology_->hosts() : 0, 0);
+  const std::vector<uint8_t> speeds(spec.has_state_at_its_site() ? topology_->servers() : 0, 0);
   const std::vector<double> shares = shares_of_sum(*topology_, operation.group->hosts(), speeds);
   add_flow({range,
             Layout::of_partitions(range.bytes, shares, spec.slot.tensor, operation.partition_bytes),

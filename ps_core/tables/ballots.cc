@@ -4,15 +4,9 @@
 #include <cmath>
 #include <utility>
 
+#include "transports/erase_where.h"
+
 namespace bps {
-namespace {
-
-template <typename T, typename Predicate>
-void remove_where(std::vector<T>& items, Predicate predicate) {
-  items.erase(std::remove_if(items.begin(), items.end(), predicate), items.end());
-}
-
-}  // namespace
 
 Ballots::Offer& Ballots::offer_of(uint32_t shard, uint32_t rank, uint32_t number) {
   std::vector<Offer>& offers = offers_[shard][rank];
@@ -35,8 +29,8 @@ void Ballots::offer(uint32_t rank, uint32_t number, size_t count, const Buffer& 
   for (size_t first = 0, end = 0; first < count; first = end) {
     const uint32_t shard = shard_at(first);
     while (end < count && shard_at(end) == shard) ++end;
-    remove_where(offers_[shard][rank],
-                 [&](const Offer& other) { return other.step == 0 && other.number != number; });
+    erase_where(offers_[shard][rank],
+                [&](const Offer& other) { return other.step == 0 && other.number != number; });
     Offer& offer = offer_of(shard, rank, number);
     offer.runs.push_back({payload.slice(first * sizeof(int64_t), (end - first) * sizeof(int64_t)),
                           rows + first * width_ * sizeof(float)});
@@ -100,7 +94,7 @@ std::optional<Rule> Ballots::take(uint32_t shard, uint32_t step, MergedGradient&
   }
   merge(tally.is_split ? Terms() : terms, merged);
   for (auto& [rank, offers] : offers_[shard]) {
-    remove_where(offers, [step](const Offer& offer) { return offer.step == step; });
+    erase_where(offers, [step](const Offer& offer) { return offer.step == step; });
   }
   const Rule rule = tally.rule;
   tally.whole_offers[shard] = 0;

@@ -21,7 +21,7 @@ class TableClient final : Sender::Owner {
   // The two functions are called on the client's thread.
   TableClient(OnUnreachable on_unreachable, OnFailure on_failure)
       : on_unreachable_(std::move(on_unreachable)), on_failure_(std::move(on_failure)) {}
-  ~TableClient() override { close(Failure(Cause::kUsage, "The job has shut down.")); }
+  ~TableClient() override { close(job_has_shut_down()); }
 
   // For the scheduler's messages. Every rank gets the same news in the same order.
   void add_news(const HolderNews& news);

@@ -7,19 +7,14 @@
 namespace bps {
 namespace {
 
-constexpr double kStopSeconds = 10;
-
 // The seconds are counted and not timed, since the whole process may be paused meanwhile.
 void exit_unless_ended(const std::future<void>& ended, double seconds) {
   for (int waited = 0; waited < seconds; ++waited) {
     if (ended.wait_for(std::chrono::seconds(1)) == std::future_status::ready) return;
   }
-  log(Level::kError,
+  exit_with_error(
       "This role exits at once, since the thread that holds tables has not stopped. It may be "
       "stuck in the network's library or driver.");
-  close_log_sink();
-  flush_log();
-  std::_Exit(1);
 }
 
 }  // namespace

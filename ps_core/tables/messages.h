@@ -45,14 +45,6 @@ constexpr bool has_ids(TableRequest request) {
   return request >= TableRequest::kPull && request <= TableRequest::kSeed;
 }
 
-template <typename T>
-Label to_label(const T& header) {
-  static_assert(sizeof header == sizeof(Label));
-  Label label;
-  std::memcpy(label.data(), &header, sizeof label);
-  return label;
-}
-
 struct RequestHeader {
   TableRequest request = TableRequest::kPing;
   std::array<uint8_t, 3> unused{};

@@ -224,7 +224,7 @@ void Sender::lose(uint32_t holder) {
 void Sender::watch_silence() {
   const double time = now();
   if (sent_.empty() || time < next_ping_) return;
-  const double interval = std::min(0.5, timeout_ / 4);
+  const double interval = heartbeat_seconds(timeout_);
   next_ping_ = time + interval;
   for (const Peer& peer : peers_) {
     if (peer.unanswered == 0) continue;

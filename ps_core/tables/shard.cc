@@ -5,6 +5,7 @@
 
 #include "ps_core/kernels/sum.h"
 #include "ps_core/tables/first_values.h"
+#include "transports/erase_where.h"
 
 namespace bps {
 namespace {
@@ -180,7 +181,7 @@ Buffer Shard::scan(const Scan& scan, Pool& pool) const {
   const auto is_unwanted = [&](uint32_t slot) {
     return map.stamp(slot) <= scan.since || has_expired(map, slot);
   };
-  slots.erase(std::remove_if(slots.begin(), slots.end(), is_unwanted), slots.end());
+  erase_where(slots, is_unwanted);
   header.count = static_cast<uint32_t>(slots.size());
   header.rule = scan.only_values ? Rule::kSgd : rule_;
   header.has_candidates = of_candidates ? 1 : 0;

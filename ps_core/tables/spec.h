@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "ps_core/kernels/dtype.h"
+#include "transports/bytes.h"
 
 namespace bps {
 
@@ -32,19 +33,6 @@ constexpr uint32_t scrambled32(uint32_t bits) {
 
 constexpr uint64_t id_hash(int64_t id) { return scrambled(static_cast<uint64_t>(id)); }
 constexpr uint32_t shard_of(int64_t id) { return static_cast<uint32_t>(id_hash(id) >> 56); }
-
-// Reads a value that need not be aligned.
-template <typename T>
-T load(const std::byte* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <typename T>
-void store(std::byte* to, T value) {
-  std::memcpy(to, &value, sizeof value);
-}
 
 struct ShardSet {
   std::array<uint64_t, kShards / 64> words{};

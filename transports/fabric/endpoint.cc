@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "transports/erase_where.h"
+
 namespace bps::fabric {
 namespace {
 
@@ -111,9 +113,7 @@ void Endpoint::flush() {
     if (result == -FI_EAGAIN) break;
     if (result != 0) check(result, "post a receive on " + domain_->info.name);
   }
-  waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(),
-                                [this](const auto& route) { return post_queued(route); }),
-                 waiting_.end());
+  erase_where(waiting_, [this](const auto& route) { return post_queued(route); });
 }
 
 bool Endpoint::post_queued(const std::shared_ptr<Route>& route) {

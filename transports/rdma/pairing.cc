@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <numeric>
 
+#include "transports/erase_where.h"
+
 namespace bps::rdma {
 namespace {
 
@@ -32,7 +34,7 @@ std::vector<Pair> fitting_pairs(const std::vector<Port>& ours, const std::vector
   const auto is_outdone = [&](const Pair& pair) {
     return likeness(pair) < std::max(our_best[pair.ours], their_best[pair.theirs]);
   };
-  pairs.erase(std::remove_if(pairs.begin(), pairs.end(), is_outdone), pairs.end());
+  erase_where(pairs, is_outdone);
   return pairs;
 }
 

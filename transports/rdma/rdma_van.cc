@@ -42,7 +42,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
 
   std::string listen(const std::string& where) override {
     std::string address = shared_.tcp_van->listen(where);
-    if (!shared_.hub) open(where.substr(0, where.rfind(':')));
+    if (!shared_.hub) open(ip_of(where));
     return address;
   }
 

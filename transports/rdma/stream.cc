@@ -146,7 +146,6 @@ bool Stream::send_packets() {
 
 // Returns the packet's size.
 size_t Stream::fill(const Buffer& packet) {
-  static_assert(sizeof(Grant) == sizeof(Label));
   size_t used = sizeof(PacketHeader);
   const auto append = [&](const Record& record, const Buffer& bytes) {
     if (used + sizeof record + bytes.size() > packet.size()) return false;
@@ -157,9 +156,7 @@ size_t Stream::fill(const Buffer& packet) {
     return true;
   };
   for (; !grants_.unsent.empty(); grants_.unsent.pop_front()) {
-    Record record{kGrant, 0, {}};
-    std::memcpy(record.body.data(), &grants_.unsent.front(), sizeof(Grant));
-    if (!append(record, {})) break;
+    if (!append({kGrant, 0, to_label(grants_.unsent.front())}, {})) break;
   }
   while (!outbox_.empty() && append(outbox_.front().record, outbox_.front().bytes)) {
     outbox_.pop_front();
@@ -203,8 +200,7 @@ void Stream::read_records(const Buffer& records) {
     } else if (record.kind == kAnnouncement || record.kind == kRequest) {
       on_announced(record);
     } else if (record.kind == kGrant) {
-      Grant grant{};
-      std::memcpy(&grant, record.body.data(), sizeof grant);
+      const auto grant = load<Grant>(record.body.data());
       if (grant.path >= paths_.size()) throw Garbled();
       unused_grants_.push_back(grant);
     } else {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "transports/acceptor.h"
+#include "transports/erase_where.h"
 #include "transports/shm/connection.h"
 
 namespace bps {
@@ -75,8 +76,7 @@ class ShmVan final : public Van {
     // NOLINTNEXTLINE(modernize-loop-convert): a callback may add connections.
     for (size_t i = 0; i < connections_.size(); ++i) called |= connections_[i]->progress();
     const auto closed = [](const auto& connection) { return connection->closed(); };
-    connections_.erase(std::remove_if(connections_.begin(), connections_.end(), closed),
-                       connections_.end());
+    erase_where(connections_, closed);
     return called;
   }
 

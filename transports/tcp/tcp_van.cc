@@ -68,7 +68,7 @@ class TcpVan final : public Van {
     sockaddr_in6 bound{};  // The port lies at the same offset in both families.
     socklen_t length = sizeof bound;
     getsockname(acceptor_->socket().get(), reinterpret_cast<sockaddr*>(&bound), &length);
-    return where.substr(0, where.rfind(':') + 1) + std::to_string(ntohs(bound.sin6_port));
+    return ip_of(where) + ":" + std::to_string(ntohs(bound.sin6_port));
   }
 
   std::shared_ptr<Link> connect(const std::string& where) override {

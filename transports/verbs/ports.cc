@@ -3,16 +3,13 @@
 #include <functional>
 #include <map>
 
+#include "transports/erase_where.h"
+
 namespace bps::verbs {
 namespace {
 
 using rdma::Ip;
 using rdma::joined;
-
-template <typename T, typename Test>
-void keep_if(std::vector<T>& items, Test test) {
-  items.erase(std::remove_if(items.begin(), items.end(), std::not_fn(test)), items.end());
-}
 
 std::string states_of(const std::vector<Port>& ports) {
   std::vector<std::string> states;
@@ -39,8 +36,8 @@ void check_type(const std::vector<Port>& ports) {
 
 std::vector<Port> usable(const std::vector<Port>& all, const std::string& devices) {
   std::vector<Port> ports = all;
-  keep_if(ports, [](const Port& port) { return port.fault.empty(); });
-  keep_if(ports, [](const Port& port) { return port.type <= Port::Type::kRoce; });
+  erase_where(
+      ports, [](const Port& port) { return !port.fault.empty() || port.type > Port::Type::kRoce; });
   if (ports.empty()) {
     throw std::runtime_error("no RDMA port is active: " + states_of(all) +
                              ". Check the cable and the interface with `rdma link`. InfiniBand "
@@ -50,7 +47,7 @@ std::vector<Port> usable(const std::vector<Port>& all, const std::string& device
   std::vector<std::string> names;
   names.reserve(ports.size());
   for (const Port& port : ports) names.push_back(port.name());
-  keep_if(ports, [&](const Port& port) { return filter.admits(port.name()); });
+  erase_where(ports, [&](const Port& port) { return !filter.admits(port.name()); });
   const std::string unmatched = filter.unmatched(names);
   if (ports.empty() || !unmatched.empty()) {
     throw std::runtime_error("\"" + (unmatched.empty() ? devices : unmatched) +

@@ -6,6 +6,7 @@
 
 #include <atomic>
 
+#include "transports/erase_where.h"
 #include "transports/verbs/queue_pair.h"
 
 namespace bps::verbs {
@@ -85,9 +86,7 @@ void Rail::post_receives() {
 
 void Rail::flush() {
   post_receives();
-  waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(),
-                                [](QueuePair* pair) { return pair->post_queued(); }),
-                 waiting_.end());
+  erase_where(waiting_, [](QueuePair* pair) { return pair->post_queued(); });
 }
 
 bool Rail::poll(Events& events) {
@@ -123,7 +122,7 @@ void Rail::destroy_stopped_pairs() {
   const auto is_done = [now = std::chrono::steady_clock::now()](const StoppedPair& stopped) {
     return now >= stopped.done_at;
   };
-  stopped_.erase(std::remove_if(stopped_.begin(), stopped_.end(), is_done), stopped_.end());
+  erase_where(stopped_, is_done);
 }
 
 // Of a failed completion, only the id and the status mean anything.

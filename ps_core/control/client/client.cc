@@ -4,6 +4,7 @@
 
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
+#include "transports/erase_where.h"
 #include "transports/log.h"
 #include "transports/reasons.h"
 
@@ -180,9 +181,7 @@ void ControlClient::keep_searching(Search& search) {
 
 void ControlClient::send_fields(Control type, const Writer& fields) {
   if (is_state(type)) {
-    lasting_.erase(std::remove_if(lasting_.begin(), lasting_.end(),
-                                  [type](const auto& earlier) { return earlier.first == type; }),
-                   lasting_.end());
+    erase_where(lasting_, [type](const auto& earlier) { return earlier.first == type; });
   }
   if (is_state(type) || is_report(type)) lasting_.emplace_back(type, fields);
   if (link_ != nullptr) Channel::send_payload(*link_, type, fields.finish(channel_.pool));
@@ -303,9 +302,7 @@ void ControlClient::on_closed(Link& link, const std::string& reason) {
   try {
     if (search_ && is_refusal(reason)) search_->note_refusal(address_);
     if (has_job_) {
-      return lose_scheduler(
-          "is gone: " + reason + ". It crashed, was killed or is cut off; check its log.",
-          awake_since(last_heard_) > options_.timeouts.peer);
+      return lose_scheduler(gone_text(reason), awake_since(last_heard_) > options_.timeouts.peer);
     }
     hang_up();
     if (const char* advice = advice_for(reason)) {

@@ -75,11 +75,6 @@ Generation::Generation(Peers roster, const Takeover& takeover)
   }
 }
 
-uint32_t Generation::roster_index_of(const Peer& peer) const {
-  return static_cast<uint32_t>(peer.member.is_server ? ranks_ : 0) +
-         static_cast<uint32_t>(peer.member.rank);
-}
-
 // A keeper stays one, since some member may still have it in an old list of successors.
 void Generation::brief(const Peers& receivers) const {
   const Peers successors = Successors::among(roster_);

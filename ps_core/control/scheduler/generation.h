@@ -51,7 +51,7 @@ class Generation {
     int answers = 0;
   };
 
-  uint32_t roster_index_of(const Peer& peer) const;
+  uint32_t roster_index_of(const Peer& peer) const { return peer.member.roster_index(ranks_); }
   void brief(const Peers& receivers) const;
   void on_ready(Peer& peer);
   void start_if_ready();

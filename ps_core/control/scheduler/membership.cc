@@ -5,6 +5,7 @@
 
 #include "ps_core/text.h"
 #include "ps_core/thread.h"
+#include "transports/erase_where.h"
 #include "transports/log.h"
 #include "transports/reasons.h"
 
@@ -19,13 +20,6 @@ constexpr double kLingerSeconds = 10;
 // After a failure, the members have this long to read their last message and hang up.
 constexpr double kDisconnectSeconds = 2;
 constexpr const char* kSaidGoodbye = "it has left";
-
-template <typename Predicate>
-void erase_if(Peers& peers, Predicate predicate) {
-  peers.erase(std::remove_if(peers.begin(), peers.end(),
-                             [&](const auto& peer) { return predicate(*peer); }),
-              peers.end());
-}
 
 bool has_survivor(const Peers& peers) {
   return std::any_of(peers.begin(), peers.end(), [](const auto& peer) {
@@ -85,9 +79,8 @@ void Membership::on_closed(Link& link, const std::string& reason) {
   const std::shared_ptr<Peer>& peer = entry.mapped();
   // A line that has been dismissed says nothing of its process, which may have a newer one.
   if (!peer->is_gone() && (is_refusal(reason) || reason == kSaidGoodbye)) strike_off_if_sure(*peer);
-  lose(peer, {Cause::kPeerLost, peer->member.name() + " is gone: " + reason +
-                                    ". It crashed, was killed or is cut off; check its log." +
-                                    partition_hint(*peer)});
+  lose(peer,
+       {Cause::kPeerLost, peer->member.name() + " " + gone_text(reason) + partition_hint(*peer)});
 }
 
 // If the scheduler's own host is cut off, all other hosts seem lost to it. Returns a sentence that
@@ -171,7 +164,7 @@ void Membership::enrol(const std::shared_ptr<Peer>& peer) {
 void Membership::note_line(const std::shared_ptr<Peer>& peer) {
   auto& lines = lines_[peer->member.process];
   const auto has_expired = [](const auto& line) { return line.expired(); };
-  lines.erase(std::remove_if(lines.begin(), lines.end(), has_expired), lines.end());
+  erase_where(lines, has_expired);
   lines.push_back(peer);
 }
 
@@ -362,6 +355,10 @@ void Membership::begin_regrouping(const std::optional<Failure>& failure) {
   }
 }
 
+std::string Membership::cause_prefix() const {
+  return regrouping_cause_ ? regrouping_cause_->what() + std::string(" ") : "";
+}
+
 std::pair<Overview, Peers> Membership::snapshot() const {
   if (ended_at_) return {{Overview::kEnded, failure_ ? failure_->what() : ""}, {}};
   Peers peers = generation_ ? generation_->roster() : Peers();
@@ -370,9 +367,8 @@ std::pair<Overview, Peers> Membership::snapshot() const {
                  [](const auto& peer) { return !peer->is_gone(); });
   }
   if (!generation_) {
-    const std::string cause = regrouping_cause_ ? regrouping_cause_->what() + std::string(" ") : "";
     return {{is_before_first_generation() ? Overview::kGathering : Overview::kRegrouping,
-             cause + missing_},
+             cause_prefix() + missing_},
             peers};
   }
   if (generation_->is_running()) return {{Overview::kRunning, ""}, peers};
@@ -400,9 +396,9 @@ double Membership::do_due_work() {
 }
 
 void Membership::update_roster() {
-  erase_if(away_, [](const Peer& peer) { return peer.is_gone(); });
-  erase_if(waiting_, [this](const Peer& peer) {
-    return peer.is_gone() && (generation_ || !peer.member.is_server);
+  erase_where(away_, [](const auto& peer) { return peer->is_gone(); });
+  erase_where(waiting_, [this](const auto& peer) {
+    return peer->is_gone() && (generation_ || !peer->member.is_server);
   });
   if (generation_) return handle_late_arrivals();
   if (!is_before_first_generation() && !has_survivor(away_) && !has_survivor(waiting_)) {
@@ -425,7 +421,7 @@ void Membership::update_roster() {
   if (attempt.roster.empty()) return;
   if (!is_before_first_generation()) Successors::tell_standbys(attempt.roster, waiting_);
   generation_ = std::make_unique<Generation>(std::move(attempt.roster), generations_++);
-  erase_if(waiting_, [](const Peer& peer) { return peer.state != State::kWaiting; });
+  erase_where(waiting_, [](const auto& peer) { return peer->state != State::kWaiting; });
   warn_of_further_losses();
   waiting_since_.reset();
   next_reminder_ = roles_not_seen_ = 0;
@@ -440,8 +436,7 @@ void Membership::check_quorum() const {
   }
   const std::string objection = electorate_.objection_to(present);
   if (objection.empty()) return;
-  const std::string cause = regrouping_cause_ ? regrouping_cause_->what() + std::string(" ") : "";
-  throw Failure(Cause::kPeerLost, cause + objection);
+  throw Failure(Cause::kPeerLost, cause_prefix() + objection);
 }
 
 void Membership::warn_of_further_losses() {
@@ -465,7 +460,7 @@ void Membership::handle_late_arrivals() {
       peer->dismiss(failure);
     }
   }
-  erase_if(waiting_, [](const Peer& peer) { return peer.state != State::kWaiting; });
+  erase_where(waiting_, [](const auto& peer) { return peer->state != State::kWaiting; });
   successors_.update_standbys(waiting_);
   if (is_elastic() && !ranks_of_complete_new_workers(waiting_).empty())
     generation_->announce_newcomers();
@@ -496,13 +491,12 @@ void Membership::check_timeouts() {
 
 void Membership::check_start_timeout(double waited) {
   const std::string span = seconds_text(waited);
-  const std::string cause = regrouping_cause_ ? regrouping_cause_->what() + std::string(" ") : "";
   const double interval = timeouts_.reminder();
   if (waited > timeouts_.start) {
     roles_not_seen_ = 0;
     if (has_fixed_size_ || away_.empty()) {
-      throw Failure(Cause::kPeerLost, cause + "The job did not come together within " + span +
-                                          " (BYTEPS_START_TIMEOUT). " + missing_);
+      throw Failure(Cause::kPeerLost, cause_prefix() + "The job did not come together within " +
+                                          span + " (BYTEPS_START_TIMEOUT). " + missing_);
     }
     for (const auto& peer : away_) {
       lose(peer, {Cause::kPeerLost, peer->member.name() + " did not come back within " + span +
@@ -510,7 +504,8 @@ void Membership::check_start_timeout(double waited) {
     }
   } else if (waited > next_reminder_ + interval) {
     next_reminder_ = waited;
-    const std::string reminder = cause + "Waiting for the job since " + span + ". " + missing_;
+    const std::string reminder =
+        cause_prefix() + "Waiting for the job since " + span + ". " + missing_;
     log(Level::kWarning, reminder);
     for (const auto& peer : waiting_) {
       if (peer->member.local_rank == 0 && !peer->member.addresses[0].network.empty()) {

@@ -59,6 +59,7 @@ class Membership final : Receiver {
   void note_start();
   std::string partition_hint(const Peer& lost) const;
   void begin_regrouping(const std::optional<Failure>& failure);
+  std::string cause_prefix() const;  // The regrouping's cause and a space, or "".
   std::pair<Overview, Peers> snapshot() const;
 
   Peers fill_seats(const Takeover& takeover, const Arrivals& arrivals, Peers& others);

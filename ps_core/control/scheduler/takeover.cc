@@ -18,8 +18,6 @@ constexpr double kSameHostSeconds = 1.5;
 // come.
 constexpr double kWayHereSeconds = 2;
 
-std::string host_of(const std::string& address) { return address.substr(0, address.rfind(':')); }
-
 }  // namespace
 
 Takeover::Takeover(Channel& channel, JobRecord record, const Timeouts& timeouts,
@@ -30,9 +28,9 @@ Takeover::Takeover(Channel& channel, JobRecord record, const Timeouts& timeouts,
       own_address_(std::move(own_address)),
       began_(now()),
       next_call_(began_ + kFirstCallSeconds) {
-  if (record_.was_silent) lost_host_ = host_of(lost_scheduler);
+  if (record_.was_silent) lost_host_ = ip_of(lost_scheduler);
   for (const Standby& standby : record_.standbys) {
-    awaited_[standby.process] = {"a server (" + host_of(standby.deputy) + ")", standby.deputy};
+    awaited_[standby.process] = {"a server (" + ip_of(standby.deputy) + ")", standby.deputy};
   }
   // A rank of an earlier roster has a vote, unless the call shows that it has left.
   for (const auto& known : record_.rosters) {
@@ -113,9 +111,7 @@ bool Takeover::on_closed(const Link& link, const std::string& reason) {
   Awaited& awaited = *entry.mapped();
   awaited.call.reset();
   if (is_refusal(reason)) {
-    give_up(awaited,
-            "is gone: " + reason + ". It crashed, was killed or is cut off; check its log.",
-            now() - record_.united_at < timeouts_.silence());
+    give_up(awaited, gone_text(reason), now() - record_.united_at < timeouts_.silence());
   }
   return true;
 }
@@ -128,7 +124,7 @@ void Takeover::give_up(Awaited& awaited, const std::string& what_happened, bool 
 // A deputy answers a call at once. If it is taking over too, or has, its answer says so.
 void Takeover::call(Awaited& awaited, bool is_due) {
   const double waited = awake_since(began_);
-  const bool shares_fate = !awaited.has_answered && host_of(awaited.deputy) == lost_host_;
+  const bool shares_fate = !awaited.has_answered && ip_of(awaited.deputy) == lost_host_;
   const double limit = timeouts_.silence() + (awaited.has_answered ? kWayHereSeconds : 0);
   if (waited > (shares_fate ? kSameHostSeconds : limit)) {
     return give_up(awaited, "stopped answering too.", false);
