@@ -126,6 +126,7 @@ class HealingVan final : public Van, Receiver {
   }
   bool progress() override { return inner_->progress(); }
   bool arm() override { return inner_->arm(); }
+  bool drives_device() const override { return inner_->drives_device(); }
   Buffer share(Buffer payload) override { return inner_->share(keepable(std::move(payload))); }
 
   void send(HealingLink& link, const Label& label, Buffer payload) const {

@@ -109,6 +109,9 @@ class Van {
   // Prepares for sleep, by asking to be woken through the poller. Returns false if there is work,
   // in which case the thread must not sleep.
   virtual bool arm() = 0;
+  // Whether it drives a device through a library. Its messages then need no Poller::wait while the
+  // thread is busy, and its destructor may get stuck in that library.
+  virtual bool drives_device() const { return false; }
 };
 
 // Settings for the vans that use RDMA devices.

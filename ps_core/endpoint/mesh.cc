@@ -14,15 +14,11 @@ constexpr double kRecheckSeconds = 0.1;
 
 }  // namespace
 
-Mesh::Mesh(Poller& poller, Pool& pool, const MeshOptions& options)
-    : pool_(pool), timeout_(options.timeout + kHealingSeconds + kVansLeadSeconds) {
-  const VanContext context{poller, pool, *this, options.timeout, options.devices, options.security};
-  local_ = make_van("shm", context);
-  address_.local = local_->listen("");
-  if (options.network_address.empty()) return;
-  network_ = make_van(options.van, context);
-  address_.network = network_->listen(options.network_address);
-}
+Mesh::Mesh(Poller& poller, Pool& pool, const VanOptions& options, const std::string& listen_address)
+    : pool_(pool),
+      vans_(poller, pool, *this, options),
+      address_(vans_.listen(listen_address)),
+      timeout_(options.timeout + kHealingSeconds + kVansLeadSeconds) {}
 
 void Mesh::connect(const Topology& topology, uint32_t self, Handler& handler, Traffic& traffic) {
   topology_ = &topology;
@@ -42,7 +38,7 @@ void Mesh::add_peer(uint32_t endpoint, const Member& member) {
   if (!shares_memory) peer.counters = &traffic_->with(topology_->endpoints()[endpoint].site);
   ++unproven_;
   if (endpoint < self_) return;
-  Van* van = shares_memory ? local_.get() : network_.get();
+  Van* van = shares_memory ? vans_.local.get() : vans_.network.get();
   if (van == nullptr) {
     throw Failure(Cause::kConfig,
                   "The ranks of one worker must run on one machine, in one "
@@ -130,24 +126,20 @@ void Mesh::send(uint32_t endpoint, const Header& header, Buffer payload) {
 }
 
 Buffer Mesh::share_on_network(Buffer payload) const {
-  return payload.size() <= kMaxPayload ? network_->share(std::move(payload)) : payload;
+  return payload.size() <= kMaxPayload ? vans_.network->share(std::move(payload)) : payload;
 }
 
 bool Mesh::progress() {
-  bool called_handler = !to_self_.empty();
+  const bool called_handler = !to_self_.empty();
   while (!to_self_.empty()) {
     auto [header, payload] = std::move(to_self_.front());
     to_self_.pop_front();
     handler_->on_message(self_, header, std::move(payload));
   }
-  called_handler |= local_->progress();
-  if (network_ != nullptr) called_handler |= network_->progress();
-  return called_handler;
+  return vans_.progress() || called_handler;
 }
 
-bool Mesh::arm() {
-  return to_self_.empty() && local_->arm() && (network_ == nullptr || network_->arm());
-}
+bool Mesh::arm() { return to_self_.empty() && vans_.arm(); }
 
 Buffer Mesh::destination(Link& link, const Label& label, size_t size) {
   if (link.tag < 0) return {};

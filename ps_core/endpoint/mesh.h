@@ -15,16 +15,9 @@
 #include "ps_core/protocol/header.h"
 #include "ps_core/telemetry/traffic.h"
 #include "ps_core/topology/topology.h"
+#include "ps_core/van_pair.h"
 
 namespace bps {
-
-struct MeshOptions {
-  std::string van;
-  std::string network_address;  // Where to listen. Empty in a job on one machine.
-  double timeout;               // Seconds that a peer may stay silent.
-  DeviceOptions devices;
-  Security security;
-};
 
 class Mesh final : Receiver {
  public:
@@ -43,7 +36,7 @@ class Mesh final : Receiver {
   };
 
   // Starts to listen, so that address() can go into the roster.
-  Mesh(Poller& poller, Pool& pool, const MeshOptions& options);
+  Mesh(Poller& poller, Pool& pool, const VanOptions& options, const std::string& listen_address);
   const EndpointAddress& address() const { return address_; }
 
   // Starts to make the links of the endpoint `self`. The references must outlive the mesh's use.
@@ -51,7 +44,7 @@ class Mesh final : Receiver {
   // The payload may have up to kMaxEncodedChunk bytes.
   void send(uint32_t endpoint, const Header& header, Buffer payload = {});
   // These are Van::share(), for several ranks of this host and for several other hosts.
-  Buffer share_on_host(Buffer payload) const { return local_->share(std::move(payload)); }
+  Buffer share_on_host(Buffer payload) const { return vans_.local->share(std::move(payload)); }
   Buffer share_on_network(Buffer payload) const;
   // Closes the links to a lost server. Nothing more goes to that server or is taken from it.
   void drop(uint32_t roster_index);
@@ -59,9 +52,10 @@ class Mesh final : Receiver {
   void link_to(uint32_t roster_index, const Member& replacement);
   // Returns true while some links are unproven, and reports the peers that take too long.
   bool watch_connecting();
-  // These two are as in Van.
+  // These three are as in Van.
   bool progress();
   bool arm();
+  bool drives_device() const { return vans_.network != nullptr && vans_.network->drives_device(); }
 
   // Seconds to the farthest peer and back, on empty links.
   double round_trip() const { return round_trip_; }
@@ -99,8 +93,7 @@ class Mesh final : Receiver {
   void find_farthest();
 
   Pool& pool_;
-  std::unique_ptr<Van> local_;    // Shared memory.
-  std::unique_ptr<Van> network_;  // Null in a job on one machine.
+  VanPair vans_;
   EndpointAddress address_;
   double timeout_;  // For the first pongs.
   bool is_connecting_ = true;

@@ -25,14 +25,13 @@ constexpr uint32_t kBusyTurnsBetweenWaits = 32;
 
 }  // namespace
 
-IoThread::IoThread(IoThreadOwner& owner, OperationTable& operation_table,
-                   const MeshOptions& options, Lossless lossless)
+IoThread::IoThread(IoThreadOwner& owner, OperationTable& operation_table, const VanOptions& options,
+                   const std::string& listen_address, Lossless lossless)
     : owner_(owner),
       operation_table_(operation_table),
       lossless_(lossless),
-      lends_(options.network_address.empty()),
-      polls_devices_(!lends_ && options.van != "tcp"),
-      mesh_(std::make_unique<Mesh>(poller_, pool_, options)) {}
+      lends_(options.van.empty()),
+      mesh_(std::make_unique<Mesh>(poller_, pool_, options, listen_address)) {}
 
 void IoThread::start(const Topology& topology, uint32_t endpoint) {
   traffic_ = Traffic(topology.sites().size());
@@ -54,12 +53,13 @@ void IoThread::run(const Topology& topology, uint32_t endpoint) {
   Dispatcher dispatcher(context, owner_);
   mesh_->connect(topology, endpoint, dispatcher, traffic_);
   dispatcher_ = &dispatcher;
+  const bool drives_device = mesh_->drives_device();
   for (uint32_t turn = 0; run_tasks(); ++turn) {
     const bool is_connecting = mesh_->watch_connecting();
     const bool idle = !mesh_->progress() && mesh_->arm() && prepare_to_sleep();
     if (lends_ && !is_connecting && let_go(idle)) {
       sleep_until_needed();
-    } else if (idle || !polls_devices_ || turn % kBusyTurnsBetweenWaits == 0) {
+    } else if (idle || !drives_device || turn % kBusyTurnsBetweenWaits == 0) {
       const auto sleep = is_connecting ? kShortSleep : kLongSleep;
       poller_.wait(idle ? sleep : std::chrono::milliseconds(0));
     }
@@ -69,7 +69,7 @@ void IoThread::run(const Topology& topology, uint32_t endpoint) {
 // A device's library may never return from closing, and only this thread's end is waited for with a
 // bound. After a failure the links stay open until then, so that the peers hear the cause first.
 void IoThread::close_links_when_asked() {
-  if (!polls_devices_) return;
+  if (!mesh_->drives_device()) return;
   std::unique_lock lock(mutex_);
   stop_asked_.wait(lock, [this] { return stopping_; });
   lock.unlock();

@@ -32,8 +32,8 @@ class Dispatcher;
 class IoThread {
  public:
   // Listens at once, so that address() can go into the roster. The thread begins with start().
-  IoThread(IoThreadOwner& owner, OperationTable& operation_table, const MeshOptions& options,
-           Lossless lossless);
+  IoThread(IoThreadOwner& owner, OperationTable& operation_table, const VanOptions& options,
+           const std::string& listen_address, Lossless lossless);
   ~IoThread() { stop(); }
   const EndpointAddress& address() const { return mesh_->address(); }
   // Any thread may read the counters after start().
@@ -90,7 +90,6 @@ class IoThread {
   OperationTable& operation_table_;
   Lossless lossless_;
   const bool lends_;
-  const bool polls_devices_;  // Whether the network's van is one for RDMA.
 
   // The endpoint, which only its holder uses.
   Poller poller_;

@@ -55,12 +55,13 @@ void Node::open_io_threads() {
   if (!registration.problem.empty()) return;
   try {
     for (const std::string& address : config_.listen_addresses) {
-      const MeshOptions options{
-          registration.job.van, address, config_.timeouts.peer,
+      const VanOptions options{
+          address.empty() ? "" : registration.job.van, config_.timeouts.peer,
           config_.devices.for_thread(io_threads_.size(), config_.listen_addresses.size()),
           config_.scheduler.security};
-      io_threads_.push_back(std::make_unique<IoThread>(
-          static_cast<IoThreadOwner&>(*this), operation_table_, options, config_.lossless));
+      io_threads_.push_back(std::make_unique<IoThread>(static_cast<IoThreadOwner&>(*this),
+                                                       operation_table_, options, address,
+                                                       config_.lossless));
       registration.member.addresses.push_back(io_threads_.back()->address());
     }
   } catch (const VanError& error) {

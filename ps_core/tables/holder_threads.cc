@@ -35,8 +35,7 @@ std::vector<EndpointAddress> HolderThreads::serve(uint64_t generation) {
     VanOptions options = options_;
     options.devices = options.devices.for_thread(lanes_.size() - 1, listen_addresses_.size());
     lane.vans = std::make_unique<VanPair>(lane.poller, lane.pool, *lane.holder, options);
-    const auto& network = lane.vans->network;
-    addresses_.push_back({network ? network->listen(where) : "", lane.vans->local->listen("")});
+    addresses_.push_back(lane.vans->listen(where));
     lane.thread = start_thread("bps-holder", [this, &lane] { run(lane); });
   }
   return addresses_;

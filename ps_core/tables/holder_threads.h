@@ -7,7 +7,7 @@
 
 #include "ps_core/member.h"
 #include "ps_core/tables/holder.h"
-#include "ps_core/tables/van_pair.h"
+#include "ps_core/van_pair.h"
 
 namespace bps {
 

@@ -13,9 +13,9 @@
 
 #include "ps_core/member.h"
 #include "ps_core/tables/call.h"
-#include "ps_core/tables/van_pair.h"
 #include "ps_core/tables/window_meter.h"
 #include "ps_core/telemetry/traffic.h"
+#include "ps_core/van_pair.h"
 
 namespace bps {
 

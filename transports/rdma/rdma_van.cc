@@ -94,6 +94,8 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     return true;
   }
 
+  bool drives_device() const override { return true; }
+
  private:
   Hub& hub() { return *shared_.hub; }
 

@@ -27,36 +27,29 @@ Process::Process(Host own, uint32_t io_threads) : host(std::move(own)) {
   for (uint32_t i = 0; i < io_threads; ++i) {
     Thread& thread = threads_.emplace_back(*this);
     Sleeper::running = &thread;
-    thread.mesh = std::make_unique<Mesh>(
-        thread.poller, thread.pool,
-        MeshOptions{"verbs", "host:0", 60, devices.for_thread(i, io_threads), {}});
+    thread.endpoint = std::make_unique<test::SteppedEndpoint>(
+        thread.poller, VanOptions{"verbs", 60, devices.for_thread(i, io_threads), {}}, "host:0");
   }
 }
 
 std::vector<EndpointAddress> Process::addresses() const {
   std::vector<EndpointAddress> all;
   all.reserve(threads_.size());
-  for (const Thread& thread : threads_) all.push_back(thread.mesh->address());
+  for (const Thread& thread : threads_) all.push_back(thread.endpoint->address());
   return all;
 }
 
 void Process::start(const Topology& topology, uint32_t roster_index) {
   for (uint32_t i = 0; i < threads_.size(); ++i) {
     Thread& thread = threads_[i];
-    const uint32_t self = topology.endpoint_of(roster_index, i);
-    // make_unique would move the context, whose members refer to each other.
-    thread.context.reset(new EndpointContext{topology, self, *thread.mesh, thread.pool,
-                                             operation_table_, Lossless::kOff});
-    thread.dispatcher =
-        std::make_unique<Dispatcher>(*thread.context, static_cast<IoThreadOwner&>(*this));
-    thread.traffic = Traffic(topology.sites().size());
-    thread.mesh->connect(topology, self, *thread.dispatcher, thread.traffic);
+    thread.endpoint->start(topology, topology.endpoint_of(roster_index, i), *this, operation_table_,
+                           Lossless::kOff);
     thread.wake();
   }
 }
 
 std::shared_ptr<Operation> Process::submit(Request request) {
-  const EndpointContext& context = *threads_[0].context;
+  const EndpointContext& context = threads_[0].endpoint->context();
   auto operation = std::make_shared<Operation>(std::move(request), context.topology, context.rank);
   operation_table_.open({operation});
   const uint32_t thread = context.site.io_thread(stripe_of(context.topology, *operation));
@@ -71,18 +64,13 @@ void Process::on_planned(const std::shared_ptr<Operation>& operation, Plan plan)
 }
 
 void Process::Thread::post(IoTask task) {
-  tasks.push_back(std::move(task));
+  endpoint->post(std::move(task));
   wake();
 }
 
 void Process::Thread::take_turn() {
   const double began = real_time();
-  do {
-    for (IoTask& task : std::exchange(tasks, {})) dispatcher->on_task(std::move(task));
-    dispatcher->pump();
-    mesh->watch_connecting();
-    ++process.turns;
-  } while (mesh->progress());
+  process.turns += endpoint->run();
   process.cpu_seconds += real_time() - began;
   process.bytes_copied += std::exchange(simulated::bytes_copied, 0);
 }

@@ -1,12 +1,11 @@
-// A rank or a server on a simulated host. It does what Node and IoThread do in a job.
+// A rank or a server on a simulated host. It does what a Node does in a job.
 #pragma once
 
 #include <deque>
 
-#include "ps_core/io/dispatcher.h"
 #include "tests/benchmarks/fabric/events.h"
 #include "tests/benchmarks/fabric/fabric.h"
-#include "transports/poller.h"
+#include "tests/support/native/endpoint.h"
 
 namespace bps::simulated {
 
@@ -33,12 +32,7 @@ class Process final : IoThreadOwner {
 
     Process& process;
     Poller poller;
-    Pool pool;
-    Traffic traffic;
-    std::unique_ptr<Mesh> mesh;
-    std::unique_ptr<EndpointContext> context;
-    std::unique_ptr<Dispatcher> dispatcher;
-    std::vector<IoTask> tasks;
+    std::unique_ptr<test::SteppedEndpoint> endpoint;
   };
 
   void on_io_thread_connected() override { ++connected_; }
