@@ -20,11 +20,20 @@ class Timer final : Poller::Watcher {
   }
   ~Timer() override { poller_.remove(fd_); }
 
-  // Asks for one call after `seconds`, which must be under 1, unless a call is due already.
+  // Asks for one call after `seconds`, unless a call is due already.
   void start(double seconds) {
-    if (std::exchange(is_running_, true)) return;
-    const itimerspec once{{}, {0, static_cast<int64_t>(seconds * 1e9)}};
+    if (!is_running_) restart(seconds);
+  }
+  // The same, but in place of a call that is due. With zero seconds, no call comes.
+  void restart(double seconds) {
+    constexpr int64_t kSecond = 1'000'000'000;
+    const auto nanoseconds = static_cast<int64_t>(seconds * kSecond);
+    const itimerspec once{{}, {nanoseconds / kSecond, nanoseconds % kSecond}};
     timerfd_settime(fd_.get(), 0, &once, nullptr);
+    is_running_ = nanoseconds != 0;
+  }
+  void cancel() {
+    if (is_running_) restart(0);
   }
 
  private:

@@ -8,8 +8,9 @@
 #include "transports/log.h"
 #include "transports/rdma/connection.h"
 #include "transports/rdma/opening.h"
-#include "transports/rdma/waker.h"
+#include "transports/rdma/rail_watcher.h"
 #include "transports/tcp/tcp_van.h"
+#include "transports/timer.h"
 
 namespace bps::rdma {
 namespace {
@@ -28,6 +29,8 @@ constexpr Clock::duration kLongestNap = 1ms;
 // costs a TCP message.
 constexpr Clock::duration kPausePerLink = 5ms;
 constexpr Clock::duration kWatchInterval = 250ms;
+
+double seconds_of(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
 class RdmaVan final : public Van, Receiver, Rail::Events {
  public:
@@ -73,7 +76,7 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
   }
 
   bool arm() override {
-    if (!waker_) return true;
+    if (!shared_.hub) return true;
     const Clock::time_point now = Clock::now();
     const Clock::duration quiet = now - last_activity_;
     if (quiet < (hub().polled() ? kSpinWhenPolled : kSpin)) {
@@ -85,11 +88,11 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     for (const auto& rail : hub().rails()) rail->arm();
     if (poll()) return false;  // What completed before the rails were armed wakes nobody.
     if (need == Connection::Need::kPolling) {
-      waker_->wake_in(std::min(quiet / 4, kLongestNap));
+      timer_.restart(seconds_of(std::min(quiet / 4, kLongestNap)));
     } else if (need == Connection::Need::kWatching) {
-      waker_->wake_within(kWatchInterval);
+      timer_.start(seconds_of(kWatchInterval));
     } else {
-      waker_->cancel();
+      timer_.cancel();
     }
     return true;
   }
@@ -103,7 +106,11 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
     const VanContext& context = shared_.context;
     shared_.hub =
         open_hub(driver_, {context.devices, address, context.timeout_seconds}, context.pool);
-    waker_ = std::make_unique<Waker>(context.poller, hub().rails());
+    for (const auto& rail : hub().rails()) {
+      for (const int descriptor : rail->wake_descriptors()) {
+        rail_watchers_.emplace_back(context.poller, *rail, descriptor);
+      }
+    }
   }
 
   std::shared_ptr<Connection> adopt(std::shared_ptr<Link> tcp_link) {
@@ -211,7 +218,8 @@ class RdmaVan final : public Van, Receiver, Rail::Events {
 
   std::string driver_;
   Shared shared_;
-  std::unique_ptr<Waker> waker_;
+  std::deque<RailWatcher> rail_watchers_;
+  Timer timer_{shared_.context.poller, [] {}};  // It only ends the thread's sleep.
   // Random, so that a stray packet finds no link, and processes favour different ports.
   uint32_t next_id_ = std::random_device()();
   std::unordered_map<uint32_t, std::shared_ptr<Connection>> by_id_;
