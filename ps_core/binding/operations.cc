@@ -2,16 +2,12 @@
 
 #include <pybind11/stl.h>
 
-#include <array>
-#include <list>
-
 #include "ps_core/binding/attribute.h"
 #include "ps_core/binding/coding.h"
 #include "ps_core/binding/memory_claim.h"
+#include "ps_core/binding/pending.h"
 #include "ps_core/binding/tensor_view.h"
 #include "ps_core/binding/waiting.h"
-#include "ps_core/coding/result_memory.h"
-#include "ps_core/kernels/sum.h"
 
 namespace py = pybind11;
 
@@ -20,9 +16,7 @@ namespace {
 
 using std::chrono::milliseconds;
 using NodePointer = std::shared_ptr<Node>;
-using Owners = std::array<py::object, 2>;  // They keep the input's and the output's memory alive.
-using Claims = std::list<MemoryClaim>;
-using Span = std::pair<uintptr_t, uintptr_t>;  // The address of some memory, and that of its end.
+using AddressRange = std::pair<uintptr_t, uintptr_t>;  // Its begin and its end.
 
 // pybind11 would copy a list, so this wraps one.
 class HeldClaims {
@@ -55,104 +49,6 @@ struct Operand {
 // pybind11 cannot hold a shared pointer to a const object, so this wraps one.
 struct GroupHandle {
   std::shared_ptr<const Group> group;
-};
-
-// A result that the core has allocated. Python reads it through the buffer protocol.
-struct ResultMemory {
-  std::shared_ptr<std::byte> data;
-  size_t size;
-};
-
-// Python's handle on one operation. It keeps alive the objects whose memory the operation uses.
-// Any Python thread may call it, with the GIL.
-class Pending {
- public:
-  Pending(NodePointer node, std::shared_ptr<Operation> operation, Owners owners, Claims claims)
-      : node_(std::move(node)),
-        operation_(std::move(operation)),
-        owners_(std::move(owners)),
-        claims_(std::move(claims)) {}
-  Pending(const Pending&) = delete;
-  Pending& operator=(const Pending&) = delete;
-  ~Pending() {
-    if (operation_->done) return;
-    // An I/O thread may still write to the tensors, so they must be leaked.
-    for (py::object& owner : owners_) owner.release();
-  }
-
-  bool poll() { return node_->wait_done(*operation_, milliseconds(0)); }
-  void supply(size_t bytes) { node_->supply(operation_, bytes); }
-  void stall_only_if_awaited() { operation_->stalls_only_if_awaited = true; }
-  void extend_stall_limit(double seconds) { operation_->stall_limit = seconds; }
-  void mark_needed() { node_->operation_table().mark_needed(*operation_); }
-  void follow(uint64_t callback_id) { node_->operation_table().follow(*operation_, callback_id); }
-
-  void wait() {
-    wait_unless([] { return false; }, false);
-    release_memory();
-    if (operation_->failure) throw Failure(*operation_->failure);
-  }
-  void release_memory() { claims_.clear(); }
-  bool wait_unless_deadlocked() {
-    return wait_unless([this] { return operation_->deadlocked.exchange(false); }, true);
-  }
-
-  bool withdraw() {
-    node_->withdraw(operation_);
-    wait_unless([] { return false; }, true);
-    if (operation_->withdrawn) release_memory();
-    return operation_->withdrawn;
-  }
-
-  bool has_failed() const { return operation_->done && operation_->failure; }
-  size_t result_bytes() const { return operation_->done ? operation_->output_bytes : 0; }
-  std::vector<int64_t> received() const {
-    return operation_->done ? operation_->received : std::vector<int64_t>();
-  }
-  std::optional<ResultMemory> take_memory() {
-    if (!operation_->done || operation_->own_output == nullptr) return std::nullopt;
-    return ResultMemory{std::move(operation_->own_output), operation_->output_bytes};
-  }
-  std::pair<ResultMemory, ResultMemory> take_rows() {
-    const Operation& operation = *operation_;
-    if (!operation.done || operation.table == nullptr)
-      throw Failure(Cause::kUsage, "It has no rows.");
-    const auto allocate = [count = operation.table->count()](size_t each) {
-      return ResultMemory{take_result_memory(count * each), count * each};
-    };
-    const ResultMemory ids = allocate(sizeof(int64_t));
-    const ResultMemory values = allocate(operation.signature.row_bytes());
-    operation.table->write_by_id(reinterpret_cast<int64_t*>(ids.data.get()), values.data.get());
-    if (operation.postscale != 1) {
-      scale(operation.stored, values.data.get(), values.data.get(), values.size,
-            operation.postscale);
-    }
-    return {ids, values};
-  }
-  size_t compressed_elements() const { return elements_if_compressed(operation_->bytes); }
-  size_t partition_elements() const { return elements_if_compressed(operation_->partition_bytes); }
-
- private:
-  size_t elements_if_compressed(size_t bytes) const {
-    const ChunkSpec& spec = operation_->spec;
-    return spec.service == Service::kCompress ? bytes / size_of(spec.dtype) : 0;
-  }
-
-  // Returns whether the operation has ended. `would_yield` tells the node that this caller can
-  // withdraw the operation to end a deadlock.
-  template <typename GiveUp>
-  bool wait_unless(GiveUp give_up, bool would_yield) {
-    if (operation_->done) return true;
-    wait_interruptibly([&](milliseconds slice) {
-      return node_->wait_done(*operation_, slice, would_yield) || give_up();
-    });
-    return operation_->done;
-  }
-
-  NodePointer node_;
-  std::shared_ptr<Operation> operation_;
-  Owners owners_;
-  Claims claims_;
 };
 
 // Reads a `Call`. Its tensors and its compression come apart from it.
@@ -286,13 +182,13 @@ Owners attach(Request& request, const Operand& operand) {
   return {source.owner, target.owner};
 }
 
-Claims claim_memory(const Node& node, const std::string& name, Span input, Span output,
-                    std::optional<int32_t> root) {
+Claims claim_memory(const Node& node, const std::string& name, AddressRange input,
+                    AddressRange output, std::optional<int32_t> root) {
   // The input may be a part of the output, or the other way round.
   const bool overlaps = input.first < output.second && output.first < input.second;
   Claims claims;
-  const auto claim = [&](Span span, bool writes) {
-    const auto [begin, end] = span;
+  const auto claim = [&](AddressRange range, bool writes) {
+    const auto [begin, end] = range;
     if (begin == end) return;
     claims.emplace_back(MemoryClaim::Use{&node, name, begin, end - begin, writes, root});
   };
@@ -381,35 +277,13 @@ void bind_types(py::module_& module) {
       .value("OTHER", Part::kOther);
   const py::class_<GroupHandle> group(module, "Group");
   const py::class_<HeldClaims> claims(module, "Claims");
-  py::class_<ResultMemory>(module, "ResultMemory", py::buffer_protocol())
-      .def_buffer([](const ResultMemory& memory) {
-        return py::buffer_info(reinterpret_cast<uint8_t*>(memory.data.get()),
-                               static_cast<py::ssize_t>(memory.size));
-      });
-  py::class_<Pending>(module, "Pending")
-      .def("poll", &Pending::poll)
-      .def("wait", &Pending::wait)
-      .def("release_memory", &Pending::release_memory)
-      .def("wait_unless_deadlocked", &Pending::wait_unless_deadlocked)
-      .def("withdraw", &Pending::withdraw)
-      .def("supply", &Pending::supply)
-      .def("stall_only_if_awaited", &Pending::stall_only_if_awaited)
-      .def("extend_stall_limit", &Pending::extend_stall_limit)
-      .def("mark_needed", &Pending::mark_needed)
-      .def("follow", &Pending::follow)
-      .def("take_memory", &Pending::take_memory)
-      .def("take_rows", &Pending::take_rows)
-      .def_property_readonly("has_failed", &Pending::has_failed)
-      .def_property_readonly("compressed_elements", &Pending::compressed_elements)
-      .def_property_readonly("partition_elements", &Pending::partition_elements)
-      .def_property_readonly("result_bytes", &Pending::result_bytes)
-      .def_property_readonly("received", &Pending::received);
 }
 
 }  // namespace
 
 void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_type) {
   bind_types(module);
+  bind_pending(module);
   bind_coding(module);
   node_type.def("next_completions", next_completions)
       .def("group",
@@ -418,7 +292,7 @@ void bind_operations(py::module_& module, py::class_<Node, NodePointer>& node_ty
            })
       .def("check_open", [](Node& node) { node.operation_table().check_open(); })
       .def("claim",
-           [](const Node& node, const std::string& name, Span input, Span output,
+           [](const Node& node, const std::string& name, AddressRange input, AddressRange output,
               std::optional<int32_t> root) {
              return std::make_unique<HeldClaims>(claim_memory(node, name, input, output, root));
            })

@@ -1,4 +1,4 @@
-// Binds the calls that submit operations, and `Pending`, by which Python waits for one.
+// Binds the calls that submit operations.
 // byteps_like/_core.pyi documents each of them.
 #pragma once
 

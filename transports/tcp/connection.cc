@@ -1,10 +1,8 @@
 #include "transports/tcp/connection.h"
 
-#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/epoll.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -29,10 +27,6 @@ static_assert(kMaxPayload < 1 << 20);
 constexpr int kReadsPerTurn = 4;
 // So many bytes are encrypted or decrypted for each system call.
 constexpr size_t kTlsBatchBytes = size_t{128} << 10;
-// TCP doubles its pauses between attempts, and would long outlast an outage. So a connection ends
-// after this much silence, and the link heals through a new one.
-constexpr double kSilenceSeconds = 1;
-constexpr double kStalledRecordSeconds = 2;
 
 bool try_later() { return errno == EAGAIN || errno == EINTR; }
 
@@ -123,40 +117,10 @@ bool Connection::do_due_work() {
 }
 
 bool Connection::check(double seconds) {
-  const bool is_delivering = check_delivery(seconds);
-  return check_record(seconds) || is_delivering;
-}
-
-// TLS checks a record only when it is whole. If its length was changed on the way, the rest may
-// never come.
-bool Connection::check_record(double seconds) {
-  watches_record_ = !closed() && tls_ != nullptr && tls_->is_inside_record();
-  int unread = 0;
-  if (watches_record_) ioctl(socket_.get(), SIOCINQ, &unread);
-  const uint64_t arrived = bytes_read_ + static_cast<uint64_t>(unread);
-  const bool has_moved = std::exchange(bytes_arrived_, arrived) != arrived;
-  record_stalled_ = watches_record_ && !has_moved ? record_stalled_ + seconds : 0;
-  if (record_stalled_ >= kStalledRecordSeconds) fail(describe_errno(ETIMEDOUT));
-  return watches_record_;
-}
-
-// Returns whether the peer's host has yet to acknowledge something.
-// TCP_USER_TIMEOUT would do this, but it also ends a connection whose peer answers that its buffer
-// is full, as happens while a whole job is suspended.
-bool Connection::check_delivery(double seconds) {
-  if (is_delivered_ || closed()) return false;
-  tcp_info info{};
-  socklen_t length = sizeof info;
-  int unacknowledged = 0;
-  getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
-  ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
-  const uint64_t acknowledged = bytes_written_ - static_cast<uint64_t>(unacknowledged);
-  const bool has_moved = std::exchange(bytes_acknowledged_, acknowledged) != acknowledged;
-  const bool is_unanswered = info.tcpi_retransmits != 0 || info.tcpi_probes != 0;
-  silence_ = is_unanswered && !has_moved ? silence_ + seconds : 0;
-  if (silence_ >= kSilenceSeconds + 4e-6 * info.tcpi_rtt) fail(describe_errno(ETIMEDOUT));
-  is_delivered_ = unacknowledged == 0 && info.tcpi_state != TCP_SYN_SENT;
-  return !is_delivered_;
+  if (closed()) return false;
+  const bool goes_on = watchdog_.check(socket_, is_inside_record(), seconds);
+  if (watchdog_.has_timed_out()) fail(describe_errno(ETIMEDOUT));
+  return goes_on;
 }
 
 void Connection::on_ready(uint32_t events) {
@@ -165,8 +129,8 @@ void Connection::on_ready(uint32_t events) {
   for (int i = 0; i < kReadsPerTurn && read(); ++i) {
   }
   set_low_water_mark();
-  const bool is_inside_record = tls_ != nullptr && tls_->is_inside_record();
-  if (is_inside_record && !std::exchange(watches_record_, true)) schedule();  // That starts checks.
+  // Being scheduled makes the van start its checks.
+  if (is_inside_record() && watchdog_.note_partial_record()) schedule();
 }
 
 // A payload is of no use until it is whole, so the thread sleeps through the packets before its
@@ -205,8 +169,7 @@ bool Connection::write_unsent() {
     on_write_error();
     return false;
   }
-  bytes_written_ += static_cast<size_t>(sent);
-  is_delivered_ = false;
+  watchdog_.note_written(static_cast<size_t>(sent));
   unsent_.erase(0, static_cast<size_t>(sent));
   if (unsent_.empty()) unsent_.shrink_to_fit();
   return unsent_.empty();
@@ -220,7 +183,7 @@ ssize_t Connection::write_encrypted(const iovec* pieces, size_t count, size_t& a
   const ssize_t result = ::send(socket_.get(), leaving.data(), leaving.size(), MSG_NOSIGNAL);
   if (result < 0 && !try_later()) return result;
   const auto sent = static_cast<size_t>(std::max<ssize_t>(result, 0));
-  bytes_written_ += sent;
+  watchdog_.note_written(sent);
   unsent_.assign(leaving, sent);
   return static_cast<ssize_t>(attempted);
 }
@@ -261,8 +224,7 @@ bool Connection::write_batch() {
     return false;
   }
   written_ += static_cast<size_t>(result);
-  if (tls_ == nullptr) bytes_written_ += static_cast<size_t>(result);
-  is_delivered_ = false;
+  if (tls_ == nullptr) watchdog_.note_written(static_cast<size_t>(result));
   while (!outbox_.empty() && written_ >= sizeof(Frame) + outbox_.front().frame.size) {
     written_ -= sizeof(Frame) + outbox_.front().frame.size;
     if (lend) lent_.push_back(std::move(outbox_.front()));
@@ -302,7 +264,7 @@ bool Connection::read_through_tls() {
   arrived.resize(kTlsBatchBytes);
   iovec piece{arrived.data(), arrived.size()};
   const size_t received = receive(&piece, 1);
-  bytes_read_ += received;
+  watchdog_.note_read(received);
   std::string_view input(arrived.data(), received);
   try {
     if (!is_proven_ && received != 0) shake_hands(input);

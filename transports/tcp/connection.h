@@ -15,6 +15,7 @@
 #include "transports/tcp/lobby.h"
 #include "transports/tcp/splicer.h"
 #include "transports/tcp/tls.h"
+#include "transports/tcp/watchdog.h"
 #include "transports/van.h"
 
 namespace bps::tcp {
@@ -72,8 +73,7 @@ class Connection final : public Link, Poller::Watcher {
   };
 
   void on_ready(uint32_t events) override;
-  bool check_delivery(double seconds);
-  bool check_record(double seconds);
+  bool is_inside_record() const { return tls_ != nullptr && tls_->is_inside_record(); }
   void schedule();
   void enqueue(Magic magic, const Label& label, Buffer payload);
   void write();
@@ -111,15 +111,7 @@ class Connection final : public Link, Poller::Watcher {
   std::deque<Outgoing> lent_;  // Written, and waiting for their receipts.
   size_t receipts_owed_ = 0;
 
-  bool is_delivered_ = false;  // Whether all written bytes were acknowledged at the last check.
-  uint64_t bytes_written_ = 0;
-  uint64_t bytes_acknowledged_ = 0;
-  double silence_ = 0;  // Seconds.
-
-  bool watches_record_ = false;
-  uint64_t bytes_read_ = 0;
-  uint64_t bytes_arrived_ = 0;  // At the last check.
-  double record_stalled_ = 0;   // Seconds.
+  Watchdog watchdog_;
 
   // The message that is being read.
   Frame frame_{};

@@ -98,7 +98,6 @@ class TcpVan final : public Van {
   bool arm() override { return shared_.due.empty(); }
 
  private:
-  // Checks are counted and not timed, since the process may be paused between two.
   void check_connections() {
     for (const auto& connection : connections_) {
       if (connection->check(kCheckSeconds)) timer_.start(kCheckSeconds);

@@ -6,7 +6,8 @@
 // when one is lost. After a suspension, or a loss in an elastic job, the members regroup: each
 // registers again, and the next generation starts once its roster is complete.
 //
-// membership_takeover.cc has how it begins as the successor of a lost scheduler.
+// A *line* is one link from a process to the scheduler, and has one Peer. A process that regroups
+// has two lines for a while.
 #pragma once
 
 #include <unordered_map>
@@ -41,37 +42,45 @@ class Membership final : Receiver {
   const std::optional<Failure>& failure() const { return failure_; }
 
  private:
+  using State = Peer::State;
+
+  // In membership.cc.
   void on_message(Link& link, const Label& label, Buffer payload) override;
   void on_closed(Link& link, const std::string& reason) override;
-  void on_unregistered(Link& link, Control type, Reader& reader);
-  void refuse_if_dropped(Peer& peer) const;
-  void on_heartbeat(Peer& peer, Reader& reader) const;
   void on_member(const std::shared_ptr<Peer>& peer, Control type, Reader& reader);
+  void on_heartbeat(Peer& peer, Reader& reader) const;
   void on_unreachable_holder(const Peer& rank, Reader& reader);
-  bool is_away(const Member& member) const;
-  std::shared_ptr<Peer> line_of(const Member& member, Peer::State state) const;
-  void note_line(const std::shared_ptr<Peer>& peer);
-  void enrol(const std::shared_ptr<Peer>& peer);
-  void add_to_waiting(const std::shared_ptr<Peer>& peer);
+  void check_timeouts();
   void lose(const std::shared_ptr<Peer>& peer, const Failure& failure);
   void strike_off_if_sure(const Peer& peer);
   void stand_down();
-  void note_start();
   std::string partition_hint(const Peer& lost) const;
-  void begin_regrouping(const std::optional<Failure>& failure);
-  std::string cause_prefix() const;  // The regrouping's cause and a space, or "".
   std::pair<Overview, Peers> snapshot() const;
 
-  Peers fill_seats(const Takeover& takeover, const Arrivals& arrivals, Peers& others);
-  bool regroup_if_begun(const Takeover& takeover, const Arrivals& arrivals);
-  void admit_after_takeover(const std::shared_ptr<Peer>& peer, const Takeover& takeover);
+  // In membership_registration.cc.
+  void on_unregistered(Link& link, Control type, Reader& reader);
+  void refuse_if_dropped(Peer& peer) const;
+  void enrol(const std::shared_ptr<Peer>& peer);
+  void note_line(const std::shared_ptr<Peer>& peer);
+  bool is_away(const Member& member) const;
+  std::shared_ptr<Peer> line_of(const Member& member, State state) const;
+  void add_to_waiting(const std::shared_ptr<Peer>& peer);
 
-  void check_timeouts();
-  void check_start_timeout(double waited);
+  // In membership_roster.cc.
+  void begin_regrouping(const std::optional<Failure>& failure);
+  std::string cause_prefix() const;  // The regrouping's cause and a space, or "".
   void update_roster();
   void check_quorum() const;
   void warn_of_further_losses();
   void handle_late_arrivals();
+  void check_start_timeout(double waited);
+  void note_start();
+
+  // In membership_takeover.cc.
+  Peers fill_seats(const Takeover& takeover, const Arrivals& arrivals, Peers& others);
+  bool regroup_if_begun(const Takeover& takeover, const Arrivals& arrivals);
+  void admit_after_takeover(const std::shared_ptr<Peer>& peer, const Takeover& takeover);
+
   bool is_before_first_generation() const { return generations_ == 0; }
   bool is_elastic() const { return config_.min_ranks != 0; }
 
