@@ -4,13 +4,12 @@
 //   roster HOSTS
 //
 // Each host has 8 ranks of 3 I/O threads, and there are as many servers, of 12 threads.
-#include <sys/resource.h>
-
 #include <cstdio>
 #include <ctime>
 #include <random>
 
 #include "ps_core/control/scheduler/scheduler.h"
+#include "tests/benchmarks/descriptors.h"
 
 namespace bps {
 namespace {
@@ -114,9 +113,6 @@ void run(uint32_t hosts) {
 }  // namespace bps
 
 int main(int /*count*/, char** arguments) {
-  rlimit files{};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
+  bps::raise_descriptor_limit();
   bps::run(static_cast<uint32_t>(std::stoul(arguments[1])));
 }

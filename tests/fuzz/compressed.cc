@@ -12,12 +12,6 @@ constexpr size_t kMaxElements = 17000;
 constexpr size_t kMaxBytes = size_t{16} << 10;
 constexpr int kMaxSteps = 6;
 
-Buffer garbled(Script& script, const Buffer& good) {
-  Bytes bytes = copy_of(good);
-  script.garble(bytes, kMaxBytes);
-  return buffer_of(bytes);
-}
-
 ChunkSpec some_spec(Script& script, Pool& pool) {
   ChunkSpec spec;
   spec.service = script.flag() ? static_cast<Service>(script.below(8)) : Service::kCompress;
@@ -34,7 +28,7 @@ ChunkSpec some_spec(Script& script, Pool& pool) {
                  script.below(2),
                  script.flag(),
                  script.one_of({0.0, 0.9})};
-  spec = Reader(garbled(script, Writer(spec).finish(pool))).get<ChunkSpec>();
+  spec = Reader(script.garbled(Writer(spec).finish(pool), kMaxBytes)).get<ChunkSpec>();
   spec.check();
   if (spec.elements > kMaxElements) spec.elements = kMaxElements;
   return spec;
@@ -46,18 +40,18 @@ void play_partition(Script& script, ChunkHandlers& handlers) {
   const bool brings_values = spec.service != Service::kRead && spec.service != Service::kDrop;
   std::vector<Buffer> ranks(1 + script.below(2));
   for (Buffer& rank : ranks) {
-    rank = garbled(script, buffer_of(script.repeated(brings_values ? spec.bytes() : 0)));
+    rank = script.garbled(buffer_of(script.repeated(brings_values ? spec.bytes() : 0)), kMaxBytes);
   }
   const Buffer encoded = handlers.on_host(spec, ranks);
   if (spec.ends_on_host()) return;
   std::vector<Buffer> hosts(1 + script.below(2));
-  for (Buffer& host : hosts) host = garbled(script, encoded);
+  for (Buffer& host : hosts) host = script.garbled(encoded, kMaxBytes);
   const Buffer result = handlers.across_hosts(spec, hosts);
   if (spec.service != Service::kCompress) return;
   const size_t misalignment = script.below(2);
   Bytes output(misalignment + spec.bytes());
-  handlers.compressor().decode(spec, garbled(script, result), 1 / static_cast<float>(spec.divisor),
-                               &output[misalignment]);
+  handlers.compressor().decode(spec, script.garbled(result, kMaxBytes),
+                               1 / static_cast<float>(spec.divisor), &output[misalignment]);
 }
 
 }  // namespace

@@ -26,9 +26,7 @@ Lines some_lines(Script& script, size_t size, DType dtype, Pool& pool) {
   if (!packed.empty() && copy_of(unpack(packed, dtype, pool).dense(pool)) != dense) {
     throw std::logic_error("packing has changed a chunk");
   }
-  Bytes bytes = copy_of(packed);
-  script.garble(bytes, kMaxBytes);
-  return unpack(buffer_of(bytes), dtype, pool, exact_buffer(size));
+  return unpack(script.garbled(packed, kMaxBytes), dtype, pool, exact_buffer(size));
 }
 
 // Widens each piece to the union of all pieces' runs, as a summing site does.
@@ -53,12 +51,5 @@ void play(Script& script, Pool& pool) {
 }  // namespace bps::test
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  bps::test::Script script(data, size);
-  bps::Pool pool;
-  try {
-    bps::test::play(script, pool);
-  } catch (const bps::Garbled&) {
-    return 0;
-  }
-  return 0;
+  return bps::test::play_until_garbled(data, size, bps::test::play);
 }

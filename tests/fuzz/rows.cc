@@ -9,12 +9,6 @@ namespace {
 
 constexpr size_t kMaxBytes = size_t{32} << 10;
 
-Buffer garbled(Script& script, const Buffer& good) {
-  Bytes bytes = copy_of(good);
-  script.garble(bytes, kMaxBytes);
-  return buffer_of(bytes);
-}
-
 void play_rows(Script& script, Pool& pool) {
   ChunkSpec spec;
   spec.service = Service::kMergeRows;
@@ -32,9 +26,11 @@ void play_rows(Script& script, Pool& pool) {
   for (size_t chunk = 0; chunk < kChunks; ++chunk) {
     std::vector<Buffer> encoded_chunks(1 + script.below(3));
     for (Buffer& encoded : encoded_chunks) {
-      encoded = garbled(script, rows.encoded(spec, chunk, 1, kChunks, 1 + script.below(2), pool));
+      encoded = script.garbled(rows.encoded(spec, chunk, 1, kChunks, 1 + script.below(2), pool),
+                               kMaxBytes);
     }
-    rows.keep(spec, garbled(script, merge_rows(spec, encoded_chunks, script.flag(), pool)));
+    rows.keep(spec,
+              script.garbled(merge_rows(spec, encoded_chunks, script.flag(), pool), kMaxBytes));
   }
   std::vector<int64_t> merged_ids(rows.count());
   Bytes merged(rows.count() * spec.bytes());
@@ -45,12 +41,5 @@ void play_rows(Script& script, Pool& pool) {
 }  // namespace bps::test
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  bps::test::Script script(data, size);
-  bps::Pool pool;
-  try {
-    bps::test::play_rows(script, pool);
-  } catch (const bps::Garbled&) {
-    return 0;
-  }
-  return 0;
+  return bps::test::play_until_garbled(data, size, bps::test::play_rows);
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tests/support/native/bytes.h"
+#include "transports/pool.h"
 #include "transports/van.h"
 
 namespace bps::test {
@@ -66,6 +67,13 @@ class Script {
     }
   }
 
+  // A changed copy of a message.
+  Buffer garbled(const Buffer& good, size_t max_bytes) {
+    Bytes message = copy_of(good);
+    garble(message, max_bytes);
+    return buffer_of(message);
+  }
+
  private:
   void read(void* target, size_t size) {
     size = std::min(size, static_cast<size_t>(end_ - next_));
@@ -76,5 +84,17 @@ class Script {
   const uint8_t* next_;
   const uint8_t* end_;
 };
+
+// The whole of a target for a decoder, which may refuse its input only by throwing Garbled.
+inline int play_until_garbled(const uint8_t* data, size_t size, void (*play)(Script&, Pool&)) {
+  Script script(data, size);
+  Pool pool;
+  try {
+    play(script, pool);
+  } catch (const Garbled&) {
+    return 0;
+  }
+  return 0;
+}
 
 }  // namespace bps::test

@@ -1,11 +1,10 @@
 // Runs a job on the simulated fabric, and prints the figures of its timed steps as JSON.
 //
 //   fabric hosts=8 spares=8 gbit=400 delay_us=75
-#include <sys/resource.h>
-
 #include <cstdio>
 #include <map>
 
+#include "tests/benchmarks/descriptors.h"
 #include "tests/benchmarks/fabric/payloads.h"
 #include "tests/benchmarks/fabric/process.h"
 
@@ -148,9 +147,6 @@ void run(const Settings& settings) {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): an abort shows the cause, which is all that is needed.
 int main(int count, char** arguments) {
-  rlimit files{};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
+  bps::raise_descriptor_limit();
   bps::simulated::run(bps::simulated::read_settings({arguments + 1, arguments + count}));
 }
