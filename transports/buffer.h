@@ -36,14 +36,14 @@ class Lease {
   // Called when the last buffer is gone. For a send, this is its completion.
   virtual void returned() noexcept = 0;
 
-  uint32_t holders_ = 0;
+  uint32_t buffers_ = 0;
 };
 
 class Buffer {
  public:
   Buffer() = default;
   Buffer(std::byte* data, size_t size, Lease* lease) : data_(data), size_(size), lease_(lease) {
-    if (lease_ != nullptr) ++lease_->holders_;
+    if (lease_ != nullptr) ++lease_->buffers_;
   }
   Buffer(const Buffer& other) : Buffer(other.data_, other.size_, other.lease_) {}
   Buffer(Buffer&& other) noexcept { swap(other); }
@@ -52,7 +52,7 @@ class Buffer {
     return *this;
   }
   ~Buffer() {
-    if (lease_ != nullptr && --lease_->holders_ == 0) lease_->returned();
+    if (lease_ != nullptr && --lease_->buffers_ == 0) lease_->returned();
   }
 
   std::byte* data() const { return data_; }

@@ -89,7 +89,7 @@ struct HealingLink final : Link {
   double down_for = 0;
   double patience = 0;
   double next_dial = 0;  // As a value of `down_for`.
-  // A path may carry dials, but not the messages. These notice that.
+  // A network may let dials through, but not the messages. These three notice that.
   uint64_t sent_at_last_dial = 0;
   uint64_t acknowledged_at_last_dial = 0;
   uint32_t fruitless_dials = 0;
@@ -268,7 +268,8 @@ class HealingVan final : public Van, Receiver {
     for (const auto& [label, payload] : link.unacknowledged) link.connection->send(label, payload);
   }
 
-  // A van answers a knock only for its own links. It may be no more than the process's address.
+  // Only the van that has made a link can say that the link is closed. A knock may also reach
+  // another van of that process, which then shows no more than that the process lives.
   void on_knock(Link& connection, const Note& note) {
     const auto found = links_.find(note.id());
     if (found == links_.end() && note.van == id_) return turn_away(connection, note);

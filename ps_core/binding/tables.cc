@@ -58,7 +58,8 @@ class ClientHandle {
   }
   ClientHandle(const ClientHandle&) = delete;
   ClientHandle& operator=(const ClientHandle&) = delete;
-  // The arrays go next. A forked child has no thread that could use them.
+  // The client's thread must stop before the arrays in flight are freed. A forked child lacks that
+  // thread.
   ~ClientHandle() {
     if (getpid() == creator_) client().close(job_has_shut_down());
   }

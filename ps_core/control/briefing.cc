@@ -12,7 +12,7 @@ constexpr uint64_t kMaxMembers = 1 << 20;
 
 // An entry of the outline: consecutive workers, or hosts of servers, that are alike. Each has the
 // next number as a machine and as a worker.
-struct Run {
+struct OutlineEntry {
   uint32_t workers = 1;
   uint32_t members_of_each = 1;
   uint32_t first_machine = 0;
@@ -35,20 +35,20 @@ uint32_t number_of(const Key& key, std::map<Key, uint32_t>& numbers) {
   return numbers.try_emplace(key, static_cast<uint32_t>(numbers.size())).first->second;
 }
 
-std::vector<Run> outline_of(const std::vector<Member>& members) {
+std::vector<OutlineEntry> outline_of(const std::vector<Member>& members) {
   std::map<std::string, uint32_t> machines;
   std::map<std::pair<uint32_t, int32_t>, uint32_t> numbers;
-  std::vector<Run> workers;
+  std::vector<OutlineEntry> workers;
   for (const Member& member : members) {
     const uint32_t machine = number_of(member.machine, machines);
-    const Run own{1,
-                  1,
-                  machine,
-                  number_of({machine, member.worker_id}, numbers),
-                  static_cast<uint32_t>(member.addresses.size()),
-                  member.is_server,
-                  member.interface,
-                  member.local_stage};
+    const OutlineEntry own{1,
+                           1,
+                           machine,
+                           number_of({machine, member.worker_id}, numbers),
+                           static_cast<uint32_t>(member.addresses.size()),
+                           member.is_server,
+                           member.interface,
+                           member.local_stage};
     if (!workers.empty() && workers.back().first_worker == own.first_worker &&
         workers.back().kind() == own.kind()) {
       ++workers.back().members_of_each;
@@ -56,38 +56,38 @@ std::vector<Run> outline_of(const std::vector<Member>& members) {
       workers.push_back(own);
     }
   }
-  std::vector<Run> runs;
-  for (const Run& next : workers) {
-    Run* const run = runs.empty() ? nullptr : &runs.back();
-    if (run != nullptr && run->kind() == next.kind() &&
-        run->members_of_each == next.members_of_each &&
-        run->first_machine + run->workers == next.first_machine &&
-        run->first_worker + run->workers == next.first_worker) {
-      ++run->workers;
+  std::vector<OutlineEntry> entries;
+  for (const OutlineEntry& next : workers) {
+    OutlineEntry* const entry = entries.empty() ? nullptr : &entries.back();
+    if (entry != nullptr && entry->kind() == next.kind() &&
+        entry->members_of_each == next.members_of_each &&
+        entry->first_machine + entry->workers == next.first_machine &&
+        entry->first_worker + entry->workers == next.first_worker) {
+      ++entry->workers;
     } else {
-      runs.push_back(next);
+      entries.push_back(next);
     }
   }
-  return runs;
+  return entries;
 }
 
 // The ranks must come before the servers.
-void add_members_of(const Run& run, std::vector<Member>& members) {
-  if (members.size() + uint64_t{run.workers} * run.members_of_each > kMaxMembers ||
-      run.members_of_each == 0 || run.io_threads == 0 || run.io_threads > kMaxIoThreads ||
-      (members.empty() ? run.is_server : members.back().is_server && !run.is_server)) {
+void add_members_of(const OutlineEntry& entry, std::vector<Member>& members) {
+  if (members.size() + uint64_t{entry.workers} * entry.members_of_each > kMaxMembers ||
+      entry.members_of_each == 0 || entry.io_threads == 0 || entry.io_threads > kMaxIoThreads ||
+      (members.empty() ? entry.is_server : members.back().is_server && !entry.is_server)) {
     throw Garbled();
   }
   Member member;
-  member.is_server = run.is_server;
-  member.addresses.resize(run.io_threads);
-  member.interface = run.interface;
-  member.local_stage = run.local_stage;
-  for (uint32_t worker = 0; worker < run.workers; ++worker) {
-    member.machine = "machine " + std::to_string(run.first_machine + worker);
-    member.worker_id = static_cast<int32_t>(run.first_worker + worker);
-    for (uint32_t i = 0; i < run.members_of_each; ++i) {
-      const bool is_first = members.empty() || members.back().is_server != run.is_server;
+  member.is_server = entry.is_server;
+  member.addresses.resize(entry.io_threads);
+  member.interface = entry.interface;
+  member.local_stage = entry.local_stage;
+  for (uint32_t worker = 0; worker < entry.workers; ++worker) {
+    member.machine = "machine " + std::to_string(entry.first_machine + worker);
+    member.worker_id = static_cast<int32_t>(entry.first_worker + worker);
+    for (uint32_t i = 0; i < entry.members_of_each; ++i) {
+      const bool is_first = members.empty() || members.back().is_server != entry.is_server;
       member.rank = is_first ? 0 : members.back().rank + 1;
       members.push_back(member);
     }
@@ -238,14 +238,14 @@ Briefing BriefingReader::finish(Reader& end, bool shared_memory) {
   briefing.own_index = end.get<uint32_t>();
   briefing.keepers = end.get<std::vector<std::string>>();
   const auto pieces = std::exchange(pieces_, {});
-  std::vector<Run> outline;
+  std::vector<OutlineEntry> outline;
   std::vector<Member> neighbours;
   for (const auto& [type, payload] : pieces) {
     if (type == Control::kOutline) read_all(Reader(payload), outline);
     if (type == Control::kMembers) read_all(Reader(payload), neighbours);
     if (type == Control::kWholeRoster) read_all(Reader(payload), briefing.whole);
   }
-  for (const Run& run : outline) add_members_of(run, roster.members);
+  for (const OutlineEntry& entry : outline) add_members_of(entry, roster.members);
   if (briefing.own_index >= roster.members.size()) throw Garbled();
   put_in_place(neighbours, roster.members);
   const Topology topology(roster, shared_memory);

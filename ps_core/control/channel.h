@@ -58,11 +58,11 @@ enum class Control : uint8_t {
   kStatus = 31,  // C: protocol version. S: its own version, and an Overview if they are equal
   kGoodbye,      // M, as it hangs up for good
   // A lost scheduler. See docs/internals/succession.md.
-  kSuccessors,  // S: where the deputies listen that may take over, in order
-  kStandbys,    // S, to the ranks of those: a Standby for each server that is in no roster
+  kSuccessors,  // S: the addresses of the deputies that may take over, in order
+  kStandbys,    // S, to those deputies' ranks: a Standby for each server that is in no roster
   kRedirect,    // D or S: where the scheduler listens
-  // D, which is taking over, to each member that comes: how much News it has. M, once it has sent
-  // the rest: nothing.
+  // D, which is taking over, to each member that comes: how many items of News the deputy has. M,
+  // once it has sent the later items: nothing.
   kGathering,
   kNews,      // M, in answer: an index, and that News
   kRollCall,  // D, which is taking over, to an absent member's deputy: its Takeover::Claim
@@ -138,7 +138,7 @@ struct Channel final : private Receiver {
   VanContext context;
   std::unique_ptr<Van> van;
   std::unique_ptr<Van> status_van;    // Only a scheduler has this one, for `bps status`.
-  std::unique_ptr<Van> signpost_van;  // Only a deputy has this one.
+  std::unique_ptr<Van> signpost_van;  // Only a deputy has this one. See deputy.h.
 
  private:
   void on_message(Link& link, const Label& label, Buffer payload) override {

@@ -13,8 +13,8 @@
 
 namespace bps {
 
-// A kServerChange or a kHolderNews. All ranks get these in one order, so of any two ranks' lists
-// one begins with the other.
+// A kServerChange or a kHolderNews. All ranks get these in one order, so the shorter of two ranks'
+// lists is always the start of the longer.
 struct News {
   Control type = Control::kServerChange;
   std::string fields_as_sent;
@@ -39,7 +39,7 @@ struct Standby {
 struct JobRecord {
   // Where the scheduler listens that this process follows. It is empty for the job's first one.
   std::string scheduler;
-  std::string loss;         // How the last one was lost.
+  std::string loss;         // How the last scheduler was lost.
   bool was_silent = false;  // Whether that was by the timeout.
   bool is_searching = false;
   // While it regroups, a process has two lines. If one has lost a scheduler, the other must leave
@@ -53,9 +53,9 @@ struct JobRecord {
   std::vector<std::string> successors;  // The deputies to ask, in order.
   std::vector<Standby> standbys;
   JobConfig config;
-  uint64_t latest_roster = 0;        // Its id.
-  size_t members = 0;                // How many that has.
-  std::vector<std::string> keepers;  // As in its briefing.
+  uint64_t latest_roster = 0;        // The id of the last roster that it has had.
+  size_t members = 0;                // The size of that roster.
+  std::vector<std::string> keepers;  // As in that roster's Briefing.
   // Only a keeper has these: the roster of the last generation that it saw start, and those that
   // came since.
   std::vector<std::shared_ptr<const Roster>> rosters;

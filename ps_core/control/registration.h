@@ -29,9 +29,10 @@ struct Registration {
   void check_counts(const JobConfig& expected) const;
 };
 
-// How far a member has come in its job. A successor rebuilds the lost scheduler's state from these.
+// How far a member has come in its job. It follows each Registration, and a successor rebuilds the
+// lost scheduler's state from those of all members.
 struct Standing {
-  // Of this line. A process has a new line for each generation.
+  // The stage of this line to the scheduler. A process has a new line for each generation.
   enum Stage : uint8_t {
     kWaiting,
     kConnecting,  // It has its roster.

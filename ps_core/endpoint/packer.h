@@ -63,7 +63,7 @@ class Packer {
   // Reads a push or a result. `preferred` is as for unpack(). Throws Garbled.
   Lines receive(uint32_t from, const Header& header, const Buffer& payload,
                 const Buffer& preferred = {});
-  // Says that this endpoint has had no chunk under way until now.
+  // Call this when a chunk starts after a pause, so that the CPU budget leaves the pause out.
   void end_pause();
 
  private:

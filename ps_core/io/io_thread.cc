@@ -80,7 +80,7 @@ bool IoThread::run_tasks() {
   {
     const std::lock_guard lock(mutex_);
     asleep_ = false;
-    if (stopping_ || (holder_ == Holder::kCaller && is_asked_for_)) return false;
+    if (stopping_ || (runner_ == Runner::kCaller && is_asked_for_)) return false;
     has_rung_ = false;
     tasks_.swap(inbox_);
   }
@@ -100,10 +100,10 @@ bool IoThread::prepare_to_sleep() {
 bool IoThread::let_go(bool is_idle) {
   std::unique_lock lock(mutex_);
   if (!std::exchange(is_asked_for_, false)) {
-    if (is_idle) holder_ = Holder::kNobody;
+    if (is_idle) runner_ = Runner::kNobody;
     return is_idle;
   }
-  holder_ = Holder::kCaller;
+  runner_ = Runner::kCaller;
   lock.unlock();
   handed_over_.notify_all();
   return true;
@@ -116,14 +116,14 @@ void IoThread::sleep_until_needed() {
     has_event = poller_.sleep(kLongSleep);
     lock.lock();
     // A caller finds by itself the work that a doorbell announces, but never looks at a socket.
-    if (holder_ != Holder::kCaller || has_event || stopping_) break;
+    if (runner_ != Runner::kCaller || has_event || stopping_) break;
     has_rung_ = true;
   }
-  if (holder_ == Holder::kCaller) {
+  if (runner_ == Runner::kCaller) {
     is_asked_for_ = true;
-    handed_over_.wait(lock, [this] { return holder_ != Holder::kCaller; });
+    handed_over_.wait(lock, [this] { return runner_ != Runner::kCaller; });
   }
-  holder_ = Holder::kThread;
+  runner_ = Runner::kThread;
   if (callers_error_) std::rethrow_exception(callers_error_);
   lock.unlock();
   if (has_event) poller_.wait(std::chrono::milliseconds(0));
@@ -153,15 +153,15 @@ void IoThread::work_for(const Operation& operation, bool may_spin,
 bool IoThread::borrow(bool may_ask) {
   std::unique_lock lock(mutex_);
   if (stopping_ || callers_error_) return false;
-  if (holder_ == Holder::kNobody) {
-    holder_ = Holder::kCaller;
+  if (runner_ == Runner::kNobody) {
+    runner_ = Runner::kCaller;
   } else if (may_ask) {
     is_asked_for_ = true;
-    if (!handed_over_.wait_for(lock, kLongestTurn, [this] { return holder_ == Holder::kCaller; })) {
+    if (!handed_over_.wait_for(lock, kLongestTurn, [this] { return runner_ == Runner::kCaller; })) {
       is_asked_for_ = false;
     }
   }
-  return holder_ == Holder::kCaller;
+  return runner_ == Runner::kCaller;
 }
 
 bool IoThread::run_borrowed(const Operation& operation, bool may_spin, double deadline) {
@@ -189,7 +189,7 @@ void IoThread::give_back(bool is_idle, std::exception_ptr error) {
   std::unique_lock lock(mutex_);
   callers_error_ = std::move(error);
   const bool was_asked_for = std::exchange(is_asked_for_, false);
-  holder_ = was_asked_for ? Holder::kThread : Holder::kNobody;
+  runner_ = was_asked_for ? Runner::kThread : Runner::kNobody;
   const bool may_sleep = asleep_ = is_idle && inbox_.empty() && !has_rung_;
   lock.unlock();
   if (was_asked_for) {

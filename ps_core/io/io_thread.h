@@ -6,7 +6,7 @@
 //
 // In a job on one machine, waking a thread takes longer than a whole small sum. So a caller that
 // waits for an operation may *borrow* the endpoint, and run the same event loop while the I/O
-// thread sleeps. The endpoint has one holder at a time, and changes hands under the inbox's lock.
+// thread sleeps. The endpoint has one *runner* at a time, and changes hands under the inbox's lock.
 #pragma once
 
 #include <atomic>
@@ -60,11 +60,11 @@ class IoThread {
   void stop();
 
  private:
-  enum class Holder : uint8_t { kThread, kNobody, kCaller };
+  enum class Runner : uint8_t { kThread, kNobody, kCaller };
 
-  // For the endpoint's holder.
+  // For the endpoint's runner.
 
-  // Hands the inbox's tasks to the dispatcher, and sends chunks. Returns false if the holder must
+  // Hands the inbox's tasks to the dispatcher, and sends chunks. Returns false if the runner must
   // stop instead.
   bool run_tasks();
 
@@ -91,7 +91,7 @@ class IoThread {
   Lossless lossless_;
   const bool lends_;
 
-  // The endpoint, which only its holder uses.
+  // The endpoint, which only its runner uses.
   Poller poller_;
   Pool pool_;
   Traffic traffic_;
@@ -107,8 +107,8 @@ class IoThread {
   std::thread::id thread_id_;
   bool stopping_ = false;
   std::condition_variable stop_asked_;
-  Holder holder_ = Holder::kThread;
-  bool is_asked_for_ = false;  // Whoever does not hold the endpoint waits for it.
+  Runner runner_ = Runner::kThread;
+  bool is_asked_for_ = false;  // Whoever does not run the endpoint waits for it.
   // The thread has left a doorbell to a caller, which has not begun another turn since.
   bool has_rung_ = false;
   std::condition_variable handed_over_;

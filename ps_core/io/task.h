@@ -12,7 +12,7 @@ namespace bps {
 // Any thread may make a task. Once it is posted, it belongs to the I/O thread.
 struct IoTask {
   enum Type : uint8_t {
-    kSubmit,        // Send the match request of `operation`, or start its put or get.
+    kSubmit,        // Send the match request of `operation`.
     kTransfer,      // Send this thread's chunks of `operation`, by `plan`.
     kResume,        // More of some operation's input has been supplied.
     kWithdraw,      // Take back the match request of `operation`, if that is still possible.

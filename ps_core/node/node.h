@@ -66,7 +66,7 @@ class Node final : IoThreadOwner {
   bool wait_done(Operation& operation, std::chrono::milliseconds timeout, bool would_yield = false);
   OperationTable& operation_table() { return operation_table_; }
 
-  // Has the job's holders start, and the scheduler name them to tables().
+  // Asks the scheduler to start the job's holders. tables() then hears where they are.
   void want_holders();
   TableClient& tables() { return tables_; }
   const std::shared_ptr<HolderThreads>& holders() const { return config_.holders; }
@@ -143,7 +143,7 @@ class Node final : IoThreadOwner {
   LauncherPipe launcher_;
   std::atomic<bool> announces_exchange_{false};
   Slab tensor_memory_{};
-  std::atomic<const Slab*> tensor_slab_{nullptr};  // It points to that, once that is set.
+  std::atomic<const Slab*> tensor_slab_{nullptr};  // Null, or the member above.
   OperationTable operation_table_;
   StallWatch stalls_{operation_table_, config_.timeouts};
   Outcome outcome_;

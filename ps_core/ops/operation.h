@@ -44,7 +44,7 @@ struct Request {
   std::byte* input = nullptr;
   std::byte* output = nullptr;
   size_t output_bytes = 0;
-  const Slab* slab = nullptr;  // The two may lie in this. The node sets it.
+  const Slab* slab = nullptr;  // Input and output may lie in this. The node sets it.
   // Not 0 for a tensor that is staged from a device. Its input arrives gradually, by Node::supply,
   // and the caller hears of each piece of this size that is final in the output.
   size_t piece_bytes = 0;

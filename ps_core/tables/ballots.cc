@@ -32,8 +32,8 @@ void Ballots::offer(uint32_t rank, uint32_t number, size_t count, const Buffer& 
     erase_where(offers_[shard][rank],
                 [&](const Offer& other) { return other.step == 0 && other.number != number; });
     Offer& offer = offer_of(shard, rank, number);
-    offer.runs.push_back({payload.slice(first * sizeof(int64_t), (end - first) * sizeof(int64_t)),
-                          rows + first * width_ * sizeof(float)});
+    offer.slices.push_back({payload.slice(first * sizeof(int64_t), (end - first) * sizeof(int64_t)),
+                            rows + first * width_ * sizeof(float)});
     offer.rows += end - first;
     count_if_whole(shard, offer);
   }
@@ -65,11 +65,11 @@ size_t Ballots::merge(const Terms& terms, MergedGradient& merged) const {
   const size_t width = width_;
   for (const auto& term : terms) {
     const float scale = term.second;
-    for (const Run& run : term.first->runs) {
-      const std::byte* row = run.rows;
-      for (size_t at = 0; at < run.ids.size(); at += sizeof(int64_t)) {
+    for (const Slice& slice : term.first->slices) {
+      const std::byte* row = slice.rows;
+      for (size_t at = 0; at < slice.ids.size(); at += sizeof(int64_t)) {
         const size_t known = merged.numbering.ids().size();
-        const size_t number = merged.numbering.number_of(load<int64_t>(run.ids.data() + at));
+        const size_t number = merged.numbering.number_of(load<int64_t>(slice.ids.data() + at));
         float* sum = &merged.rows[number * width];
         if (number == known) std::fill_n(sum, width, 0.0F);
 #pragma omp simd

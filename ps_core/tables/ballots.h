@@ -38,14 +38,14 @@ class Ballots {
 
  private:
   // Some rows of one message.
-  struct Run {
+  struct Slice {
     Buffer ids;
     const std::byte* rows;  // `ids` keeps them alive.
   };
   // What one shard has of one offer.
   struct Offer {
     uint32_t number;
-    std::vector<Run> runs = {};
+    std::vector<Slice> slices = {};
     size_t rows = 0;
     // These three come with the vote. `step` is zero until then.
     uint32_t step = 0;

@@ -91,7 +91,8 @@ void HeldTable::on_vote(const ReceivedRequest& request, const ShardSet& shards) 
   take_steps(shards);
 }
 
-// Parked requests are served after each step, since a piece must be loaded at its very step.
+// Parked requests are served after each single step, since a piece of a shard is valid only for
+// the step at which it was scanned.
 void HeldTable::take_steps(const ShardSet& shards) {
   for (bool has_stepped = true; std::exchange(has_stepped, false);) {
     shards.for_each([&](uint32_t number) {

@@ -12,7 +12,7 @@ class MemoryBudget {
  public:
   explicit MemoryBudget(size_t limit) : limit_(limit) {}
 
-  // Records what one holder has of one table. `owner` is any address that stands for the two.
+  // Records what one holder has of one table. `owner` is any address that identifies that pair.
   void note(const void* owner, const TableUse& use);
   void forget(const void* owner);
   // The bytes that are left below the limit, and no more than the host can spare.

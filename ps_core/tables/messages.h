@@ -19,8 +19,8 @@ enum class TableRequest : uint8_t {
   kOpen,  // * A TableSpec. It precedes a link's first request on that table, and has no reply.
   kPing,  // *
 
-  // Ids -> a Found for each id, and the rows that follow. If `detail` is not 0, the rank has the
-  // rows as they were after `detail` - 1 steps.
+  // Ids -> a Found for each id, and then a row for each kFollows. If `detail` is not 0, the rank
+  // has the rows as they were after `detail` - 1 steps.
   kPull,
   kOffer,   // * Ids, and their gradients in float32. `detail` numbers the rank's offers.
   kAssign,  // Ids and rows.

@@ -47,8 +47,8 @@ Sender::Queue Sender::queue_of(const TableCall& call) {
 
 void Sender::start(const std::shared_ptr<TableCall>& call) {
   const Queue queue = queue_of(*call);
-  // The step waits for the copies of the last one. Were they behind this offer, the next lookup
-  // could not overlap with it.
+  // This step has to wait until the last step's late writes have arrived. So they go ahead of this
+  // offer. Behind it, they would keep the next lookup from overlapping with the offer.
   if (queue == kWrites && call->header.request == TableRequest::kOffer) hurry(call->spec->key);
   call->answers.resize(call->routes.size());
   call->unfinished = 1;
@@ -100,7 +100,8 @@ void Sender::pump() {
 }
 
 bool Sender::has_room(const Peer& peer, Queue queue) const {
-  // Both directions share one round trip, so a window below the reads' would leave the uplink idle.
+  // Late writes have the same round trip as the reads that run beside them. With a smaller window
+  // than those, they would leave the uplink idle.
   if (queue == kLateWrites) {
     return in_flight_[queue] < std::max(kLateWindowBytes, in_flight_[kReads]);
   }

@@ -1,9 +1,9 @@
 // A rank's links to the holders, with their queues and windows. The client's thread owns it.
 //
 // Each link has four queues, each in its own order and with its own window. Votes pass
-// everything, and reads have a queue of their own because they may be parked. Late writes leave
-// only while no other write is under way. They so use the rank's uplink while its next lookup uses
-// the downlink.
+// everything, and reads have a queue of their own because they may be parked. *Late* writes, which
+// go to the copies that are not primaries, leave only while no other write is under way. So they
+// use the rank's uplink while its next lookup uses the downlink.
 #pragma once
 
 #include <deque>

@@ -148,7 +148,7 @@ void Shard::step(const Rule& rule, const std::vector<int64_t>& ids, float* gradi
       [&](size_t i) { update(rule, ids[i], gradients + i * spec_->width, widened); });
   ++steps_;
   if (spec_->expire_after == 0) return;
-  // At this pace, a row is freed within about half its term after it has expired.
+  // At this pace, a row is freed about expire_after / 2 steps after it has expired, at the latest.
   sweep(rows_, row_sweep_, 2 * (rows_.size() / spec_->expire_after) + 1);
   sweep(candidates_, candidate_sweep_, 2 * (candidates_.size() / spec_->expire_after) + 1);
 }
@@ -219,7 +219,8 @@ void Shard::load_piece(const Buffer& piece) {
   for (size_t i = 0; i < header.count; ++i) {
     const auto id = load<int64_t>(in + layout.ids + i * sizeof(int64_t));
     if (shard_of(id) != number_) throw Garbled();
-    // A copy that is being filled has guessed at the ids that it has got gradients for.
+    // A copy that is being filled has had gradients without the ids' past. So it may have made a
+    // candidate of what is really a row, or the reverse.
     if (const uint32_t guess = other.find(id); guess != kAbsent) erase(other, guess);
     uint32_t slot = find_to_change(map, id);
     if (slot == kAbsent) slot = insert(map, id);

@@ -120,7 +120,7 @@ struct Sample {
   std::vector<ThreadUse> threads;
   std::vector<uint16_t> cpus;      // The CPUs on which any of the script's threads may run.
   std::vector<uint64_t> counters;  // One number from each of the counter files.
-  std::vector<TableUse> tables;    // These are not the kernel's, but are taken as seldom.
+  std::vector<TableUse> tables;    // Not from the kernel, but only in the same samples.
 
   template <typename Self>
   static auto fields(Self& self) {

@@ -37,7 +37,7 @@ class Grants {
  public:
   Grants(Hub& hub, uint32_t link) : hub_(hub), link_(link) {}
 
-  void add_path(size_t rail) { paths_.push_back({rail}); }  // The first gets no write.
+  void add_path(size_t rail) { paths_.push_back({rail}); }  // The first is for packets only.
   // `message` must stay where it is until it has a landing.
   void on_announced(Incoming& message, bool found_no_grant);
   void on_landed(const Landing& landing);
@@ -65,7 +65,7 @@ class Grants {
   std::vector<OnPath> paths_;
   std::deque<Incoming*> ungranted_;
   std::deque<uint32_t> standing_;  // Their landings. One of these two queues is always empty.
-  size_t standing_bytes_ = 0;
+  size_t standing_bytes_ = 0;      // Of this link. Landings counts those of the whole van.
 
   // The demand is reviewed after each period, which is some round trips' worth of messages.
   size_t wanted_standing_ = 0;  // A count.
@@ -75,6 +75,7 @@ class Grants {
     size_t largest = 0;
     bool lacked_grant = false;
   } period_;
+  // Since a payload could last land straight in the receiver's own memory.
   size_t messages_since_direct_ = SIZE_MAX / 2;
 };
 

@@ -48,7 +48,8 @@ void Hub::on_refused(const std::exception& error) {
       "The RDMA van goes on with a smaller pool, which may be slower, since " + explain(error));
 }
 
-// Under a low limit, the first van would leave nothing for the others.
+// Under a low limit on locked memory nothing is registered ahead, or the first van would leave
+// nothing for the others.
 void Hub::prepare(size_t lockable) {
   if (traits().takes_any_memory || lockable < memory_bytes_) return;
   tensor_allowance_ = lockable - memory_bytes_;

@@ -53,7 +53,7 @@ class Hub final : Arena::Registrar {
 
   std::string statistics() const;
 
-  uint32_t links = 0;  // Their streams count themselves.
+  uint32_t links = 0;  // How many the van has. Each Stream counts itself here.
 
  private:
   struct Load {

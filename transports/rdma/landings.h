@@ -57,8 +57,8 @@ class Landings {
   std::deque<Landing> landings_;
   std::deque<uint32_t> closed_;  // Indices. The one that was closed first is used next.
   size_t expected_ = 0;
-  size_t expected_bytes_ = 0;  // In the arena.
-  size_t standing_bytes_ = 0;
+  size_t expected_bytes_ = 0;        // In the arena.
+  size_t standing_bytes_ = 0;        // Of all links.
   std::deque<uint32_t> quarantine_;  // Oldest first.
   size_t quarantined_bytes_ = 0;
 };

@@ -88,7 +88,7 @@ class Stream {
   struct OnRail {
     std::unique_ptr<Path> path;
     size_t rail;
-    bool has_tensors = false;  // It has been given one since it was last idle.
+    bool has_tensors = false;  // A tensor has been posted on it since it was last idle.
   };
 
   bool write_granted();

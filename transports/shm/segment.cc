@@ -13,7 +13,7 @@ namespace bps::shm {
 namespace {
 
 constexpr size_t kSmall = 216;
-// So many free slots that the peer has read last are left for its own next messages.
+// Of the free slots that lie in the peer's cache, this many are left for its own next messages.
 constexpr int kLeftToPeer = 2;
 
 bool take_flag(std::atomic<uint32_t>& flag) { return flag.load() != 0 && flag.exchange(0) != 0; }

@@ -38,7 +38,7 @@ struct Shared {
   // The lent frames of the last connections that were closed. A receiver on this machine reads the
   // lent pages themselves, even after a reset, so no other message may take their place soon.
   std::deque<Buffer> abandoned_frames;
-  // Encrypted bytes pass through these two, which so stay in the cache.
+  // The encrypted bytes of all connections pass through these two, so they stay in the cache.
   std::vector<char> arrived;
   std::string leaving;
 };

@@ -25,7 +25,7 @@ class Lobby {
     }
     return waiting_.emplace(++arrivals_, &link).first->first;
   }
-  // Links that have sent nothing are closed first.
+  // Moves the link behind all that have sent no greeting, so that those are closed first.
   void note_greeting(Ticket& ticket) {
     auto entry = waiting_.extract(ticket);
     if (entry.empty()) return;

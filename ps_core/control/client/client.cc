@@ -14,7 +14,8 @@ namespace {
 constexpr double kFirstReminderSeconds = 10;
 constexpr double kLongestSleepSeconds = 0.25;
 
-// These say something that stays true. Of the last kind, each replaces the one before it.
+// A successor of the scheduler must hear these two kinds of message again. Of reports it gets all,
+// and of states only the latest of each type.
 bool is_report(Control type) {
   return type == Control::kBrokenLink || type == Control::kUnreachable;
 }
@@ -153,7 +154,8 @@ bool ControlClient::release_if_superseded() {
   return true;
 }
 
-// Returns whether the process's other line has lost this one's scheduler.
+// If the process's other line has lost this scheduler, this line gives it up too. Returns whether
+// it has.
 bool ControlClient::leave_with_other_line() {
   const auto is_lost = [this](const JobRecord& record) {
     return record.lost_schedulers.count(address_) != 0;
@@ -227,7 +229,7 @@ void ControlClient::on_control(Control type, const Buffer& payload) {
   if (type == Control::kAbort) throw read_failure(reader);
   if (type == Control::kRedirect) return dial(reader.get<std::string>());
   if (type == Control::kGathering) return on_gathering(reader.get<uint32_t>());
-  if (type == Control::kHeartbeat && payload.empty()) return;  // That is a deputy's.
+  if (type == Control::kHeartbeat && payload.empty()) return;  // From a deputy.
   // All other messages come from the acting scheduler.
   if (!std::exchange(has_job_, true) || search_ || scheduler_time_ == 0) {
     search_.reset();
@@ -264,7 +266,8 @@ void ControlClient::on_gathering(uint32_t news_there) {
   send(Control::kGathering);
 }
 
-// Returns whether the handler should get the message. A successor repeats some.
+// Enters a message in the job's record. Returns whether the handler should get it too, which it
+// must not if a successor only repeats it.
 bool ControlClient::remember(Control type, const Buffer& payload) {
   Reader reader(payload);
   return record_.with([&](JobRecord& record) {

@@ -1,6 +1,6 @@
-// A member's line to the scheduler. The client connects, retries and sends heartbeats. When the
-// scheduler is lost, it finds the successor, and its user notices nothing. The member's control
-// thread owns it.
+// A member's *line*: its link to the scheduler, for one generation. The client connects, retries
+// and sends heartbeats. When the scheduler is lost, it finds the successor, and its user notices
+// nothing. The member's control thread owns it.
 #pragma once
 
 #include <functional>
@@ -74,7 +74,7 @@ class ControlClient final : Receiver {
   std::shared_ptr<Link> link_;
   std::string address_;       // Where `link_` leads. It is empty for the job's first scheduler.
   bool is_answered_ = false;  // Whether `link_` has brought anything.
-  double last_heard_ = 0;     // Or else the time of the dial.
+  double last_heard_ = 0;     // The time of the dial, until something arrives.
   double next_heartbeat_ = 0;
   double scheduler_time_ = 0;  // As its last heartbeat gave it.
 

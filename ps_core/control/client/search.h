@@ -23,7 +23,7 @@ class Search {
   const std::string& next() { return successors_[asked_++ % successors_.size()]; }
   // How long a deputy may take to answer. Each round is more patient than the last.
   double patience() const { return patience_ * static_cast<double>(1 + rounds()); }
-  // How long to wait before the next one is asked. Only rounds are kept apart.
+  // How long to wait before the next one is asked. There is a pause only after a whole round.
   double pause() const { return asked_ != 0 && asked_ % successors_.size() == 0 ? 0.1 : 0; }
   // A deputy that refuses has left the job for good.
   void note_refusal(const std::string& deputy) { refused_.insert(deputy); }

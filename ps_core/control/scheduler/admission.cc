@@ -126,7 +126,7 @@ void Admission::assign_ranks() {
   assign_worker_ids();
   std::vector<Member*> ranks;
   for (const Worker& worker : workers_) ranks.insert(ranks.end(), worker.begin(), worker.end());
-  std::vector<const Member*> holders(ranks.size());
+  std::vector<const Member*> by_rank(ranks.size());
   for (size_t i = 0; i < ranks.size(); ++i) {
     Member& member = *ranks[i];
     if (member.rank < 0) member.rank = static_cast<int32_t>(i);
@@ -135,11 +135,11 @@ void Admission::assign_ranks() {
       refuse("BYTEPS_GLOBAL_RANK is " + to_string(rank) + " on " + member.location +
              ", but the job has only " + to_string(ranks.size()) + " ranks.");
     }
-    if (holders[rank] != nullptr) {
-      refuse("Two processes (" + holders[rank]->location + "; " + member.location + ") have rank " +
+    if (by_rank[rank] != nullptr) {
+      refuse("Two processes (" + by_rank[rank]->location + "; " + member.location + ") have rank " +
              to_string(rank) + ". Check BYTEPS_GLOBAL_RANK.");
     }
-    holders[rank] = &member;
+    by_rank[rank] = &member;
   }
 }
 

@@ -11,7 +11,7 @@ namespace {
 constexpr double kBusySeconds = 0.01;
 constexpr double kIdleSeconds = 0.5;
 // Members wait this long for the deputy's own process, once that has begun to search. It may have
-// another line of succession than they, and be waiting for one of them.
+// another list of successors than they, and be waiting for one of them.
 constexpr double kOwnSearchSeconds = 2;
 
 }  // namespace

@@ -21,7 +21,8 @@ class Deputy final : Receiver {
   struct Options {
     ControlAddress first_scheduler;
     std::string listen_address;
-    // After a takeover it also listens here if it can, for newcomers who know only that port.
+    // The *signpost*: the first scheduler's port, on this host. After a takeover the deputy listens
+    // there too if it can, and sends newcomers who know only that port on to the successor.
     std::string signpost_address;
     std::string process;
     Timeouts timeouts;
@@ -57,7 +58,7 @@ class Deputy final : Receiver {
   bool has_signpost_ = false;
   double next_signpost_attempt_ = 0;
   Arrivals arrivals_;
-  double waiting_since_ = 0;  // Of the arrivals, while its own process searches.
+  double waiting_since_ = 0;  // Since when the arrivals have waited for its own process to come.
   std::unique_ptr<Takeover> takeover_;
   std::unique_ptr<Membership> membership_;
 };

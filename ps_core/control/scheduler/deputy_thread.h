@@ -32,7 +32,7 @@ class DeputyThread {
   const std::string address_;
   const std::shared_ptr<SharedJobRecord> record_;
   std::atomic<bool> is_stopping_{false};
-  std::mutex mutex_;  // Guards the next two, and the stopping.
+  std::mutex mutex_;  // Guards the next two, and is held while the thread is stopped.
   int nodes_ = 0;
   std::optional<Failure> failure_;
   std::thread thread_;

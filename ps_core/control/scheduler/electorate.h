@@ -17,7 +17,7 @@ class Electorate {
  public:
   using Processes = std::set<std::string>;
 
-  // A generation runs under this scheduler.
+  // Call this when a generation starts under this scheduler.
   void begin(const std::vector<Member>& members) {
     *this = Electorate();
     inherit(members);
@@ -31,7 +31,7 @@ class Electorate {
       if (!member.is_server) ranks.insert(member.process);
     }
   }
-  // The rank has left for good, and has not voted elsewhere.
+  // Stops counting a rank that has left for good, and has not voted elsewhere.
   void strike_off(const std::string& process) {
     for (Processes& ranks : rolls_) ranks.erase(process);
   }
@@ -54,7 +54,7 @@ class Electorate {
   }
 
  private:
-  std::vector<Processes> rolls_;
+  std::vector<Processes> rolls_;  // The voters of each generation that counts.
   Processes disqualified_;
   bool wins_ties_ = false;
 };

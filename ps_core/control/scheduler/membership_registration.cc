@@ -75,7 +75,8 @@ void Membership::note_line(const std::shared_ptr<Peer>& peer) {
   lines.push_back(peer);
 }
 
-// Once the job has ended, those that were away are dismissed, but still count.
+// Whether the process has yet to come back from the last generation. The job's end dismisses such a
+// peer, so `away_` is searched too.
 bool Membership::is_away(const Member& member) const {
   return line_of(member, State::kAway) != nullptr ||
          std::any_of(away_.begin(), away_.end(),

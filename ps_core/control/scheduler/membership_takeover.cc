@@ -28,7 +28,7 @@ void Membership::take_over(const Takeover& takeover, const Arrivals& arrivals) {
     }
   }
 
-  Peers others;  // Their lines belong to no seat.
+  Peers others;  // The arrivals that get no place in the roster.
   const Peers roster = fill_seats(takeover, arrivals, others);
   generation_ = std::make_unique<Generation>(roster, takeover);
   const bool goes_on = !regroup_if_begun(takeover, arrivals);
@@ -48,7 +48,8 @@ void Membership::take_over(const Takeover& takeover, const Arrivals& arrivals) {
   }
 }
 
-// A seat whose member has no line in a generation gets a Peer without a link.
+// Returns a Peer for each place of the roster. It has no link if that member has not come, or has
+// come only to wait for the next generation.
 Peers Membership::fill_seats(const Takeover& takeover, const Arrivals& arrivals, Peers& others) {
   const auto& rosters = takeover.record().rosters;
   std::map<std::string, std::shared_ptr<Peer>> seated;
@@ -56,7 +57,8 @@ Peers Membership::fill_seats(const Takeover& takeover, const Arrivals& arrivals,
     if (!seat.is_lost) seated[seat.member.process] = nullptr;
   }
   for (const auto& [peer, backlog, has_answered] : arrivals) {
-    // A roster that has this process, and has not reached it, can never start.
+    // The member may have voted in a roster that this process does not know. But if this process
+    // is in that roster too, it cannot have started.
     const uint64_t id = peer->standing.roster;
     if (id != 0 && !peer->standing.roster_has_receiver &&
         std::none_of(rosters.begin(), rosters.end(),

@@ -15,7 +15,8 @@ class Successors {
   void tell(const Peer& peer) const;  // For one that comes later.
   // Tells the chosen ranks which servers stand by, if that has changed.
   void update_standbys(const Peers& waiting);
-  // Tells the ranks of a roster that is about to be sent. It may leave out a server that has rows.
+  // Tells the same to all ranks of a roster that is about to be sent. A server that this roster
+  // leaves out may hold rows, so a successor must wait for it.
   static void tell_standbys(const Peers& roster, const Peers& waiting);
   bool exist() const { return !chosen_.empty(); }
 

@@ -68,7 +68,7 @@ void Takeover::apply(const News& news) {
   const bool is_lost = change.kind == ServerChange::kLost;
   seats_[change.roster_index] = {change.server, is_lost, change.kind == ServerChange::kLinked};
   stop_awaiting(change.server.process);
-  // A roster may keep a server's lost seat, and give that server another.
+  // A server that was lost at one place of the roster may have come back at another.
   for (const auto& [member, is_gone, is_linked] : seats_) {
     if (!is_gone && member.process == change.server.process) {
       awaited_[member.process] = {member.name(), member.deputy};
@@ -104,7 +104,8 @@ bool Takeover::on_answer(const Link& link) {
 }
 
 // A refusal may also come from a firewall, or from a rank that went on without this part of the job
-// and has ended since. Neither is possible while the job is known to be united.
+// and has ended since. So it shows that a rank has left only within a timeout of
+// JobRecord::united_at.
 bool Takeover::on_closed(const Link& link, const std::string& reason) {
   const auto entry = calls_.extract(&link);
   if (entry.empty()) return false;

@@ -28,7 +28,7 @@ struct Seat {
 // Why a member has not come.
 struct Absence {
   std::string cause;
-  bool has_left = false;  // Its process has ended, and before any other part could count on it.
+  bool has_left = false;  // Its process has ended, and cannot have voted elsewhere.
 };
 
 class Takeover {
