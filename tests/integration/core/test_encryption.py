@@ -108,6 +108,13 @@ def test_roles_must_agree_on_encryption(schedulers, workers):
         scheduler.wait_for_output("turned away, since its BYTEPS_ENCRYPT differs")
 
 
+def test_a_system_that_forbids_tls_1_3_is_named(tmp_path):
+    lines = ["openssl_conf=all", "[all]", "ssl_conf=ssl", "[ssl]", "system_default=own", "[own]"]
+    (tmp_path / "openssl.cnf").write_text("\n".join([*lines, "MaxProtocol=TLSv1.2", ""]))
+    with Job(2, OPENSSL_CONF=tmp_path / "openssl.cnf") as job:
+        all_fail_with([job.start("scheduler")], "cannot use TLS 1.3 under this system's")
+
+
 def test_the_start_up_line_says_that_rdma_is_not_encrypted():
     with Job(2, DMLC_ENABLE_RDMA="fabric", FI_PROVIDER="tcp;ofi_rxm") as job:
         job.start_all(INIT).succeed()
