@@ -43,8 +43,9 @@ from ._job.process_sets import (
 from ._ops.arrays import arrays as _arrays
 from ._ops.barriers import barrier, join
 from ._ops.calls import Adasum, AnyCompressor, Average, Max, Min, Product, Sum, sum_call
+from ._ops.handles import poll, synchronize
 from ._ops.objects import allgather_object, broadcast_object
-from ._ops.operations import declare, poll, synchronize
+from ._ops.operations import declare
 from ._tables.checkpoint import load_tables, save_tables
 from ._tables.table import Table
 from ._training.asynchronous import AsyncWeights, finish_async

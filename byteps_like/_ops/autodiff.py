@@ -10,7 +10,7 @@ import abc
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from .collectives import TensorGroup
+from .adapter import TensorGroup
 from .operations import Call, Kind, Op
 
 T = TypeVar("T")

@@ -1,20 +1,19 @@
 """The public calls on tensors, written once for the NumPy and PyTorch plugins.
 
-A plugin subclasses `Collectives` to say how its tensors reach the core, and exports the bound
+A plugin subclasses `Collectives` with the methods that `Adapter` asks for, and exports the bound
 methods of one instance as its functions. So these docstrings are what users see in `help()`.
 """
 
 from __future__ import annotations
 
-import abc
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from .._errors import UsageAssertionError, UsageError
+from .._errors import UsageAssertionError
 from .._job.process_sets import ProcessSet, global_process_set
+from .adapter import Adapter, TensorGroup
 from .calls import (
-    RESHAPING,
     AnyCompressor,
     Average,
     alltoall_call,
@@ -23,84 +22,17 @@ from .calls import (
     sum_call,
     with_compression,
 )
+from .handles import handle_for
 from .names import by_name
-from .operations import Call, Exchange, Kind, Operation, declare, handle_for, start, start_named
+from .operations import Call, Kind, start
 
 T = TypeVar("T")
 
-_ALLREDUCE = Kind.ALLREDUCE
 _only = operator.itemgetter(0)
 
 
-class TensorGroup(list[T]):
-    """The tensors of a grouped call. Each is sent under the call's name and its own index."""
-
-    def __init__(self, tensors: Iterable[T]) -> None:
-        if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
-            raise UsageError(f"tensors must be a list, not {type(tensors).__name__}.")
-        super().__init__(tensors)
-
-
-class Collectives(abc.ABC, Generic[T]):
+class Collectives(Adapter[T]):
     """The collective operations on one framework's tensors, which are of type T."""
-
-    @abc.abstractmethod
-    def in_place(self, tensor: T, name: str) -> Exchange:
-        """Wrap a tensor that its result overwrites. `name` is for error messages."""
-
-    @abc.abstractmethod
-    def out_of_place(self, tensor: T, name: str) -> Exchange:
-        """Wrap a tensor whose result is a new tensor of the same shape."""
-
-    @abc.abstractmethod
-    def reshaped(self, tensor: T, name: str) -> Exchange:
-        """Wrap a tensor whose result is a new tensor with another number of rows."""
-
-    @abc.abstractmethod
-    def accept(self, tensor: Any, name: str) -> T:
-        """Check or convert a script's argument, so that a compressor in Python can take it."""
-
-    @abc.abstractmethod
-    def concatenate(self, vectors: Sequence[T]) -> T:
-        """Return one vector with the values of all."""
-
-    @abc.abstractmethod
-    def lengths(self, rows: list[int]) -> T:
-        """Return a vector of the counts of rows that `alltoall` has received."""
-
-    def begin(
-        self,
-        call: Call,
-        name: str | None,
-        tensors: Sequence[T],
-        in_place: bool = False,
-        blocks: bool = False,
-    ) -> tuple[Operation, str]:
-        """Submit a call of one tensor or of a group. Return its operation and its name.
-
-        `blocks` promises that the caller waits for the operation at once.
-        """
-        if in_place:
-            wrap = self.in_place
-        elif call.kind is _ALLREDUCE:  # A short cut, because comparing the core's enums is slow.
-            wrap = self.out_of_place
-        else:
-            wrap = self.reshaped if call.kind in RESHAPING else self.out_of_place
-        if name is not None and type(tensors) is not TensorGroup:
-            declare(name)
-            return start(call, {name: wrap(tensors[0], name)}, blocks), name
-
-        def prepare(name: str) -> dict[str, Exchange]:
-            if not isinstance(tensors, TensorGroup):
-                return {name: wrap(tensors[0], name)}
-            return {f"{name}.{i}": wrap(one, f"{name}.{i}") for i, one in enumerate(tensors)}
-
-        return start_named(call, name, prepare, blocks)
-
-    def run(self, call: Call, name: str | None, tensors: Sequence[T]) -> tuple[list[T], Operation]:
-        """Submit a call and wait for its new tensors. A plugin overrides this for autograd."""
-        operation, _ = self.begin(call, name, tensors, blocks=True)
-        return operation.wait_or_cancel(), operation
 
     def _handle(self, call: Call, name: str | None, tensors: Sequence[T], in_place: bool) -> int:
         combine: Callable[[list[Any]], Any] = list if isinstance(tensors, TensorGroup) else _only

@@ -12,9 +12,9 @@ import numpy as np
 from .._errors import MismatchError
 from .._job.process_sets import ProcessSet
 from . import buckets
+from .adapter import Adapter
 from .arrays import arrays
 from .calls import UNCHANGED, AnyCompressor, is_elementwise, with_compression
-from .collectives import Collectives
 from .operations import Call, Kind, Op, start
 
 
@@ -58,7 +58,7 @@ def agree(
 
 
 def exchange(
-    collectives: Collectives[Any],
+    adapter: Adapter[Any],
     call: Call,
     tensors: Mapping[str, Any],
     compression: AnyCompressor = UNCHANGED,
@@ -75,9 +75,9 @@ def exchange(
     for members in planned:
         joined, name = tensors[members[0]], buckets.name_of(members)
         if len(members) > 1:
-            joined = collectives.concatenate([tensors[one].reshape(-1) for one in members])
+            joined = adapter.concatenate([tensors[one].reshape(-1) for one in members])
         packed, context = compressor.compress(joined)
-        exchanges[name] = collectives.out_of_place(packed, name)
+        exchanges[name] = adapter.out_of_place(packed, name)
         contexts.append(context)
     received = start(call, exchanges).wait_or_cancel()
     results = {}

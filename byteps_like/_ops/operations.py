@@ -1,4 +1,4 @@
-"""Submits calls to the core, and keeps the operations in flight and their handles.
+"""Submits calls to the core, and keeps the operations in flight.
 
 A `Call` says what to do, and an `Exchange` holds one tensor. `start` submits a call with its
 exchanges, and returns an `Operation` to wait for.
@@ -6,16 +6,14 @@ exchanges, and returns an `Operation` to wait for.
 
 from __future__ import annotations
 
-import copy
 import functools
-import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
-from .._errors import Error, PeerLostError, UsageError
+from .._errors import Error, UsageError
 from .._job import basics
 from .._job.components import Component, Layer
 from .._job.generation import abandon
@@ -24,6 +22,9 @@ from .._job.state import job
 from .._native import core
 from . import completions
 from .codecs import Codec
+from .handles import poll as poll
+from .handles import synchronize as synchronize
+from .handles import void_handles as void_handles
 
 Kind = core.Kind
 Op = core.Op
@@ -49,7 +50,7 @@ class Call(NamedTuple):
         lr_and_loss_scale: The learning rate and the loss scale, for the codec. 0 means unknown.
         row_ids: The ids in a sum of rows, for a plugin that makes the `Exchange` only later.
         label: What reports show in place of a numbered name, if it is not empty.
-        part: What this is of the script's call, if that passes a local stage.
+        part: Which part of the script's call this is, if a local stage has split that call.
         has_numbered_name: Whether we have made the name from a count of calls, so that the same
             line of the script has another name the next time.
 
@@ -277,39 +278,11 @@ class Operation:
             callback()
 
 
-class _Ended(NamedTuple):
-    """What a handle keeps of an earlier generation's operation. That would keep the whole node."""
-
-    value: Any = None
-    failure: Error | None = None
-
-    def poll(self) -> bool:
-        return True
-
-    def wait(self) -> list[Any]:
-        if self.failure is not None:
-            raise copy.copy(self.failure)  # This one must get no traceback, which holds tensors.
-        return [self.value]
-
-
-class _Handle(NamedTuple):
-    operation: Operation | _Ended
-    # Makes the value of `synchronize` from the results.
-    combine: Callable[[list[Any]], Any] = operator.itemgetter(0)
-
-    def ended(self) -> _Handle:
-        try:
-            return _Handle(_Ended(self.combine(self.operation.wait())))
-        except Error as error:
-            return _Handle(_Ended(failure=copy.copy(error)))
-
-
 class _SubmittedCalls(Component):
-    """What the process keeps about its calls. A handle stays valid after its generation has ended.
+    """What the process keeps about its calls.
 
     Attributes:
         count: The number of calls so far.
-        handles: The asynchronous calls that have not been synchronized.
         interrupted: Operations whose wait was ended by a signal handler's exception, but which
             still count for the other ranks.
         naming_lock: Guards the groups' counts of calls without a name.
@@ -320,16 +293,9 @@ class _SubmittedCalls(Component):
 
     def __init__(self) -> None:
         self.count = 0
-        self.handles: dict[int, _Handle] = {}
-        self.handle_numbers = itertools.count(1)
         self.interrupted: set[Operation] = set()
         self.naming_lock = threading.RLock()
         self.observer: Callable[[Operation], None] | None = None
-
-    def open(self) -> None:
-        self.handles.update(
-            {number: handle.ended() for number, handle in list(self.handles.items())}
-        )
 
     def close(self) -> None:
         self.interrupted.clear()
@@ -381,8 +347,8 @@ def start(call: Call, exchanges: Mapping[str, Exchange], blocks: bool = False) -
             "This rank has come to a running job, whose other ranks wait for it in elastic.run. "
             "Move every exchange into that function. A broadcast of its state is not needed."
         )
-    is_scripts = call.part is _WHOLE or call.part is _TICKET
-    if _submitted.interrupted and is_scripts:
+    is_of_script = call.part is _WHOLE or call.part is _TICKET  # Not a later part of its call.
+    if _submitted.interrupted and is_of_script:
         _refuse_repetition(call, next(iter(exchanges), ""))
     is_staged = False
     for exchange in exchanges.values():
@@ -394,7 +360,7 @@ def start(call: Call, exchanges: Mapping[str, Exchange], blocks: bool = False) -
     except TypeError:
         _explain_type_error(call, exchanges)
         raise
-    _submitted.count += is_scripts
+    _submitted.count += is_of_script
     if codec is not None and codec._serial:
         codec._remember_tensors(call.process_set, call.op == Op.AVERAGE, exchanges, pendings)
     operation = Operation(pendings, exchanges, call)
@@ -512,88 +478,11 @@ def check_needs_no_name(call: Call) -> None:
         raise UsageError("This compressor keeps state for each tensor, so the call needs name=...")
 
 
-def reserve_name(call: Call) -> str:
-    """Take the next numbered name now, for a call that will be submitted later."""
+def reserve_name(call: Call) -> tuple[str, int]:
+    """Take the next numbered name now, for a call to be submitted later. Also return its number."""
     check_needs_no_name(call)
     group = group_state(call.process_set)
     with _submitted.naming_lock:
-        name = group.next_name
+        name, number = group.next_name, group.unnamed
         group.unnamed += 1
-    return name
-
-
-def handle_for(operation: Operation, combine: Callable[[list[Any]], Any]) -> int:
-    """Return a new handle. `synchronize` will return `combine` of the tensors' results."""
-    handle = next(_submitted.handle_numbers)
-    _submitted.handles[handle] = _Handle(operation, combine)
-    return handle
-
-
-def void_handles() -> None:
-    """Drop the results that nobody has fetched, since their step is to be done again."""
-    failure = PeerLostError("The job has lost a role, and has gone back on this handle's step.")
-    _submitted.handles.update(dict.fromkeys(_submitted.handles, _Handle(_Ended(failure=failure))))
-
-
-def poll(handle: int) -> bool:
-    """Return whether an asynchronous operation has ended, without waiting for it.
-
-    If it has ended and works in place, its tensor holds the result. Call `synchronize` afterwards
-    in any case: that frees the handle, and raises the operation's error if it has failed.
-
-    Args:
-        handle: What an asynchronous call, such as `allreduce_async`, has returned.
-
-    Returns:
-        True if the operation has ended, well or not, or if the handle is unknown or used.
-
-    Raises:
-        UsageError: This process is a child of a rank.
-    """
-    job.refuse_in_child()
-    entry = _submitted.handles.get(handle)
-    if entry is None:
-        return True
-    if has_ended := entry.operation.poll():
-        with suppress(Error):  # synchronize() raises it.
-            entry.operation.wait()
-    return has_ended
-
-
-def synchronize(handle: int) -> Any:
-    """Wait for an asynchronous operation, and return its result.
-
-    This uses the handle up. If Ctrl-C or another signal interrupts the wait, the handle stays valid
-    and you should wait for it again.
-
-    Example:
-        ```python
-        handle = bps.allreduce_async(loss, name="loss")
-        ...  # Other work overlaps with the exchange.
-        mean_loss = bps.synchronize(handle)
-        ```
-
-    Args:
-        handle: What an asynchronous call, such as `allreduce_async`, has returned.
-
-    Returns:
-        The operation's result, or None if the handle is unknown or used.
-
-    Raises:
-        MismatchError: The ranks disagree on the tensor's shape or type, or on the operation.
-        PeerLostError: A role that the operation needs has died or left.
-        StallError: A rank did not make the call within `BYTEPS_STALL_TIMEOUT`.
-        UsageError: This process is a child of a rank.
-    """
-    job.refuse_in_child()
-    handles = _submitted.handles
-    entry = handles.get(handle)
-    if entry is None:
-        return None
-    try:
-        results = entry.operation.wait()
-    except Error:
-        handles.pop(handle, None)
-        raise
-    # If two threads have waited for the same handle, only one of them gets the result.
-    return entry.combine(results) if handles.pop(handle, None) else None
+    return name, number

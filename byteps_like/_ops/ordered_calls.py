@@ -32,12 +32,15 @@ class OrderedCall:
 
     Attributes:
         name: The script's name for the call, or else a numbered one.
+        number: If the script gave no name, how many such calls came before this one.
         outcome: The result, together with the number of rows that came from each rank.
     """
 
     def __init__(self, call: Call, name: str | None) -> None:
+        self.number: int | None = None
         if name is None:
-            call, name = call.numbered(), reserve_name(call)
+            name, self.number = reserve_name(call)
+            call = call.numbered()
         self.name = name
         self.outcome: Future[tuple[Any, list[int]]] = Future()
         self._call, self._key = call, (group_state(call.process_set), name)

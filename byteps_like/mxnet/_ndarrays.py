@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from .._compression.compressors import Compression
 from .._errors import UsageError
+from .._ops.adapter import TensorGroup
 from .._ops.arrays import arrays
 from .._ops.calls import AnyCompressor, with_compression
-from .._ops.collectives import TensorGroup
 from .._ops.operations import Call, Kind, Op
 from . import _engine, _internals
 

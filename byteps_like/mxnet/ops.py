@@ -36,6 +36,7 @@ from .._job.process_sets import (
     remove_process_set,
 )
 from .._job.state import job
+from .._ops.adapter import TensorGroup
 from .._ops.barriers import barrier
 from .._ops.calls import (
     UNCHANGED,
@@ -52,7 +53,6 @@ from .._ops.calls import (
     sum_call,
 )
 from .._ops.codecs import Codec
-from .._ops.collectives import TensorGroup
 from .._ops.objects import allgather_object, broadcast_object
 from .._ops.operations import Call, Kind, declare
 from .._training.resizing import resume, suspend

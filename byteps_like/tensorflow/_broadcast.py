@@ -12,7 +12,7 @@ from .._job.process_sets import ProcessSet, global_process_set
 from .._keras._internals import tf_variable
 from .._keras.local_variables import without_local
 from .._keras.variables import path_of
-from .._ops.collectives import TensorGroup
+from .._ops.adapter import TensorGroup
 from .._ops.operations import Call, Kind
 from ._exchange import accept, exchange, unconverted
 from ._graph.graphs import Request

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from .._errors import Error, MismatchError, UsageError
 from .._job.process_sets import group_state
+from .._ops.adapter import TensorGroup
 from .._ops.autodiff import Adjoint
-from .._ops.collectives import TensorGroup
 from .._ops.operations import Call, Exchange, Kind, Operation, check_numbers, declare, start_named
 from . import _internals
 from ._graph import graphs, kernels, xla_collectives

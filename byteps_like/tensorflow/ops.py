@@ -37,6 +37,7 @@ from .._job.process_sets import (
     remove_process_set,
 )
 from .._ops import barriers, objects
+from .._ops.adapter import TensorGroup
 from .._ops.calls import (
     Adasum,
     Average,
@@ -48,7 +49,6 @@ from .._ops.calls import (
     scatter_call,
     sum_call,
 )
-from .._ops.collectives import TensorGroup
 from .._ops.operations import Call, Kind
 from .._training.resizing import resume, suspend
 from ._async import finish_async

@@ -17,9 +17,10 @@ from ..._keras import optimizers
 from ..._keras.local_variables import LocalVariables
 from ..._keras.variables import is_variable, names_of, notes_of
 from ..._ops import named_tensors
+from ..._ops.adapter import TensorGroup
 from ..._ops.arrays import arrays
 from ..._ops.calls import gradient_call, is_lossy
-from ..._ops.collectives import Collectives, TensorGroup
+from ..._ops.collectives import Collectives
 from ..._ops.operations import Call, Kind
 from ..._training import asynchronous, drift
 from ..._training.blocking_step import BlockingStep, Exceptions
