@@ -16,8 +16,10 @@ from .._job.components import Component
 from .._job.state import job
 from .._log import logger
 from .._tables.registry import drain
+from .._training import asynchronous
 from . import ops
 from ._kvstore_values import AsyncValue, SyncValue, TableValue, Value
+from ._optimizer import DistributedMixin
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -72,13 +74,24 @@ class KVStore(mx.kv.KVStore):
         type: "dist_sync", "dist_async", or another of MXNet's names for them.
 
     Raises:
-        UsageError: There is no such type.
+        UsageError: There is no such type, the job is elastic, or `BYTEPS_ENABLE_ASYNC` is set for
+            a synchronous store.
     """
 
     def __init__(self, type: str = "dist_sync") -> None:
         if type not in TYPES:
             raise UsageError(f"type must be one of {', '.join(TYPES)}, not {type!r}.")
+        if "async" not in type and asynchronous.is_enabled():
+            raise UsageError(
+                f'A KVStore of type "{type}" does not work with BYTEPS_ENABLE_ASYNC=1. Unset that, '
+                'and for asynchronous training use the type "dist_async".'
+            )
         basics.init()
+        if job.is_elastic:
+            raise UsageError(
+                "A KVStore does not work in an elastic job, since its values cannot go back to a "
+                "commit or reach a new rank. Start the job without --min-np and BYTEPS_MIN_RANKS."
+            )
         self._type, self._number = type, next(job.component(_Stores).numbers)
         self._values: dict[Any, Value] = {}
         self._updater: Any = None
@@ -159,6 +172,11 @@ class KVStore(mx.kv.KVStore):
 
     def set_optimizer(self, optimizer: Any) -> None:
         """Have each push update its key by this optimizer, with its rate as it is at the time."""
+        if isinstance(optimizer, DistributedMixin):
+            raise UsageError(
+                "A KVStore combines the ranks' gradients itself, so it takes no "
+                "DistributedOptimizer. Give it the plain optimizer."
+            )
         self._updater = mx.optimizer.get_updater(optimizer)
 
     def set_gradient_compression(self, compression_params: Any) -> None:

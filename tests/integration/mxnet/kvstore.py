@@ -39,6 +39,7 @@ def rows_of(store, key, ids=range(ROWS)):
 def follow_the_local_store():
     for name, options in OPTIMIZERS.items():
         ours, local = mx.kv.create("dist_sync"), mx.kv.create("local")
+        ours.set_gradient_compression({"type": "2bit", "threshold": 0.5})  # It must lose no bit.
         for store, ranks in ((ours, [bps.rank()]), (local, range(bps.size()))):
             scheduler = mx.lr_scheduler.FactorScheduler(1, 0.7, base_lr=0.1)
             optimizer = mx.optimizer.create(
@@ -60,10 +61,12 @@ def follow_the_local_store():
         assert_allclose(*(array.asnumpy() for array in dense), atol=1e-6)
     assert len(registry.tables) == len(OPTIMIZERS)
     assert rows_of(ours, "table", [3, 3]).any(1).nonzero()[0].tolist() == [3]
+    wrapped = bps.DistributedOptimizer(mx.optimizer.SGD())
     for mistake, text in [
         (lambda: ours.init("dense", first), "initialised already"),
         (lambda: ours.push("other", first), "has not been initialised"),
         (lambda: rows_of(ours, "table", [ROWS]), "has only the rows 0 to 29"),
+        (lambda: ours.set_optimizer(wrapped), "KVStore .* no DistributedOptimizer"),
     ]:
         with pytest.raises(byteps_like.UsageError, match=text):
             mistake()
@@ -119,6 +122,16 @@ def push_unevenly():
 
 def test_dist_async_counts_each_push_once():
     jobs.run(push_unevenly, ranks=[1, 1], servers=2)
+
+
+def make_a_store(text):
+    with pytest.raises(byteps_like.UsageError, match=f"KVStore .*does not work .*{text}"):
+        mx.kv.create("dist_sync")
+
+
+@pytest.mark.parametrize("variable", ["BYTEPS_MIN_RANKS", "BYTEPS_ENABLE_ASYNC"])
+def test_a_store_is_refused_in_an_elastic_or_asynchronous_job(variable):
+    jobs.run(make_a_store, variable, ranks=[1, 1], **{variable: 1})
 
 
 SCRIPT = """

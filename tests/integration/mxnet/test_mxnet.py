@@ -7,7 +7,7 @@ from needs import mxnet_python
 from suites import run_pytest
 
 # How many tests each has. None of them needs a GPU, so none may be skipped.
-SUITES = {"mxnet/in_its_environment.py": 48, "mxnet/kvstore.py": 5, "numpy/test_numpy.py": 6}
+SUITES = {"mxnet/in_its_environment.py": 48, "mxnet/kvstore.py": 7, "numpy/test_numpy.py": 6}
 
 ON_GPUS = """
 import mxnet as mx, byteps_like.mxnet as bps
