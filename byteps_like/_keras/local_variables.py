@@ -11,6 +11,16 @@ from .library import is_tf_tensor, load_keras
 from .variables import identity_of, innermost, is_variable, notes_of, path_of
 
 
+def _mark_as_local(variable: Any) -> None:
+    notes = notes_of(variable)
+    if notes.table is not None:
+        raise UsageError(
+            f'Table "{notes.table.name}" cannot be a local variable, since all ranks share its '
+            "rows. Use Keras's own Embedding for rows that each rank keeps to itself."
+        )
+    notes.is_local = True
+
+
 class LocalVariables:
     """The local variables of one optimizer, tape or callback."""
 
@@ -23,7 +33,8 @@ class LocalVariables:
         """Keep this variable's gradient on this rank, and let its values differ between ranks.
 
         Raises:
-            UsageError: It is no variable, or a graph that sends its gradient has been traced.
+            UsageError: It is no variable, it stands for a table, or a graph that sends its
+                gradient has been traced.
         """
         if not is_variable(variable) and not is_tf_tensor(variable):
             raise UsageError(f"A local variable must be a variable, not {variable!r}.")
@@ -32,7 +43,7 @@ class LocalVariables:
                 f'A graph that sends the gradient of "{path_of(variable)}" has been traced. '
                 "Register it as local before the first step."
             )
-        notes_of(variable).is_local = True
+        _mark_as_local(variable)
         self._registered.append(variable)
 
     def add_layers(self, layers: Any) -> None:
@@ -46,7 +57,7 @@ class LocalVariables:
         """Mark all as local in their notes, including the layers' new weights, and return them."""
         found = [*self._registered, *(one for layer in self._layers for one in layer.weights)]
         for variable in found:
-            notes_of(variable).is_local = True
+            _mark_as_local(variable)
         return found
 
     def indices_in(self, variables: Sequence[Any], is_traced: bool) -> set[int]:

@@ -38,14 +38,15 @@ class VariablesState(ObjectState):
     def save(self) -> None:
         """Keep a copy of the variables and the other values. Raises UsageError inside a graph."""
         variables = self._all_variables() + self._own_variables()
-        self._values = [(one, self._snapshot_of(one)) for one in variables]
-        super().save()
+        snapshots = [(one, self._snapshot_of(one)) for one in variables]
+        super().save()  # It may refuse, and the last copy must then stay.
+        self._values = snapshots
 
     def restore(self) -> None:
         """Go back to the copy that `save` has kept."""
+        super().restore()  # It may refuse, and the variables must then stay.
         for variable, value in self._values:
-            variable.assign(self._snapshot_of(value))  # On JAX, the next step uses this memory up.
-        super().restore()
+            variable.assign(self._snapshot_of(value))  # A copy, since JAX's next step frees it.
 
     def sync(self) -> None:
         """Give every rank the values of rank 0, except for local variables."""

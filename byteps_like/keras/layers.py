@@ -81,7 +81,10 @@ class Embedding(keras.layers.Layer):
         **options: Any,
     ) -> None:
         if not backend.has_tables:
-            raise UsageError("bps.layers.Embedding needs Keras 3 on TensorFlow.")
+            raise UsageError(
+                "A layer with a table needs Keras 3 on TensorFlow. With Keras 2, or on PyTorch or "
+                "JAX, use Keras's own Embedding."
+            )
         if embeddings_regularizer is not None or embeddings_constraint is not None:
             raise UsageError("A layer with a table can have no regularizer and no constraint.")
         of_table = {name: options.pop(name) for name in _TABLE_OPTIONS & options.keys()}

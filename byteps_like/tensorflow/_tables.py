@@ -26,6 +26,7 @@ from .._keras.variables import innermost, notes_of
 from .._tables import rules, stepping
 from .._tables.layers import LayerTable
 from .._tables.rules import Rule, RuleKind, Update
+from . import _internals
 from ._exchange import unconverted
 from ._step import DistributedStep
 
@@ -33,6 +34,10 @@ from ._step import DistributedStep
 @unconverted
 def look_up(table: LayerTable, placeholder: Any, ids: tf.Tensor) -> tf.Tensor:
     """Return the rows of integer ids, in float32."""
+    if _internals.is_in_xla_function():
+        raise UsageError(
+            f'XLA cannot compile a lookup in table "{table.name}". Set jit_compile=False.'
+        )
 
     def pull(wanted: NDArray[Any], stamps: NDArray[np.float32]) -> NDArray[np.float32]:
         table.check_stamp(int(stamps[0, 0]))
@@ -57,7 +62,7 @@ def look_up(table: LayerTable, placeholder: Any, ids: tf.Tensor) -> tf.Tensor:
 
 def _rule_of(optimizer: Any, variable: Any) -> Callable[[float], Update]:
     """The table's update at each learning rate. Raises UsageError if the servers have none."""
-    held, kind, known = table_of(variable), type(optimizer), tf.keras.optimizers
+    held, kind, known = _table_of(variable), type(optimizer), tf.keras.optimizers
     table = f'Table "{held.name}"'
     if kind not in (known.SGD, known.Adagrad, known.Ftrl, known.Adam, known.AdamW):
         raise UsageError(
@@ -128,7 +133,7 @@ class TableStep:
     ) -> None:
         self._optimizer, self._factor = optimizer, factor
         self._placeholders = [variable for _, variable in pairs]
-        self._tables = [table_of(variable) for variable in self._placeholders]
+        self._tables = [_table_of(variable) for variable in self._placeholders]
         clips = optimizer.clipnorm or optimizer.global_clipnorm
         self._needs_norms = bool(clips) or optimizers.checks_for_overflow()
         self._tables[0].check_all_train(ranks)
@@ -220,7 +225,7 @@ class TableStep:
             table._stored.gradient.clear()
 
 
-def table_of(variable: Any) -> LayerTable:
+def _table_of(variable: Any) -> LayerTable:
     """The table that a placeholder stands for."""
     table = notes_of(variable).table
     assert table is not None

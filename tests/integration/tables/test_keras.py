@@ -1,5 +1,6 @@
 """`bps.layers.Embedding` trains as Keras's own layer does in one process."""
 
+import changes
 import jobs
 import keras
 import numpy as np
@@ -34,10 +35,10 @@ def batches(ranks, steps=STEPS):
         yield np.concatenate(ids), np.concatenate([random.random((BATCH, 1)) for random in randoms])
 
 
-def train_plainly(model, optimizer, passes=1):
+def train_plainly(model, optimizer, passes=1, data=None):
     """One process, with dense gradients, so that the rows of a repeated id are added first."""
     totals = [0] * len(model.weights)
-    for step, (ids, wanted) in enumerate(batches(range(bps.size())), 1):
+    for step, (ids, wanted) in enumerate(data or batches(range(bps.size())), 1):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((model(ids) - wanted) ** 2)
         gradients = map(tf.convert_to_tensor, tape.gradient(loss, model.weights))
@@ -90,8 +91,96 @@ def fit_as_one_process():
             )
 
 
-def test_fit_trains_as_one_process_does():
-    jobs.run(fit_as_one_process, ranks=[1, 1], servers=2)
+def fit_with_a_compressor_in_half_precision():
+    """The compressor keeps every value. compile() adds the LossScaleOptimizer."""
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    table = bps.layers.Embedding(None, WIDTH, "random_normal")
+    model = model_with(table, table)
+    keras.mixed_precision.set_global_policy("float32")
+    first = table.table.pull(np.arange(IDS))
+    optimizer = bps.DistributedOptimizer(
+        optimizers.SGD(0.5),
+        compression=bps.Compression.topk(2 * WIDTH, ef=True),
+        backward_passes_per_step=2,
+        average_aggregated_gradients=True,
+    )
+    model.compile(optimizer, "mse")
+    assert isinstance(model.optimizer, optimizers.LossScaleOptimizer)
+    own = [np.concatenate(part) for part in zip(*batches([bps.rank()]), strict=True)]
+    model.fit(*own, BATCH, shuffle=False, verbose=0)
+    plain = keras.layers.Embedding(IDS, WIDTH, weights=first)
+    train_plainly(model_with(plain, plain), optimizers.SGD(0.5), passes=2)
+    assert np.abs(plain.embeddings - first).max() > 0.05
+    np.testing.assert_allclose(table.table.pull(np.arange(IDS)), plain.embeddings, atol=2e-3)
+
+
+def refuse_what_cannot_work():
+    ids, layer = np.array([1]), bps.layers.Embedding(None, 1, name="items")
+    model = keras.Sequential([keras.Input((), dtype="int64"), layer])
+
+    def train(optimizer):
+        model.compile(optimizer, "mse")
+        model.train_on_batch(ids, np.ones((1, 1)))
+
+    alone = bps.ProcessSet([bps.rank()])
+    for mistake, text in [
+        (lambda: train(bps.DistributedOptimizer("sgd", process_set=alone)), "a process set"),
+        (lambda: train(bps.PartialDistributedOptimizer("sgd", local_layers=layer)), "a local"),
+        (lambda: bps.DistributedOptimizer("sgd").register_local_var(*layer.weights), "a local"),
+        (lambda: tf.function(model, jit_compile=True)(ids), "XLA cannot compile a lookup"),
+    ]:
+        with pytest.raises(byteps_like.UsageError, match=text) as caught:
+            mistake()
+        assert '"items"' in str(caught.value)
+    assert layer.table.steps == 0
+
+
+def with_other_features():
+    fit_as_one_process()
+    fit_with_a_compressor_in_half_precision()
+    refuse_what_cannot_work()
+
+
+def test_fit_trains_as_one_process_does_or_is_refused():
+    kernel_bytes = 4 * 2 * WIDTH
+    jobs.run(with_other_features, ranks=[1, 1], servers=2, BYTEPS_MIN_COMPRESS_BYTES=kernel_bytes)
+
+
+def fit_elastically():
+    """A step has two passes. Any number of ranks share the same batches out."""
+    table = bps.layers.Embedding(None, WIDTH, "random_normal", name="items")
+    model = model_with(table, table)
+    optimizer = bps.DistributedOptimizer(
+        optimizers.Adagrad(0.1), backward_passes_per_step=2, average_aggregated_gradients=True
+    )
+    model.compile(optimizer, "mse")
+    state = bps.elastic.KerasState(model, step=0, first=None)
+    data = list(batches([0], changes.STEPS))
+
+    @bps.elastic.run
+    def train(state):
+        if state.first is None:
+            state.first = table.table.pull(np.arange(IDS))
+        while state.step < changes.STEPS:
+            changes.change_membership(state.step)
+            model.train_on_batch(*(one[bps.rank() :: bps.size()] for one in data[state.step]))
+            state.step += 1
+            if state.step in (2, 10):  # So the job goes back on a step, and on half of another.
+                state.commit()
+        weights = model.get_weights()
+        with pytest.raises(byteps_like.UsageError, match=r"Only elastic\.run can take table"):
+            state.restore()
+        assert all(map(np.array_equal, weights, model.get_weights()))
+
+    train(state)
+    plain = keras.layers.Embedding(IDS, WIDTH, weights=state.first)
+    train_plainly(model_with(plain, plain), optimizers.Adagrad(0.1), 2, data)
+    np.testing.assert_allclose(table.table.pull(np.arange(IDS)), plain.embeddings, atol=1e-5)
+    return table.table.steps
+
+
+def test_a_death_and_a_newcomer_change_no_row():
+    assert changes.run(fit_elastically) == [changes.STEPS // 2] * 2
 
 
 def save_load_and_make_mistakes(folder):
