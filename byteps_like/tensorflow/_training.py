@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from .._errors import UsageError
-from .._job.basics import rank
 from .._job.process_sets import ProcessSet, global_process_set, group_state
 from .._keras import optimizers
 from .._keras.variables import notes_of
@@ -125,10 +124,8 @@ def DistributedOptimizer(
         return optimizer
     async_updates, check = None, None
     if asynchronous.applies(process_set, compression):
-        async_updates, call = (
-            AsyncUpdates(process_set),
-            call._replace(process_set=ProcessSet([rank()])),
-        )
+        # A rank outside the set keeps its own gradients, and no rank is ever in the empty set.
+        async_updates, call = AsyncUpdates(process_set), call._replace(process_set=ProcessSet([]))
     elif not ranks_may_differ:
         check = DriftCheck(process_set, name, functools.partial(learning_rate, optimizer))
     merges = (is_v1 or optimizers.is_linear(optimizer)) if merge_rows is None else merge_rows

@@ -74,9 +74,13 @@ def _may_exchange(model: Any) -> bool:
 
 
 def _needs_fallback(model: Any) -> bool:
-    if not model.jit_compile or not _may_exchange(model):
+    if not model.jit_compile:
         return False
-    if asynchronous.is_enabled() or xla.obstacle() is not None:
+    if asynchronous.is_enabled() and wrapped_optimizers_of(model):
+        return True
+    if not _may_exchange(model):
+        return False
+    if xla.obstacle() is not None:
         return True
     # Inside XLA, an embedding's gradient could not travel as rows.
     has_rows = any(isinstance(layer, tf.keras.layers.Embedding) for layer in all_layers(model))

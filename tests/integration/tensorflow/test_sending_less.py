@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import byteps_like
+import byteps_like.keras
 import byteps_like.tensorflow as bps
 
 PARAMS = {"compressor": "onebit", "scaling": True, "ef": "vanilla"}
@@ -111,11 +112,11 @@ def test_compressors_and_merged_rows():
 def asynchronous():
     """Every step of every rank counts in full, however many each takes."""
     rank, steps, wanted = bps.rank(), 3 + 2 * bps.rank(), 1 - 3 - 5 * 2
-    for eagerly in (True, False):
+    for options in ({"run_eagerly": True}, {}, {"jit_compile": True}):
         layer = keras.layers.Dense(1, kernel_initializer="ones", bias_initializer="ones")
         model = keras.Sequential([keras.Input([1]), layer])
         optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0))
-        model.compile(optimizer, lambda y, guess: y * guess, run_eagerly=eagerly)
+        model.compile(optimizer, lambda y, guess: y * guess, **options)
         model.fit(np.ones((steps, 1)), np.full((steps, 1), 1 + rank), 1, verbose=0)
         bps.finish_async()
         assert [weight.item() for weight in model.get_weights()] == [wanted] * 2
@@ -131,6 +132,11 @@ def asynchronous():
                 assert session.run(weight) == wanted
     with pytest.raises(byteps_like.UsageError, match="BYTEPS_ENABLE_ASYNC"):
         bps.DistributedGradientTape(tf.GradientTape())
+    table = byteps_like.keras.layers.Embedding(None, 1, name="items")
+    model = keras.Sequential([keras.Input((), dtype="int64"), table])
+    model.compile(bps.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+    with pytest.raises(byteps_like.UsageError, match=r'table "items" .* BYTEPS_ENABLE_ASYNC'):
+        model.train_on_batch(np.array([1]), np.ones((1, 1)))
 
 
 def test_asynchronous_steps():
