@@ -33,8 +33,8 @@ class Adjoint(abc.ABC, Generic[T]):
         is_linear: False for a minimum, a maximum or a product, whose gradient needs the inputs.
     """
 
-    def __init__(self, call: Call, name: str | None, received: Sequence[Any]) -> None:
-        self.name = name and f"{name}.grad"
+    def __init__(self, call: Call, name: str, received: Sequence[Any]) -> None:
+        self.name = f"{name}.grad"
         self.is_linear = call.op in (Op.SUM, Op.AVERAGE)
         self._call = call._replace(codec=None)  # Gradients pass straight through a compressor.
         self._received = received

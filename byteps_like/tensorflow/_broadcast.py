@@ -15,7 +15,7 @@ from .._keras.variables import path_of
 from .._ops.adapter import TensorGroup
 from .._ops.operations import Call, Kind
 from ._exchange import accept, exchange, unconverted
-from ._graph.graphs import Request
+from ._requests import Request
 
 _COUNT_HINT = (
     "The second length is the number of variables. Build the model and the optimizer on every "

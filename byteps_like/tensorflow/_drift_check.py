@@ -16,14 +16,14 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from .._job.process_sets import ProcessSet, global_process_set, in_this_order
+from .._job.process_sets import ProcessSet
 from .._job.state import job
 from .._keras._internals import tf_variable
 from .._keras.variables import is_variable, names_of, notes_of
 from .._training import drift
 from .._training.step_counts import NOT_DUE, StepCounts
 from . import _internals
-from ._graph import c_api, graphs, xla
+from ._graph import c_api, graphs, kernels, ordering, xla
 from ._graph.c_api import KernelRun
 
 _COUNT, _COMPARE = "BytepsLikeCountStep", "BytepsLikeCompare"
@@ -69,13 +69,13 @@ def _layout_of(variables: Mapping[str, Any]) -> list[_Weight]:
     ]
 
 
-def _sample(variable: Any, number: Any, is_table: bool) -> tf.Tensor:
-    """The elements that comparison `number` looks at. A table is a variable with sparse updates."""
+def _sample(variable: Any, number: Any, is_sparse: bool) -> tf.Tensor:
+    """The elements that comparison `number` looks at. `is_sparse` is for a gradient of rows."""
     size = _size_of(variable)
     positions = drift.sample_positions(size, number)
     if positions.step == 1:
         values = tf.reshape(tf_variable(variable), [-1])
-    elif is_table:  # Once rows have been gathered from a variable, a read copies all of it.
+    elif is_sparse:  # Once rows have been gathered from a variable, a read copies all of it.
         width = size // int(variable.shape[0])
         indices = tf.range(positions.start, size, positions.step, tf.int64)
         rows = tf.reshape(tf.gather(tf_variable(variable), indices // width), [-1, width])
@@ -104,9 +104,9 @@ def _compare(
 
 
 def _values(
-    variables: Mapping[str, Any], number: Any, tables: set[int], rates: Sequence[Any]
+    variables: Mapping[str, Any], number: Any, sparse: set[int], rates: Sequence[Any]
 ) -> tf.Tensor:
-    samples = [_sample(one, number, id(one) in tables) for one in variables.values()]
+    samples = [_sample(one, number, id(one) in sparse) for one in variables.values()]
     of_rates = [tf.reshape(tf.reduce_mean(tf.cast(rate, tf.float64)), [1]) for rate in rates]
     return tf.concat([*samples, *of_rates], 0)
 
@@ -138,7 +138,7 @@ class DriftCheck:
         """Compare if that is due. In a v1 graph, return the ops that the update must wait for."""
         if graphs.trains_alone(self._ranks):
             return []
-        tables = _tables(gradients, variables)
+        sparse = _with_sparse_gradients(gradients, variables)
         # A script may list all of a model's variables, though moving statistics differ by rank.
         variables = [
             variable
@@ -151,10 +151,10 @@ class DriftCheck:
             one.last_check = counter, self._ranks
         if not tf.executing_eagerly():
             named = _comparable(variables)
-            return self._add_to_graph(counter, gradients, tables, named) if named else []
+            return self._add_to_graph(counter, gradients, sparse, named) if named else []
         number = job.component(StepCounts).count(counter)
         if number != NOT_DUE and (named := _comparable(variables)):
-            values = _values(named, number, tables, self._rates())
+            values = _values(named, number, sparse, self._rates())
             _compare(_layout_of(named), number, values.numpy(), self._ranks, self._name_for(named))
         return []
 
@@ -168,18 +168,16 @@ class DriftCheck:
         self,
         counter: int,
         gradients: Sequence[Any],
-        tables: set[int],
+        sparse: set[int],
         compared: Mapping[str, Any],
     ) -> list[Any]:
         graph = tf.compat.v1.get_default_graph()
         graphs.check_can_exchange(graph)
-        name = graphs.unique_name(
-            self._name_for(compared), graphs.outermost_unordered(graph) or graph
-        )
+        name = graphs.name_in_graph(self._name_for(compared))
         if _internals.is_in_xla_function():
             self._add_to_xla(counter, name, compared)
             return []
-        ranks = None if self._ranks is global_process_set else self._ranks.ranks
+        ranks = kernels.encode_ranks(self._ranks)
         description = np.frombuffer(json.dumps([name, ranks, _layout_of(compared)]).encode(), "u1")
         # The count waits for a gradient. Otherwise a run that finds the end of its data might
         # count on some ranks and not on others.
@@ -189,8 +187,10 @@ class DriftCheck:
         number.set_shape([])
 
         def compare() -> tf.Tensor:
-            values = _values(compared, number, tables, self._rates())
-            with tf.control_dependencies([graphs.add_op(_COMPARE, [description, number, values])]):
+            values = _values(compared, number, sparse, self._rates())
+            op = graphs.add_op(_COMPARE, [description, number, values])
+            ordering.note(op, [name])
+            with tf.control_dependencies([op]):
                 return tf.constant(True)
 
         done = tf.cond(number > NOT_DUE, compare, lambda: tf.constant(False))
@@ -207,15 +207,14 @@ class DriftCheck:
             drift.compare(weights, rates, ranks, name, _HOW_TO_BROADCAST)
 
         def compare() -> None:
-            xla.call_on_host(
-                on_host, [number, *map(tf_variable, compared.values()), *self._rates()]
-            )
+            inputs = [number, *map(tf_variable, compared.values()), *self._rates()]
+            xla.call_on_host(on_host, inputs, names=[name])
 
         number = graphs.number_from_python(lambda: job.component(StepCounts).count(counter))
         tf.cond(number > NOT_DUE, compare, lambda: None)
 
 
-def _tables(gradients: Sequence[Any], variables: Sequence[Any]) -> set[int]:
+def _with_sparse_gradients(gradients: Sequence[Any], variables: Sequence[Any]) -> set[int]:
     """The ids of the variables whose gradients are rows."""
     pairs = zip(gradients, variables, strict=True)
     return {id(variable) for one, variable in pairs if isinstance(one, tf.IndexedSlices)}
@@ -229,7 +228,7 @@ def _run_count(run: KernelRun) -> None:
 def _run_compare(run: KernelRun) -> None:
     name, ranks, layout = json.loads(run.read(0).tobytes())
     number, values = int(run.read(1)), run.read(2)
-    process_set = global_process_set if ranks is None else in_this_order(ranks)
+    process_set = kernels.decode_ranks(ranks)
 
     def compare() -> None:
         _compare([_Weight(*one) for one in layout], number, values, process_set, name)

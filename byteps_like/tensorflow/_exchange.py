@@ -8,16 +8,18 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from .._errors import Error, MismatchError, UsageError
+from .._errors import UsageError
 from .._job.process_sets import group_state
 from .._ops.adapter import TensorGroup
 from .._ops.autodiff import Adjoint
-from .._ops.operations import Call, Exchange, Kind, Operation, check_numbers, declare, start_named
+from .._ops.operations import Call, Kind, Operation, check_needs_no_name, check_numbers, declare
 from . import _internals
-from ._graph import graphs, kernels, xla_collectives
-from ._graph.graphs import Reply, Request
+from ._graph import graphs, xla_collectives
+from ._requests import Reply, Request, name_with, submit, unpack, wait_for_all
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_IN_V1 = "unnamed in a graph"  # A v1 graph numbers such calls as they are built.
 
 
 def unconverted(function: F) -> F:
@@ -37,7 +39,7 @@ def accept(value: Any, name: str | None) -> tf.Tensor:
     return tensor
 
 
-def _start(request: Request) -> Operation:
+def _submit_eagerly(request: Request) -> tuple[Operation, str]:
     call, tensor = request.call, request.tensor
     if tf.is_tensor(call.splits):
         call = call._replace(splits=np.ravel(call.splits).tolist())
@@ -48,32 +50,12 @@ def _start(request: Request) -> Operation:
     )
     # np.asarray gives a view of a CPU tensor, but fails for scalars of some types.
     values = np.asarray(tensor if tensor.shape.rank else tensor.numpy())
-
-    def prepare(name: str) -> dict[str, Exchange]:
-        return {name: kernels.stage(call, values, name, None)}
-
-    return start_named(call, request.name, prepare)[0]
+    return submit(call, name_with(request.name, request.number), values), request.hint
 
 
-def _eagerly(requests: Sequence[Request]) -> list[Reply]:
-    """Submit all, then wait for all. Even if this raises, no exchange is left running."""
-    operations: list[Operation] = []
-    replies, failures = [], []
-    try:
-        operations += map(_start, requests)
-    except Error as error:
-        failures.append(error)
-    for request, operation in zip(requests, operations, strict=False):
-        try:
-            result, received = kernels.unpack(operation.wait()[0], operation.pendings[0].received)
-            replies.append(Reply(tf.convert_to_tensor(result), received))
-        except MismatchError as error:
-            failures.append(kernels.with_hint(error, request.hint))
-        except Error as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
-    return replies
+def _reply_of(ended: Operation) -> Reply:
+    result, received = unpack(ended.wait()[0], ended.pendings[0].received)
+    return Reply(tf.convert_to_tensor(result), received, ended.number)
 
 
 def exchange(requests: Sequence[Request], differentiable: bool = False) -> list[Reply]:
@@ -86,10 +68,14 @@ def exchange(requests: Sequence[Request], differentiable: bool = False) -> list[
     for request in requests:
         group_state(request.call.process_set)
         check_numbers(request.call._replace(table_rows=0))
-        if request.name is not None:
+        if request.name is None:
+            check_needs_no_name(request.call)
+        else:
             declare(request.name)
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        requests = [one._replace(name=graphs.name_in_graph(one.name or _IN_V1)) for one in requests]
     if tf.executing_eagerly():
-        replies = _eagerly(requests)
+        replies = list(map(_reply_of, wait_for_all(map(_submit_eagerly, requests))))
     elif _internals.is_in_xla_function():
         replies = xla_collectives.add_collectives(requests)
     else:
@@ -110,8 +96,19 @@ def requests_for(call: Call, name: str | None, values: Sequence[Any]) -> list[Re
 class _Adjoint(Adjoint[tf.Tensor]):
     """The tensor operations with which the shared code computes a collective's gradient."""
 
+    def __init__(self, request: Request, reply: Reply) -> None:
+        call = request.call
+        if call.kind == Kind.ROWS:  # All ranks get the same rows, so it is like a dense sum.
+            call = call._replace(kind=Kind.ALLREDUCE, row_ids=(), table_rows=0)
+        self._number = reply.number if request.name is None else request.number
+        if self._number is not None:
+            call = call.numbered()
+        super().__init__(call, request.name or "unnamed", [reply.received])
+
     def exchange(self, call: Call, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [reply.tensor for reply in exchange(requests_for(call, self.name, parts), True)]
+        (part,) = parts
+        request = Request(call, self.name, accept(part, self.name), number=self._number)
+        return [exchange([request], differentiable=True)[0].tensor]
 
     def cast(self, tensor: tf.Tensor, like: tf.Tensor | None) -> tf.Tensor:
         return tf.cast(tensor, tf.int32 if like is None else like.dtype)
@@ -126,10 +123,7 @@ class _Adjoint(Adjoint[tf.Tensor]):
 def _with_gradient(request: Request, reply: Reply) -> Reply:
     if not request.tensor.dtype.is_floating:
         return reply
-    call = request.call
-    # Every rank gets the same merged rows, so their gradient is that of a dense sum.
-    dense = call._replace(kind=Kind.ALLREDUCE, row_ids=(), table_rows=0)
-    adjoint = _Adjoint(dense if call.kind == Kind.ROWS else call, request.name, [reply.received])
+    call, adjoint = request.call, _Adjoint(request, reply)
 
     def identity(result: tf.Tensor, source: tf.Tensor) -> Any:
         shape = tf.shape(source)

@@ -3,19 +3,21 @@
 No other module may use one. A test checks that, and that each name exists in the oldest and in the
 newest supported TensorFlow. Keras's private names are in `byteps_like/_keras/_internals.py`.
 
-Importing this module patches one method, `StructuredFunctionWrapper.__init__`.
+Importing this module patches one method, `StructuredFunctionWrapper.__init__`. Importing the plugin
+also patches one function, through `before_each_function_is_defined`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from .._errors import Error
@@ -106,8 +108,8 @@ def is_in_parallel_v1_loop(graph: tf.Graph) -> bool:
 def keeps_program_order(graph: tf.Graph) -> bool:
     """Whether the graph runs its stateful ops in the order in which they were added.
 
-    A tf.function does so, by its automatic control dependencies. A v1 graph and the function that
-    TensorFlow derives for a backward pass do not.
+    A tf.function does so, by its automatic control dependencies, except for ops that use variables.
+    A v1 graph and the function that TensorFlow derives for a backward pass do not.
     """
     return getattr(graph, "experimental_acd_manager", None) is not None
 
@@ -118,6 +120,29 @@ def run_without_ordering(graph: tf.Graph, op: tf.Operation) -> None:
         graph.experimental_acd_manager.run_independently(op)
     elif graph.building_function:
         graph.control_outputs.append(op)
+
+
+def before_each_function_is_defined(edit: Callable[[str, tf.Graph], None]) -> None:
+    """Have TensorFlow call `edit(name, graph)` when a graph is complete, and becomes a function.
+
+    That includes branches, loops and backward functions. No public hook sees the ops that run
+    those. One graph may become several functions.
+    """
+    plain = atomic_function.from_func_graph
+
+    @functools.wraps(plain)
+    def from_func_graph(name: str | bytes, graph: tf.Graph, *more: Any, **options: Any) -> Any:
+        edit(tf.compat.as_str(name), graph)
+        return plain(name, graph, *more, **options)
+
+    atomic_function.from_func_graph = from_func_graph
+
+
+def run_after(op: tf.Operation, earlier: Iterable[tf.Operation]) -> None:
+    """Make an existing op of a function wait for others, and make the function wait for that op."""
+    op._add_control_inputs([one for one in earlier if one not in op.control_inputs])
+    if op not in op.graph.control_outputs:
+        op.graph.control_outputs.append(op)
 
 
 def learning_rate_of_v1(optimizer: Any) -> Any:

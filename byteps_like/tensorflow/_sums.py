@@ -11,7 +11,7 @@ from .._errors import UsageError
 from .._ops.calls import with_compression
 from .._ops.operations import Call, Kind, Op
 from ._exchange import accept, exchange
-from ._graph.graphs import Gate, Request
+from ._requests import Gate, Request
 from .compression import Compressor
 
 _ANY_ROWS = 1 << 62  # Stands for the table's length if an IndexedSlices has no dense_shape.

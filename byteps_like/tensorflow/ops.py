@@ -1,8 +1,8 @@
 """Collective operations on tensors: eagerly, in a `tf.function` or in a v1 graph.
 
 All that take tensors are differentiable. Every rank of the process set must make the same call.
-Ranks match calls by `name`. Calls without one are matched in the program's order: as they run, or
-in a v1 graph as they were built.
+Ranks match calls by `name`. Calls without one, or with the same one, are matched in the program's
+order: as they run, or in a v1 graph as they were built.
 
 Eagerly, errors are those of `byteps_like`. A running graph raises TensorFlow's
 `InvalidArgumentError` for a `UsageError` or a `MismatchError`, and its `UnknownError` for any
@@ -54,7 +54,7 @@ from .._training.resizing import resume, suspend
 from ._async import finish_async
 from ._exchange import exchange, named, requests_for, unconverted
 from ._graph import graphs
-from ._graph.speed import get_pushpull_speed
+from ._speed import get_pushpull_speed
 from ._sums import Term, combine
 from .compression import Compression, Compressor
 

@@ -1,8 +1,8 @@
 """Makes sure that all ranks are about to send the same gradients, in the same formats.
 
 Which operations a rank starts depends on both. If the ranks differed, each would wait for an
-operation that the others never start. So in every step they first exchange one small table, with a
-row for each gradient.
+operation that the others never start. So in every step they first exchange one small *summary*,
+with a row for each gradient.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ..._errors import MismatchError
-from ..._job.process_sets import ProcessSet, global_process_set, in_this_order
+from ..._job.process_sets import ProcessSet
 from ..._keras._internals import tf_variable
 from ..._keras.variables import is_variable
 from ..._ops.arrays import arrays
@@ -28,6 +28,7 @@ from ..._ops.operations import Call, Kind, Op
 from ..._ops.ordered_calls import OrderedCall
 from .._graph import c_api, graphs, kernels, xla
 from .._graph.c_api import KernelRun
+from .._requests import Gate, with_hint
 from .readiness import Readiness, first_from_the_batch
 
 _AGREE = "BytepsLikeAgree"
@@ -83,7 +84,7 @@ def _widen(gradient: Any, variable: Any, wanted: int) -> Any:
     return tf.IndexedSlices(no_rows, tf.zeros([0], tf.int64), tf.constant(list(variable.shape)))
 
 
-class _Table:
+class _Summary:
     """This rank's side of one agreement. `rows` has each layout and format, sorted by name."""
 
     def __init__(self, rows: Sequence[tuple[Layout, int]], merges_rows: bool) -> None:
@@ -124,22 +125,22 @@ def _name_for(layouts: Sequence[Layout]) -> str:
     return f"{min(layouts).name} and the rest: their formats"
 
 
-def _largest(table: _Table, name: str, ranks: ProcessSet) -> Any:
+def _largest(summary: _Summary, name: str, ranks: ProcessSet) -> Any:
     try:
-        return arrays.run(Call(Kind.ALLREDUCE, ranks, Op.MAX), name, [table.values])[0][0]
+        return arrays.run(Call(Kind.ALLREDUCE, ranks, Op.MAX), name, [summary.values])[0][0]
     except MismatchError as error:
-        raise kernels.with_hint(error, _HINT) from None
+        raise with_hint(error, _HINT) from None
 
 
 def agree_in_xla(gradients: Sequence[Any], layouts: Sequence[Layout], ranks: ProcessSet) -> None:
     """Add a call that fails the run unless the ranks agree. All later exchanges wait for it."""
-    table = _Table(_rows(gradients, layouts), merges_rows=False)
+    summary = _Summary(_rows(gradients, layouts), merges_rows=False)
     name = graphs.name_in_graph(_name_for(layouts))
 
     def agree(*_: Any) -> None:
-        table.judge(_largest(table, name, ranks), can_widen=False)
+        summary.judge(_largest(summary, name, ranks), can_widen=False)
 
-    xla.call_on_host(agree)
+    xla.call_on_host(agree, names=[name])
 
 
 def agree_eagerly(
@@ -150,9 +151,9 @@ def agree_eagerly(
     merges_rows: bool,
 ) -> list[Any]:
     """Give each gradient the widest format that it has on any rank. None may become zeros."""
-    table = _Table(_rows(gradients, layouts), merges_rows)
-    formats = table.judge(_largest(table, _name_for(layouts), ranks), can_widen=True)
-    widest = {layout.name: form for layout, form in zip(table.layouts, formats, strict=True)}
+    summary = _Summary(_rows(gradients, layouts), merges_rows)
+    formats = summary.judge(_largest(summary, _name_for(layouts), ranks), can_widen=True)
+    widest = {layout.name: form for layout, form in zip(summary.layouts, formats, strict=True)}
     return [
         _widen(gradient, variable, widest[layout.name])
         for gradient, variable, layout in zip(gradients, variables, layouts, strict=True)
@@ -165,10 +166,10 @@ def add_agreement(
     readiness: Sequence[Readiness],
     ranks: ProcessSet,
     merges_rows: bool,
-) -> graphs.Gate:
+) -> Gate:
     """Add a gate that opens if the ranks agree. A graph cannot change its formats as it runs."""
     name = graphs.name_in_graph(_name_for(layouts))
-    key, listed = f"{name} of {ranks}", None if ranks is global_process_set else ranks.ranks
+    key, listed = f"{name} of {ranks}", kernels.encode_ranks(ranks)
     description = json.dumps([key, name, listed, _rows(gradients, layouts), merges_rows])
     # It waits for one gradient. Otherwise a run that finds the end of its data might exchange on
     # some ranks and not on others.
@@ -177,29 +178,28 @@ def add_agreement(
 
 
 @functools.lru_cache(maxsize=1 << 8)
-def _decode(description: bytes) -> tuple[str, str, Call, _Table]:
+def _decode(description: bytes) -> tuple[str, str, Call, _Summary]:
     key, name, listed, rows, merges_rows = json.loads(description)
-    ranks = global_process_set if listed is None else in_this_order(listed)
-    table = _Table([(Layout(*layout), form) for layout, form in rows], merges_rows)
-    return key, name, Call(Kind.ALLREDUCE, ranks, Op.MAX), table
+    summary = _Summary([(Layout(*layout), form) for layout, form in rows], merges_rows)
+    return key, name, Call(Kind.ALLREDUCE, kernels.decode_ranks(listed), Op.MAX), summary
 
 
 def _agree(run: KernelRun) -> None:
-    key, name, call, table = _decode(run.read(0).tobytes())
+    key, name, call, summary = _decode(run.read(0).tobytes())
     exchange, verdict = OrderedCall(call, name), kernels.close_gate(key)
 
     def judge(outcome: Future[tuple[Any, list[int]]]) -> None:
         try:
             if isinstance(error := outcome.exception(), MismatchError):
-                raise kernels.with_hint(error, _HINT)
-            table.judge(outcome.result()[0], can_widen=False)
+                raise with_hint(error, _HINT)
+            summary.judge(outcome.result()[0], can_widen=False)
         except Exception as failure:
             verdict.set_exception(failure)
         else:
             verdict.set_result(None)
 
     exchange.outcome.add_done_callback(judge)
-    exchange.release(functools.partial(arrays.out_of_place, table.values))
+    exchange.release(functools.partial(arrays.out_of_place, summary.values))
     run.end()
 
 

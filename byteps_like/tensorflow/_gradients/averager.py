@@ -21,6 +21,7 @@ from ..._ops.operations import Call, Kind, Op
 from .. import _internals
 from .._exchange import accept, exchange
 from .._graph import graphs
+from .._requests import Gate, Request
 from .._sums import Term, combine
 from ..compression import Compressor
 from .agreement import Layout, add_agreement, agree_eagerly, agree_in_xla, layout_of
@@ -206,9 +207,6 @@ class Averager:
             owner = frozenset(notes_of(one).serial for one in variables if is_variable(one))
             prefix += self.compression._prefix_for(owner)
         names = [prefix + name for name in names]
-        if not tf.executing_eagerly():
-            serials = (notes_of(variable).serial for variable in variables)
-            names = list(map(graphs.name_for_owner, names, serials))
         gradients = list(map(_accepted, gradients, names))
         may_join = is_elementwise(self.compression)
         layouts = [
@@ -231,7 +229,7 @@ class Averager:
         variables: Sequence[Any],
         layouts: Sequence[Layout],
         readiness: Sequence[Readiness],
-        gate: graphs.Gate | None,
+        gate: Gate | None,
     ) -> list[Any]:
         """Combine the gradients that are not None. In a graph they wait behind the `gate`."""
         common = self.call
@@ -245,7 +243,7 @@ class Averager:
             if gradient is not None:
                 terms[index] = Term(call, layouts[index].name, gradient)
         if gate is not None and not terms:  # Something must wait, or an error would go unnoticed.
-            exchange([graphs.Request(self.call, min(layouts).name, tf.zeros([0]), gate=gate)])
+            exchange([Request(self.call, min(layouts).name, tf.zeros([0]), gate=gate)])
 
         def send(buckets: list[Term]) -> list[Any]:
             return combine(buckets, self.compression, self.differentiable, self.merges_rows, gate)

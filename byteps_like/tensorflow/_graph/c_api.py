@@ -75,6 +75,14 @@ def _checked() -> Iterator[int]:
         _delete_status(status)
 
 
+def status_for(error: BaseException) -> tuple[int, bytes]:
+    """Return TensorFlow's code for an error, and a message with its class name and its text."""
+    # Never ABORTED or UNAVAILABLE, after which a MonitoredSession would start again.
+    is_misuse = isinstance(error, UsageError | MismatchError)
+    code = tf.errors.INVALID_ARGUMENT if is_misuse else tf.errors.UNKNOWN
+    return code, f"{type(error).__name__}: {error}".replace("\0", "\\0").encode(errors="replace")
+
+
 def _lengths(shape: Sequence[int]) -> Any:
     return (c_int64 * len(shape))(*shape)
 
@@ -148,13 +156,9 @@ class KernelRun:
             self._done()
 
     def fail(self, error: BaseException) -> None:
-        """End the run with an error of TensorFlow's that has this error's class name and text."""
-        # Never ABORTED or UNAVAILABLE, after which a MonitoredSession would start again.
-        is_misuse = isinstance(error, UsageError | MismatchError)
-        code = tf.errors.INVALID_ARGUMENT if is_misuse else tf.errors.UNKNOWN
-        text = f"{type(error).__name__}: {error}".replace("\0", "\\0")
+        """End the run with this error, in the form of `status_for`."""
         status = _new_status()
-        _set_status(status, code, text.encode(errors="replace"))
+        _set_status(status, *status_for(error))
         _fail(self._context, status)
         _delete_status(status)
         self._done()

@@ -15,13 +15,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._errors import FrameworkError, MismatchError, UsageError
+from ..._errors import FrameworkError
 from .. import _internals
+from .c_api import status_for
 
 # The layouts differ between versions, so any other one is refused.
 _KNOWN_VERSION = (0, 4)
 _METADATA_EXTENSION = 1
-_UNKNOWN, _INVALID_ARGUMENT = 2, 3
 
 # Takes the call's only attribute, which is a text, and the addresses of its inputs and outputs.
 Handler = Callable[[str, list[int], list[int]], None]
@@ -93,9 +93,7 @@ def _addresses(buffers: Any) -> list[int]:
 
 
 def _as_error(error: BaseException) -> Any:
-    """The same error as a graph's op would give."""
-    code = _INVALID_ARGUMENT if isinstance(error, UsageError | MismatchError) else _UNKNOWN
-    text = f"{type(error).__name__}: {error}".replace("\0", "\\0").encode(errors="replace")
+    code, text = status_for(error)  # XLA has the same codes as TensorFlow.
     return _api().new_error(ctypes.byref(_NewError(ctypes.sizeof(_NewError), None, text, code)))
 
 

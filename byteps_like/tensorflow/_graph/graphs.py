@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,38 +15,15 @@ from ..._job.process_sets import ProcessSet, global_process_set
 from ..._job.state import job
 from ..._ops import calls
 from ..._ops.calls import RESHAPING, UNCHANGED, AnyCompressor
-from ..._ops.operations import Call, Kind, check_needs_no_name
+from ..._ops.operations import Call, Kind
 from .. import _internals
-from . import c_api, kernels, xla
+from .._requests import Gate, Reply, Request
+from . import c_api, kernels, ordering, xla
 
 # The name of each Start and gate. If XLA meets a function that was traced earlier, without XLA,
 # TensorFlow's own error quotes this name, and so tells the user what to do.
 _NOT_FOR_XLA = "exchange_that_needs_jit_compile_False"
 _NOTES = "_byteps_like_notes"
-
-
-class Gate(NamedTuple):
-    """An op that closes a gate in each run, and the key under which it does. See `kernels`."""
-
-    op: tf.Operation
-    key: str
-
-
-class Request(NamedTuple):
-    """One tensor to exchange."""
-
-    call: Call
-    name: str | None
-    tensor: tf.Tensor
-    hint: str = ""  # It is appended to the message of a MismatchError.
-    gate: Gate | None = None  # Only in a graph.
-
-
-class Reply(NamedTuple):
-    """The result of a request."""
-
-    tensor: tf.Tensor
-    received: Any  # How many rows came from each rank, or the ids of merged rows.
 
 
 @dataclass
@@ -55,8 +32,6 @@ class _GraphNotes:
 
     name_counts: Counter[str] = field(default_factory=Counter)
     last_starts: list[tf.Operation] = field(default_factory=list)  # Those of the latest call.
-    # For each name, who uses it here or in an inner graph, and in which. See `name_for_owner`.
-    users: dict[str, set[tuple[int, tf.Graph]]] = field(default_factory=dict)
 
 
 def _notes_of(graph: tf.Graph) -> _GraphNotes:
@@ -64,19 +39,6 @@ def _notes_of(graph: tf.Graph) -> _GraphNotes:
         setattr(graph, _NOTES, _GraphNotes())
     notes: _GraphNotes = getattr(graph, _NOTES)
     return notes
-
-
-def outermost_unordered(graph: tf.Graph) -> tf.Graph | None:
-    """The outermost of this graph and those around it that runs its ops in any order, or None.
-
-    Calls in such a graph cannot be matched by the order in which they run, so each needs a name
-    that is unique there.
-    """
-    found = None
-    while graph.building_function:
-        found = found if _internals.keeps_program_order(graph) else graph
-        graph = graph.outer_graph
-    return found if tf.compat.v1.executing_eagerly_outside_functions() else graph
 
 
 def may_change_size(ranks: ProcessSet) -> bool:
@@ -103,26 +65,17 @@ def unique_name(name: str, graph: tf.Graph) -> str:
 
 
 def name_in_graph(name: str) -> str:
-    """The name for a call in the graph that is being built. It is unique if order cannot match."""
-    unordered = outermost_unordered(tf.compat.v1.get_default_graph())
-    return name if unordered is None else unique_name(name, unordered)
+    """The name for a call in the graph that is being built.
 
-
-def name_for_owner(name: str, owner: int) -> str:
-    """Return `name`, with a number if the program's order cannot tell its owners apart.
-
-    A tf.function keeps its own ops in order. But an inner function or a branch that uses variables
-    waits only for the other users of those variables.
+    In a function, `ordering` keeps calls of one name in order. A v1 graph cannot be ordered, since
+    a session may run any part of it. So there each call gets a name of its own.
     """
-    graph = outermost = tf.compat.v1.get_default_graph()
-    while outermost.building_function and outermost.outer_graph.building_function:
-        outermost = outermost.outer_graph
-    users, numbered, number = _notes_of(outermost).users, name, 1
-    while any(other != owner and where is not graph for other, where in users.get(numbered, ())):
-        number += 1
-        numbered = f"{name} of model {number}"
-    users.setdefault(numbered, set()).add((owner, graph))
-    return numbered
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return name
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        graph = graph.outer_graph
+    return unique_name(name, graph)
 
 
 def check_can_exchange(graph: tf.Graph) -> None:
@@ -162,7 +115,9 @@ def add_op(
 def add_gate(kind: str, description: bytes, key: str) -> Gate:
     """Add an op whose kernel calls `kernels.close_gate(key)`."""
     check_can_exchange(tf.compat.v1.get_default_graph())
-    return Gate(add_op(kind, [np.frombuffer(description, np.uint8)], name=_NOT_FOR_XLA), key)
+    op = add_op(kind, [np.frombuffer(description, np.uint8)], name=_NOT_FOR_XLA)
+    ordering.note(op, [key])
+    return Gate(op, key)
 
 
 def add_collectives(requests: Sequence[Request]) -> list[Reply]:
@@ -191,23 +146,22 @@ def add_collectives(requests: Sequence[Request]) -> list[Reply]:
 
 
 def _add_start(graph: tf.Graph, request: Request) -> tf.Operation:
-    call, name, gate = request.call, request.name, request.gate
-    if name is None:
-        check_needs_no_name(call)
-    if outermost_unordered(graph) is not None:
-        name = name_in_graph(name or "unnamed in a graph")
+    call, gate = request.call, request.gate
     rows = call.row_ids if call.kind == Kind.ROWS else call.splits
-    description = kernels.describe(call, name, request.hint, gate.key if gate else None)
     with graph.colocate_with(None, ignore_existing=True), tf.device("/cpu:0"):
         inputs = [
-            np.frombuffer(description, np.uint8),
+            np.frombuffer(kernels.describe(request), np.uint8),
             request.tensor,
             tf.reshape(_as_tensor(rows, tf.int64), [-1]),
             _as_tensor(call.table_rows, tf.int64),
             _as_tensor(call.lr_and_loss_scale, tf.float64),
+            _as_tensor(0 if request.number is None else request.number, tf.int64),
         ]
     with tf.control_dependencies([gate.op] if gate else []):
-        return add_op(kernels.START, inputs, request.tensor.dtype, _NOT_FOR_XLA)
+        start = add_op(kernels.START, inputs, request.tensor.dtype, _NOT_FOR_XLA)
+    ordering.note(start, [request.name, gate.key] if gate else [request.name])
+    start.outputs[0].set_shape([2])
+    return start
 
 
 def _add_finish(graph: tf.Graph, request: Request, start: tf.Operation) -> Reply:
@@ -217,7 +171,7 @@ def _add_finish(graph: tf.Graph, request: Request, start: tf.Operation) -> Reply
     result, received = finish.outputs
     result.set_shape(_shape_of_result(request.call, request.tensor.shape))
     received.set_shape([None])
-    return Reply(result, received)
+    return Reply(result, received, start.outputs[0][1] if request.name is None else None)
 
 
 def _as_tensor(value: Any, dtype: tf.DType) -> tf.Tensor:

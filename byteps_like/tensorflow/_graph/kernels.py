@@ -1,7 +1,8 @@
 """The ops that make up a collective in a graph.
 
-Start submits a tensor and returns an id. In a tf.function the Starts run in the program's order,
-which numbers the calls that have no name. Finish takes the id and returns the result.
+Start submits a tensor. In a function the Starts run in the program's order (`ordering`), which
+numbers the calls that have no name. Start returns two *ids*: one for Finish, and that number.
+Finish returns the result.
 
 From TensorFlow 2.22 on, Finish holds no thread while it waits. Before 2.22 a waiting kernel blocks
 a thread of the inter-op pool. There a third op, Wait, waits for all tensors of one call, such as
@@ -19,26 +20,23 @@ import json
 from concurrent import futures
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
 from ..._errors import MismatchError, StallError
 from ..._job.components import Component
-from ..._job.process_sets import global_process_set, in_this_order
+from ..._job.process_sets import ProcessSet, global_process_set, in_this_order
 from ..._job.state import job
-from ..._ops.arrays import arrays
 from ..._ops.calls import RESHAPING
 from ..._ops.codecs import Codec
 from ..._ops.operations import Call, Exchange, Kind, Op
 from ..._ops.ordered_calls import OrderedCall
+from .._requests import Request, name_with, unpack, with_hint, wrap
 from . import c_api
 from .c_api import KernelRun, Tensor
-from .speed import SpeedSamples
 
 START, WAIT, FINISH = "BytepsLikeStart", "BytepsLikeWait", "BytepsLikeFinish"
 
 # The indices of Start's inputs and outputs, and of Finish's outputs. See the end of this file.
-_DESCRIPTION, _TENSOR, _ROWS, _TABLE_ROWS, _FACTORS = range(5)
-_ID, _BUFFER = range(2)
+_DESCRIPTION, _TENSOR, _ROWS, _TABLE_ROWS, _FACTORS, _NUMBER = range(6)
+_IDS, _BUFFER = range(2)
 _RESULT, _RECEIVED = range(2)
 
 _THREADS_MAY_BE_BLOCKED = (
@@ -75,16 +73,27 @@ def close_gate(key: str) -> futures.Future[None]:
     return gate
 
 
-def describe(call: Call, name: str | None, hint: str, gate: str | None) -> bytes:
+def encode_ranks(ranks: ProcessSet) -> list[int] | None:
+    """A process set as a graph's constant holds it. The global set's ranks may change later."""
+    return None if ranks is global_process_set else ranks.ranks
+
+
+def decode_ranks(ranks: list[int] | None) -> ProcessSet:
+    return global_process_set if ranks is None else in_this_order(ranks)
+
+
+def describe(request: Request) -> bytes:
     """Encode the arguments that are the same in every run. A graph holds them as a constant."""
+    call = request.call
     if call.codec is not None:
         job.component(_GraphCollectives).codecs[id(call.codec)] = call.codec
     fields = {
-        "name": name,
-        "hint": hint,
-        "gate": gate,
+        "name": request.name,
+        "has_number": request.number is not None,
+        "hint": request.hint,
+        "gate": request.gate and request.gate.key,
         "kind": call.kind.name,
-        "ranks": None if call.process_set is global_process_set else call.process_set.ranks,
+        "ranks": encode_ranks(call.process_set),
         "op": call.op.name,
         "root_rank": int(call.root_rank),
         "priority": int(call.priority),
@@ -97,40 +106,20 @@ def describe(call: Call, name: str | None, hint: str, gate: str | None) -> bytes
 
 @functools.lru_cache(maxsize=1 << 14)
 def _decode(description: bytes) -> tuple[Call, str | None, str, str | None]:
-    """Return the arguments that `describe` was given."""
+    """Return the call, the name, the hint and the gate's key that `describe` has encoded."""
     fields = json.loads(description)
     call = Call(
         getattr(Kind, fields["kind"]),
-        global_process_set if fields["ranks"] is None else in_this_order(fields["ranks"]),
+        decode_ranks(fields["ranks"]),
         op=getattr(Op, fields["op"]),
         root_rank=fields["root_rank"],
         priority=fields["priority"],
         prescale=fields["prescale"],
         postscale=fields["postscale"],
         codec=fields["codec"] and job.component(_GraphCollectives).codecs[fields["codec"]],
+        has_numbered_name=fields["has_number"],
     )
     return call, fields["name"], fields["hint"], fields["gate"]
-
-
-def with_hint(error: MismatchError, hint: str) -> MismatchError:
-    return MismatchError(f"{error} {hint}") if hint else error
-
-
-def stage(call: Call, values: NDArray[Any], name: str, buffer: NDArray[Any] | None) -> Exchange:
-    """Describe a tensor to the core. Without a `buffer`, the result gets new memory."""
-    job.component(SpeedSamples).count(values.nbytes)
-    if call.kind == Kind.ROWS:
-        return arrays.rows(call.row_ids, values, name)
-    if call.kind in RESHAPING:
-        return arrays.reshaped(values, name)
-    if buffer is None:
-        return arrays.out_of_place(values, name)
-    return arrays.into(values, buffer, name)
-
-
-def unpack(result: Any, received: list[int]) -> tuple[NDArray[Any], Any]:
-    """Return the values, with the ids of merged rows, or else the rows that each rank gave."""
-    return (result[1], result[0]) if isinstance(result, tuple) else (result, received)
 
 
 def _start(run: KernelRun) -> None:
@@ -148,30 +137,32 @@ def _start(run: KernelRun) -> None:
         call = call._replace(lr_and_loss_scale=run.read(_FACTORS).tolist())
     collectives = job.component(_GraphCollectives)
     source, collective_id = run.input(_TENSOR), next(collectives.ids)
-    run.write(_ID, collective_id)
-    deferred = OrderedCall(call, name)
-    collectives.started[collective_id] = _Started(deferred.outcome, source, buffer, hint)
+    if call.has_numbered_name:
+        name = name_with(name, run.read(_NUMBER))
+    ordered = OrderedCall(call, name)
+    run.write(_IDS, [collective_id, ordered.number or 0])
+    collectives.started[collective_id] = _Started(ordered.outcome, source, buffer, hint)
     output = None if buffer is None else buffer.view()
 
     def prepare(name: str) -> Exchange:
-        return stage(call, source.view(), name, output)
+        return wrap(call, source.view(), name, output)
 
     if gate is None:
-        deferred.release(prepare)
+        ordered.release(prepare)
     else:
-        deferred.release_after(collectives.gates[gate], prepare)
+        ordered.release_after(collectives.gates[gate], prepare)
     run.end()
 
 
 def _wait(run: KernelRun) -> None:
     """Block until all have ended, well or not. The core ends each by BYTEPS_STALL_TIMEOUT."""
     started = job.component(_GraphCollectives).started
-    futures.wait([started[one].outcome for one in run.read(0).tolist()])
+    futures.wait([started[one].outcome for one, _ in run.read(0).tolist()])
     run.end()
 
 
 def _finish(run: KernelRun) -> None:
-    started, collective_id = job.component(_GraphCollectives).started, int(run.read(0))
+    started, collective_id = job.component(_GraphCollectives).started, int(run.read(0)[0])
 
     # The outcome keeps this callback, so the callback must not keep the tensors: it looks them up.
     def deliver() -> None:
@@ -195,9 +186,16 @@ def _finish(run: KernelRun) -> None:
 
 c_api.register(
     START,
-    ["description: uint8", "tensor: T", "rows: int64", "table_rows: int64", "factors: float64"],
-    ["id: int64", "buffer: T"],
+    [
+        "description: uint8",
+        "tensor: T",
+        "rows: int64",
+        "table_rows: int64",
+        "factors: float64",
+        "number: int64",
+    ],
+    ["ids: int64", "buffer: T"],
     _start,
 )
 c_api.register(WAIT, ["ids: T"], [], _wait)
-c_api.register(FINISH, ["id: int64"], ["result: T", "received: int64"], _finish)
+c_api.register(FINISH, ["ids: int64"], ["result: T", "received: int64"], _finish)

@@ -7,7 +7,7 @@ its *token*, which TensorFlow turns into a chain of data, even through branches 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..._errors import UsageError
 from ..._ops.arrays import array_at
 from .. import _internals
-from . import ffi
+from . import ffi, ordering
 
 # Takes views of the inputs and of the outputs, which are valid only until it returns.
 HostFunction = Callable[[list[NDArray[Any]], list[NDArray[Any]]], None]
@@ -94,9 +94,15 @@ def _module(number: int, inputs: Sequence[tf.TensorSpec], outputs: Sequence[tf.T
 
 
 def call_on_host(
-    function: HostFunction, inputs: Sequence[Any] = (), outputs: Sequence[tf.TensorSpec] = ()
+    function: HostFunction,
+    inputs: Sequence[Any] = (),
+    outputs: Sequence[tf.TensorSpec] = (),
+    names: Iterable[str | None] = (),
 ) -> list[tf.Tensor]:
-    """Add a call of `function` to the graph, and return its outputs. All shapes must be known."""
+    """Add a call of `function` to the graph, and return its outputs. All shapes must be known.
+
+    `names` are those under which it exchanges, for `ordering`.
+    """
     check_can_exchange()
     _register()
     token = _token()
@@ -112,5 +118,6 @@ def call_on_host(
     next_token, *results = _internals.call_stablehlo(
         _module(len(_calls) - 1, takes, gives), tensors, gives
     )
+    ordering.note(next_token.op, names)
     token.assign(next_token)
     return list(map(tf.stop_gradient, results))

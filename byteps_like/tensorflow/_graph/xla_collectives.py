@@ -8,18 +8,16 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from ..._errors import Error, MismatchError, UsageError
-from ..._ops.operations import Call, Exchange, Kind, Operation, check_needs_no_name, start_named
-from . import graphs, kernels, xla
-from .graphs import Reply, Request
+from ..._errors import UsageError
+from ..._ops.operations import Kind, Operation
+from .._requests import Reply, Request, name_with, submit, wait_for_all
+from . import graphs, xla
 
 _FIX = "Make this call outside of the function that has jit_compile=True."
 
 
 def _check(request: Request) -> None:
     name = request.name or "tensor"
-    if request.name is None:
-        check_needs_no_name(request.call)
     if request.call.kind not in (Kind.ALLREDUCE, Kind.BROADCAST):
         raise UsageError(
             f'XLA cannot know the shape of the result for "{name}", which depends on the other '
@@ -32,49 +30,39 @@ def _check(request: Request) -> None:
         )
 
 
-def _start(call: Call, name: str | None, source: NDArray[Any], target: NDArray[Any]) -> Operation:
-    def prepare(name: str) -> dict[str, Exchange]:
-        return {name: kernels.stage(call, source, name, target)}
-
-    return start_named(call, name, prepare)[0]
-
-
 def add_collectives(requests: Sequence[Request]) -> list[Reply]:
     """As `graphs.add_collectives`. All tensors are submitted before any result is awaited."""
     if not requests:
         return []
-    graph = tf.compat.v1.get_default_graph()
-    graphs.check_can_exchange(graph)
-    is_ordered, described = graphs.outermost_unordered(graph) is None, []
+    graphs.check_can_exchange(tf.compat.v1.get_default_graph())
     for request in requests:
         _check(request)
-        call, name = request.call._replace(lr_and_loss_scale=()), request.name
-        name = name if is_ordered else graphs.name_in_graph(name or "unnamed in a graph")
-        described.append((call, name, request.hint))
+    # The compiled function keeps these for good, so they must hold none of the graph's tensors.
+    described = [(one.call._replace(lr_and_loss_scale=()), one.name, one.hint) for one in requests]
 
     def exchange(inputs: list[NDArray[Any]], outputs: list[NDArray[Any]]) -> None:
-        *sources, factors = inputs
-        started, failures = [], list[Error]()
-        try:
-            for (call, name, hint), source, target, own in zip(
-                described, sources, outputs, factors.tolist(), strict=True
-            ):
-                operation = _start(call._replace(lr_and_loss_scale=own), name, source, target)
-                started.append((operation, hint))
-        finally:  # XLA reuses the memory as soon as this function has ended.
-            for operation, hint in started:
-                try:
-                    operation.wait()
-                except MismatchError as error:
-                    failures.append(kernels.with_hint(error, hint))
-                except Error as error:
-                    failures.append(error)
-        if failures:
-            raise failures[0]
+        (*sources, factors, given_numbers), (*targets, numbers) = inputs, outputs
+
+        def submit_one(index: int) -> tuple[Operation, str]:
+            call, name, hint = described[index]
+            call = call._replace(lr_and_loss_scale=factors[index].tolist())
+            name = name_with(name, given_numbers[index] if call.has_numbered_name else None)
+            return submit(call, name, sources[index], targets[index]), hint
+
+        operations = wait_for_all(map(submit_one, range(len(described))))
+        numbers[:] = [operation.number or 0 for operation in operations]
 
     tensors = [request.tensor for request in requests]
-    factors = tf.stack(
-        [tf.convert_to_tensor(one.call.lr_and_loss_scale, tf.float64) for one in requests]
-    )
+    factors = [tf.convert_to_tensor(one.call.lr_and_loss_scale, tf.float64) for one in requests]
+    given = [tf.cast(0 if one.number is None else one.number, tf.int64) for one in requests]
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-    return [Reply(result, ()) for result in xla.call_on_host(exchange, [*tensors, factors], specs)]
+    *results, numbers = xla.call_on_host(
+        exchange,
+        [*tensors, tf.stack(factors), tf.stack(given)],
+        [*specs, tf.TensorSpec([len(requests)], tf.int64)],
+        [request.name for request in requests],
+    )
+    return [
+        Reply(result, (), numbers[index] if request.name is None else None)
+        for index, (request, result) in enumerate(zip(requests, results, strict=True))
+    ]

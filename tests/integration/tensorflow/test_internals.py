@@ -11,6 +11,7 @@ from needs import mxnet_python
 # These are variables of SCRIPT. None means that the plugin does without the name there.
 OF_TENSORFLOW = {
     "__internal__": ("tf", "tf"),
+    "_add_control_inputs": ("op", "op"),
     "_get_control_flow_context": ("graph", "graph"),
     "_initialize_physical_devices": ("runtime", "runtime"),
     "_learning_rate": ("v1_sgd", "v1_sgd"),
@@ -68,7 +69,7 @@ weight = model.weights[0]
 
 def check_names():
     graph = tf.compat.v1.get_default_graph()
-    objects = globals() | {"graph": graph}
+    objects = globals() | {"graph": graph, "op": tf.constant(0).op}
     for owner, name in (argument.split(".") for argument in sys.argv[1:]):
         is_prefix = name == "_self_" and any(one.startswith(name) for one in vars(module))
         assert is_prefix or hasattr(objects[owner], name), (owner, name)

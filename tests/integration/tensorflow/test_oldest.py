@@ -117,16 +117,17 @@ np.testing.assert_array_equal(tf.function(calls, autograph=False)(), wanted)
 @tf.function(autograph=False)
 def branches(inputs):
     def branch(i, x):
-        x = bps.allreduce(x)
-        for _ in range([i, 7 - i][RANK] * 3):  # The backward pass takes as many ops to get here.
-            x = tf.math.log(tf.exp(x))
-        return x
+        def slowly(gradient):  # The ranks' gradients are ready in opposite orders.
+            for _ in range([i, 7 - i][RANK] * 3):
+                gradient = tf.math.log(tf.exp(gradient))
+            return gradient
+        return tf.custom_gradient(lambda y: (y, slowly))(bps.allreduce(x)) * (1.0 + i)
     return tf.add_n([branch(i, x) for i, x in enumerate(inputs)])
 
 inputs = [tf.Variable(1.0) for _ in range(8)]
 with tf.GradientTape() as tape:
     total = branches(inputs)
-np.testing.assert_allclose(tape.gradient(total, inputs), np.ones(8), 1e-4)
+np.testing.assert_allclose(tape.gradient(total, inputs), 1 + np.arange(8), 1e-4)
 
 # A v1 graph has no order, so each independent call needs a thread.
 independent = lambda _: [bps.allreduce(value) for value in staggered(threads)]

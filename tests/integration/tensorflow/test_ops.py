@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import byteps_like
 import byteps_like.tensorflow as bps
-from byteps_like.tensorflow._graph import speed as _speed
+from byteps_like.tensorflow import _speed
 
 RANKS = 3
 

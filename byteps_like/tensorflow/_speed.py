@@ -6,8 +6,8 @@ import threading
 import time
 from collections import deque
 
-from ..._job.components import Component
-from ..._job.state import job
+from .._job.components import Component
+from .._job.state import job
 
 SAMPLE_SECONDS = 10
 _NO_SAMPLE = (0, -5.0)  # What BytePS returns.
