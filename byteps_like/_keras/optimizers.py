@@ -21,8 +21,7 @@ from .variables import innermost
 
 _STEP, _OPTIONS = "_byteps_like_step", "_byteps_like_options"
 
-# Keeps the back end's compiler from reading a function of ours.
-Shield = Callable[[Method], Method]
+Decorator = Callable[[Method], Method]
 
 
 class Step(Protocol):
@@ -208,12 +207,12 @@ def _methods() -> dict[str, Method]:
     return methods
 
 
-def _averaging(method: Method, shield: Shield, plain: Method) -> Method:
+def _averaging(method: Method, hide_from_compiler: Decorator, plain: Method) -> Method:
     @functools.wraps(plain)
     def replacement(optimizer: Any, *arguments: Any, **options: Any) -> Any:
         return method(optimizer, plain, *arguments, **options)
 
-    return shield(replacement)
+    return hide_from_compiler(replacement)
 
 
 def _register_local_var(optimizer: Any, variable: Any) -> None:
@@ -222,26 +221,32 @@ def _register_local_var(optimizer: Any, variable: Any) -> None:
 
 
 @functools.cache
-def _average_before_the_overflow_check(kind: type, shield: Shield) -> None:
+def _average_before_the_overflow_check(kind: type, hide_from_compiler: Decorator) -> None:
     """Patch a class of LossScaleOptimizer, once. Around a plain optimizer it behaves as before.
 
     On an overflow it does not call its inner optimizer. All ranks must skip that step together, so
     the gradients must be averaged before they are checked.
     """
     wrappers = {
-        name: functools.partial(_averaging, method, shield) for name, method in _methods().items()
+        name: functools.partial(_averaging, method, hide_from_compiler)
+        for name, method in _methods().items()
     }
-    additions = {"register_local_var": shield(_register_local_var)}
+    additions = {"register_local_var": hide_from_compiler(_register_local_var)}
     _internals.patch_loss_scale_class(kind, wrappers, additions)
 
 
-def distribute(optimizer: Any, step: Step, shield: Shield) -> None:
-    """Route the methods with which the optimizer applies gradients through `step`."""
+def distribute(optimizer: Any, step: Step, hide_from_compiler: Decorator) -> None:
+    """Route the methods with which the optimizer applies gradients through `step`.
+
+    `hide_from_compiler` keeps AutoGraph or torch.compile from rewriting a function of ours.
+    """
     for kind in _internals.loss_scale_classes():
-        _average_before_the_overflow_check(kind, shield)
+        _average_before_the_overflow_check(kind, hide_from_compiler)
     inner = innermost(optimizer)
     vars(inner)[_STEP] = step
     for one in (inner, optimizer):
         for name, method in _methods().items():
             if hasattr(one, name):
-                vars(one)[name] = functools.partial(shield(method), one, getattr(type(one), name))
+                vars(one)[name] = functools.partial(
+                    hide_from_compiler(method), one, getattr(type(one), name)
+                )

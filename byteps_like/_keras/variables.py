@@ -37,7 +37,7 @@ def is_variable(value: Any) -> bool:
 
 
 def _holder(value: Any) -> Any:
-    """What stands for a variable. On TensorFlow, Keras's own is only one of its two faces."""
+    """The object that holds the notes: the tf.Variable inside a Keras variable, if there is one."""
     inner = tf_variable(value)
     return inner if is_tf_variable(inner) else value
 

@@ -1,6 +1,6 @@
 """The collectives for NumPy arrays.
 
-The TensorFlow and MXNet plugins use them too, on arrays that view their own tensors' memory.
+All plugins but PyTorch's use them too, on arrays that view or copy their own tensors' memory.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Tensor names that the plugins make: those of a model's parameters, and one of our own."""
+"""Makes the names under which the plugins send a model's parameters and gradients."""
 
 from __future__ import annotations
 

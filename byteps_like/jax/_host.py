@@ -25,7 +25,7 @@ _IN_PLACE_BYTES = 1 << 20
 
 class _HostArrays(Arrays):
     def out_of_place(self, tensor: Any, name: str) -> Exchange:
-        """An array that can be written is no longer JAX's input, so its result may replace it."""
+        """JAX's inputs are read-only. A writable array is ours, so its result may overwrite it."""
         wrap = self.in_place if tensor.flags.writeable else super().out_of_place
         return wrap(tensor, name)
 
@@ -34,7 +34,7 @@ arrays = _HostArrays()
 
 
 def _wait_for_callbacks() -> None:
-    """A compiled function returns before it has run. A failure of one is raised only once."""
+    """Wait for the exchanges of compiled functions that have returned. Raise any failure once."""
     try:
         jax.effects_barrier()
     except jax.errors.JaxRuntimeError:
@@ -131,7 +131,7 @@ def transform(
 def _in_place(
     on_host: Callable[..., Any], leaves: dict[str, Any], arguments: Any
 ) -> tuple[Any, dict[str, Any]]:
-    """Work on XLA's own memory. Such a callback has no order, so ordered ones go around it."""
+    """Work on XLA's own memory. Such a callback has no order, so it goes between two that have."""
     names, values = list(leaves), list(leaves.values())
 
     def overwrite(_context: Any, outputs: Any, *inputs: Any) -> None:

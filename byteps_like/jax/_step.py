@@ -15,8 +15,8 @@ from .._training.step_counts import NOT_DUE
 from . import _host
 
 
-def _has_nobody(step: BlockingStep) -> bool:
-    """Whether the step can leave out its exchanges. A trace keeps the answer."""
+def _can_skip_exchanges(step: BlockingStep) -> bool:
+    """Whether this rank is alone, and stays so. A traced step keeps the answer for good."""
     return step.is_alone and not job.may_change_size
 
 
@@ -24,7 +24,7 @@ def compare_if_due(
     step: BlockingStep, weights: dict[str, Any], rates: list[Any], how_to_broadcast: str
 ) -> None:
     """Count a step. Only if a comparison is due do the weights leave their device."""
-    if not step.compares or _has_nobody(step):
+    if not step.compares or _can_skip_exchanges(step):
         return
 
     def on_host(number: Any, weights: dict[str, Any], rates: list[Any]) -> None:
@@ -47,7 +47,7 @@ def combine(
     lr_and_loss_scale: tuple[Any, Any] = (0.0, 0.0),
 ) -> tuple[Any, dict[str, Any]]:
     """Return whether an update is due, which may be an array, and if so the combined gradients."""
-    if step.passes == 1 and _has_nobody(step):
+    if step.passes == 1 and _can_skip_exchanges(step):
         return True, gradients
 
     def on_host(own: dict[str, Any], factors: Any) -> dict[str, Any] | None:

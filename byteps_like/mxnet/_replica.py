@@ -47,7 +47,7 @@ class _Generations(Component):
 
 
 def _generation() -> int:
-    """A number and not the object, since copies and pickles of a trainer hold it too."""
+    """The generation's number. Unlike the generation itself, it can be pickled with a trainer."""
     return job.component(_Generations).current
 
 

@@ -96,8 +96,8 @@ class BlockingBackend(Backend):
 
     @staticmethod
     @abc.abstractmethod
-    def shield(function: Callable[..., Any]) -> Callable[..., Any]:
-        """Keep the framework's compiler from reading a function."""
+    def hide_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+        """Keep the framework's compiler from rewriting a function."""
 
     @abc.abstractmethod
     def is_tracing(self) -> bool:
@@ -139,7 +139,7 @@ class BlockingBackend(Backend):
             compares=not options["ranks_may_differ"],
         )
         step = _Step(self, optimizer, new_step)
-        optimizers.distribute(optimizer, step, self.shield)
+        optimizers.distribute(optimizer, step, self.hide_from_compiler)
         optimizers.mark_as_wrapped(optimizer, options, step.local.add)
 
     def is_tensor(self, value: Any) -> bool:

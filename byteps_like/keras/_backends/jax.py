@@ -17,8 +17,8 @@ class _Jax(BlockingBackend):
     plugin, collectives = jax_plugin, _host.arrays
 
     @staticmethod
-    def shield(function: Callable[..., Any]) -> Callable[..., Any]:
-        return function  # JAX runs Python to trace it, and does not read it.
+    def hide_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+        return function  # JAX traces a function by running it, and never reads its source.
 
     def is_tracing(self) -> bool:
         return _host.is_tracing()

@@ -79,7 +79,7 @@ class _TensorFlow(Backend):
         return _sync_batch_norm.synchronize(outer, ranks)
 
     def builds_by_tracing(self, model: Any) -> bool:
-        """Not in a v1 graph, nor if the script has its own loop."""
+        """False in a v1 graph, and if the script has a loop of its own in place of fit()."""
         is_eager = bool(tf.compat.v1.executing_eagerly_outside_functions())
         return is_eager and model.train_function is not None
 

@@ -25,7 +25,7 @@ class _Torch(BlockingBackend):
     plugin, collectives = torch_plugin, collectives
 
     @staticmethod
-    def shield(function: Callable[..., Any]) -> Callable[..., Any]:
+    def hide_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
         return _internals.not_compiled_lazily(function)
 
     def is_tracing(self) -> bool:
