@@ -37,8 +37,9 @@ from ._errors import HostsUpdatedInterrupt, PeerLostError, UsageError
 from ._job import basics
 from ._job.state import job
 from ._ops.codecs import Codec
+from ._ops.handles import void_handles
 from ._ops.objects import broadcast_object
-from ._ops.operations import Call, Exchange, Kind, start, void_handles, whole_number
+from ._ops.operations import Call, Exchange, Kind, start, whole_number
 from ._tables.commits import commits
 from ._tables.registry import drain
 from ._text import listed

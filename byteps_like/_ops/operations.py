@@ -22,9 +22,6 @@ from .._job.state import job
 from .._native import core
 from . import completions
 from .codecs import Codec
-from .handles import poll as poll
-from .handles import synchronize as synchronize
-from .handles import void_handles as void_handles
 
 Kind = core.Kind
 Op = core.Op

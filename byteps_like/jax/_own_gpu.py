@@ -5,12 +5,12 @@ By default JAX opens every GPU, computes on the first, and takes most of that on
 
 from __future__ import annotations
 
-import itertools
 import os
 from pathlib import Path
 
 import jax
 
+from .._host.gpus import listed_gpus
 from .._job.own_gpu import choose_with
 from .._log import logger
 from . import _internals
@@ -21,10 +21,8 @@ _OPTION = "jax_cuda_visible_devices"
 
 def _count_gpus() -> int:
     """How many GPUs CUDA will show. JAX could tell only after it has opened them all."""
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return len(list(DEVICE_FILES.glob("nvidia[0-9]*")))
-    entries = map(str.strip, listed.split(","))  # CUDA stops at an empty or negative one.
-    return len(list(itertools.takewhile(lambda entry: entry[:1].isalnum(), entries)))
+    listed = listed_gpus(os.environ)
+    return len(list(DEVICE_FILES.glob("nvidia[0-9]*")) if listed is None else listed)
 
 
 def _hide_other_gpus(local_rank: int) -> None:

@@ -25,8 +25,9 @@ from .._job.process_sets import (
 )
 from .._ops.barriers import barrier, join
 from .._ops.calls import Adasum, Average, Max, Min, Product, Sum
+from .._ops.handles import poll, synchronize
 from .._ops.objects import allgather_object, broadcast_object
-from .._ops.operations import declare, poll, synchronize
+from .._ops.operations import declare
 from .._training.asynchronous import finish_async
 from .._training.resizing import resume, suspend
 from ._transfer.collectives import collectives
