@@ -20,6 +20,11 @@ constexpr double kRoundsInQueue = 4;
 constexpr double kMinWindow = 64 * kKiB;
 constexpr double kMaxWindow = 256 * 1024 * kKiB;
 constexpr double kMinChunk = 8 * kKiB;
+// A job with many sites has small chunks, whose packets and wake-ups then take most of its CPU
+// time. So a chunk grows to this size, as long as the queue holds enough rounds to keep every site
+// busy.
+constexpr double kSmallChunk = 16 * kKiB;
+constexpr double kFewestRoundsInQueue = 2;
 // A chunk costs some microseconds whatever its size. So a fast thread gets chunks that take this
 // long, as far as the next three sizes allow. A longer round leaves the links idle at both ends of
 // a step, and takes more memory at every site.
@@ -104,6 +109,7 @@ uint32_t Pacer::chunk_bytes(double largest_share, size_t tensor_bytes) const {
   const double fast = std::clamp(kLongRound * largest_share, kSmallFastChunk, kAmpleChunk);
   double bytes =
       std::max(queue / kRoundsInQueue * largest_share, std::min(rate_ * kMinChunkSeconds, fast));
+  bytes = std::max(bytes, std::min(kSmallChunk, queue / kFewestRoundsInQueue * largest_share));
   const double round = std::min(queue, static_cast<double>(tensor_bytes) / kMinBulkRounds);
   const double bulk = std::min(round * largest_share, kMaxBulkChunk);
   if (bulk >= kMinBulkChunk) bytes = std::max(bytes, bulk);

@@ -98,7 +98,7 @@ def small_parameters(options):
             partial(contestants.gloo_once, lab, work, "cubic", views=views)
             for views in (True, False)
         ]
-        ours, ddp = contestants.in_turns(3, [partial(contestants.ours, lab, work)], settings)
+        ours, ddp = contestants.in_turns(5, [partial(contestants.ours, lab, work)], settings)
     table.compare("Step with 400 small parameters and clipping", ours, "DDP on Gloo", ddp, 1)
     return table
 
