@@ -185,7 +185,7 @@ def _steps_in_a_while(slowness):
 
 def asynchronous(options):
     headings = "Steps", "Slow worker", "The others' steps each second", "Of their rate", "Target"
-    table = Table(*headings, "Test accuracy after 25 s, %")
+    table = Table(*headings, "Test accuracy after 25 s, %", "Target")
     with Cluster(8, 1000) as lab:
         for is_async, slowness in ((1, 1), (1, 4), (0, 4)):
             options = {"ranks": [1] * 4, "servers": 4, "lab": lab, "BYTEPS_ENABLE_ASYNC": is_async}
@@ -199,7 +199,8 @@ def asynchronous(options):
                 "One" if slowness != 1 else "None",
                 f"{rate:.1f}",
                 f"{kept:.0%}",
-                table.judge("90%", kept >= 0.9 and results[0][1] > 95) if is_judged else "",
+                table.judge("90%", kept >= 0.9) if is_judged else "",
                 f"{results[0][1]:.1f}",
+                table.judge("95", results[0][1] > 95) if is_judged else "",
             )
     return table
