@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from .._config.settings import VARIABLES, Settings, read_settings, read_some
+from .._config.settings import VARIABLES, Settings, check_features_fit, read_settings, read_some
 from .._errors import ConfigError
 from .._host.threads import share_threads
 from .._native import core
@@ -81,6 +81,7 @@ def _find_elastic_job(
     task = tasks.claim(variables, store.size if store else None)
     if task is None or variables.keys() & {"DMLC_NUM_WORKER", "DMLC_NUM_SERVER"}:
         return read_settings(variables), None  # This raises, and names what is missing.
+    check_features_fit(variables)
     others = {name: value for name, value in variables.items() if name != "BYTEPS_MIN_RANKS"}
     settings = replace(read_settings(others), min_ranks=read_some(variables, "min_ranks").min_ranks)
     settings, scheduler = _meet_at_rank_0(task, variables, settings, attempt)

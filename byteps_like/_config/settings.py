@@ -289,7 +289,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     given = {name for name, value in environ.items() if value.strip()}
     _check_complete(settings, given)
     _check_consistent(settings)
-    _check_features_fit(settings, given)
+    check_features_fit(environ)
     for name, feature in UNSUPPORTED.items():
         if name in given and environ[name].strip().lower() not in ("0", "false"):
             raise ConfigError(
@@ -335,8 +335,12 @@ def _check_consistent(settings: Settings) -> None:
         raise ConfigError(settings.van_problem, variable="DMLC_ENABLE_RDMA")
 
 
-def _check_features_fit(settings: Settings, given: set[str]) -> None:
-    """Refuse two features that cannot work together, rather than leave one of them out."""
+def check_features_fit(environ: Mapping[str, str]) -> None:
+    """Refuse two features that cannot work together, rather than leave one of them out.
+
+    The job's size does not count, since under an external launcher it is not yet known.
+    """
+    settings = read_some(environ, "replaces_backends", "min_ranks", "van_choice")
     if settings.replaces_backends and settings.min_ranks:
         raise ConfigError(
             "BYTEPS_DDP (--ddp) does not work with BYTEPS_MIN_RANKS (--min-np), since a group of "
@@ -344,8 +348,8 @@ def _check_features_fit(settings: Settings, given: set[str]) -> None:
             "optimizer and use elastic.run.",
             variable="BYTEPS_DDP",
         )
-    is_rdma = settings.distributed and settings.van in ("verbs", "fabric")
-    if is_rdma and settings.encrypts and "BYTEPS_ENCRYPT" in given:
+    asks_for_encryption = read_variable(environ, "BYTEPS_ENCRYPT", _switch, False)
+    if asks_for_encryption and settings.van in ("verbs", "fabric"):
         raise ConfigError(
             f"BYTEPS_ENCRYPT is 1, but with DMLC_ENABLE_RDMA={settings.van_choice} tensors cannot "
             "be encrypted. Use TCP, or unset BYTEPS_ENCRYPT to encrypt only the job's TCP traffic.",

@@ -26,8 +26,8 @@ from ._internals import (
 
 # The placeholder's one number. No initialiser leaves this, so a script that tries one is noticed.
 VALUE = 0.5
-# A table's gradient answers these as the tensor of one number that it is.
 
+# A table's gradient answers these as the tensor of one number that it is.
 _DESCRIPTIONS = {"__get__", "dim", "element_size", "is_complex", "is_floating_point", "numel"}
 _DESCRIPTIONS |= {"size", SHALLOW_COPY_TEST}
 # These return it unchanged, so that `Module.to()` and its like work.

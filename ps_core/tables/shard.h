@@ -51,7 +51,7 @@ class Shard {
 
     size_t size() const { return sizeof(Before) + bytes.size(); }
   };
-  // It has at most about twice as many entries as the shard had ids when it began, and has now.
+  // It has at most about 2 x (the shard's ids when it began + its ids now) entries.
   struct UndoLog {
     uint32_t number;
     uint32_t steps;

@@ -1,6 +1,7 @@
 """Runs byteps_like and its peers in turn on netlab hosts, and compares them with the targets.
 
-Needs root. The exit status is 1 if a target is missed. See docs/reference/performance.md.
+Needs root. The exit status is 1 if a target is missed, or a section fails.
+See docs/reference/performance.md.
 """
 
 import argparse
@@ -8,6 +9,8 @@ import os
 import shutil
 import signal
 import sys
+import time
+import traceback
 from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "support"))
@@ -127,15 +130,23 @@ def main():
     ):
         parser.error("the section `table_steps` needs --torchrec DIR")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the lab is taken down.
-    missed = False
+    missed, failed = False, []
     for name in names:
         print(f"\n{name}", flush=True)
-        began = psutil.cpu_times()
-        table = SECTIONS[name](options)
+        began, began_at = psutil.cpu_times(), time.monotonic()
+        try:
+            table = SECTIONS[name](options)
+        except Exception:  # A whole run takes hours, so the other sections still run.
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        print(f"{name} took {time.monotonic() - began_at:.0f} s.", flush=True)
         missed |= table.missed
         if options.write:
             table.write(name, began)
-    return int(missed)
+    if failed:
+        print(f"\nThese sections have failed: {' '.join(failed)}")
+    return int(missed or bool(failed))
 
 
 sys.exit(main())

@@ -83,6 +83,7 @@ def check_the_end(model, mix):
     state, options = model.state, COMPRESSORS[mix.compressor] or {}
     for _ in range(PAYING_STEPS):
         model.step(0 * SIGNS, IDS[:0])
+    check(model.weights()[0], state.total * SIGNS, "the plain weight", state.step)
     gain = 1 / (1 - options.get("momentum", 0))
     check(model.weights()[1], gain * state.total * SIGNS, "the compressed weight", state.step)
     if model.table is not None:

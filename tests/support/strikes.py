@@ -7,10 +7,11 @@ import signal
 from collections import Counter
 
 import faults
-from jobs import WAIT_TIMEOUT
-from mixed_training import COMMIT_EVERY
+import jobs
+from mixed_training import COMMIT_EVERY, STORE_EVERY
 
 STRIKES = 5
+SCHEDULER = -1  # As the target of a strike. The other targets are hosts.
 
 
 class Strikes:
@@ -27,13 +28,20 @@ class Strikes:
         self._ranks = [len(self._pids(host)) for host in range(job.worker_count)]
         self._is_elastic = bool(job.variables.get("BYTEPS_MIN_RANKS"))
 
-    def strike(self):
+    def targets(self):
+        """What the job can lose now, and the hosts that have lost their role."""
+        hosts = range(self.job.worker_count + self.job.server_count)
+        found = [host for host in hosts if host not in self.roles or self._may_die(host)]
+        return found + [SCHEDULER] * (self.job.scheduler not in self.job.lost)
+
+    def strike_at_random(self):
+        if targets := self.targets():
+            self.strike(self._chance.choice(targets))
+
+    def strike(self, host):
         """Kills the scheduler, a server, a worker or one of its ranks, or starts a lost role."""
-        job, hosts = self.job, range(self.job.worker_count + self.job.server_count)
-        choices = [host for host in hosts if host not in self.roles or self._may_die(host)]
-        if not (choices := choices + [None] * (job.scheduler not in job.lost)):
-            return
-        if (host := self._chance.choice(choices)) is None:
+        job = self.job
+        if host == SCHEDULER:
             job.lost.append(job.scheduler)
             job.scheduler.popen.kill()
             self.done["killed the scheduler"] += 1
@@ -45,13 +53,14 @@ class Strikes:
             self.roles[host] = job.start(kind, job.program.command, host, BYTEPS_LOCAL_SIZE=ranks)
             self.done[f"started a {kind}"] += 1
 
-    def finish(self, seconds=WAIT_TIMEOUT):
+    def finish(self, seconds=jobs.WAIT_TIMEOUT):
         """Stops the training once every new worker has entered, and returns the number of steps."""
         job, workers = self.job, self.job.worker_count
         hosts = [host for host in self.roles if host < workers]
         job.wait_until(lambda: all(map(self._has_entered, hosts)), seconds)
         # A server that has just been started may come to a job that has ended.
-        job.lost += [role for host, role in self.roles.items() if host >= workers]
+        servers = [role for host, role in self.roles.items() if host >= workers]
+        job.lost += [server for server in servers if server not in job.servers]
         (steps,) = set(job.finish())
         assert not job.count("AssertionError")
         return steps
@@ -94,13 +103,25 @@ class Strikes:
         return has_copies and host not in self._spared
 
 
-def outlive_strikes(seed, train, mix, ranks, servers, **variables):
-    """Runs a job on this machine that must outlive a few strikes, with the right results."""
-    with faults.Training(len(ranks), servers, **mix.variables, **variables) as job:
-        job.begin(ranks, train, mix).wait_for_steps(2 * COMMIT_EVERY)
+def outlive_strikes(seed, train, mix, ranks, servers, first=(), **variables):
+    """Runs a job on this machine that must outlive a few strikes, with the right results.
+
+    The `first` strikes have these targets. A second job then checks the commit on disk.
+    """
+    variables |= mix.variables
+    with faults.Training(len(ranks), servers, **variables) as job:
+        job.begin(ranks, train, mix).wait_for_steps(STORE_EVERY * COMMIT_EVERY)
         strikes, chance = Strikes(job, seed), random.Random(seed)
-        for _ in range(STRIKES):
-            strikes.strike()
+        for number in range(STRIKES):
+            if number < len(first):
+                strikes.strike(first[number])
+            else:
+                strikes.strike_at_random()
             job.wait_for_steps(chance.choice([1, 4, 15]))
+        if job.scheduler in job.lost:
+            job.wait_until(lambda: job.count(faults.SUCCEEDED))
         print(mix, ranks, servers, variables, strikes.done)
-        assert strikes.finish() > STRIKES and strikes.done
+        steps = strikes.finish()
+        if mix.stores_commits:  # The file "stop" is there, so this job only checks its end.
+            (stored,) = set(jobs.run(train, job.directory, mix, ranks=[1, 1], **variables))
+            assert 0 < stored <= steps

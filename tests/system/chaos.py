@@ -44,7 +44,7 @@ def main():
         end = time.monotonic() + 60 * options.minutes
         while time.monotonic() < end:
             steps = len(job.step_times())
-            strikes.strike()
+            strikes.strike_at_random()
             time.sleep(chance.uniform(2, 5))
             job.wait_until(lambda steps=steps: len(job.step_times()) > steps, HANG_SECONDS)
             memory.append([process.memory_info().rss / 2**20 for process in watched])

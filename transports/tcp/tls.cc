@@ -75,7 +75,11 @@ TlsContext::TlsContext(Security own) : security(std::move(own)) {
               SSL_CTX_set1_groups_list(context, "X25519") == 1,
           "set TLS up");
   const auto newest = SSL_CTX_get_max_proto_version(context);  // 0 stands for any.
-  require(newest == 0 || newest >= TLS1_3_VERSION, "use TLS 1.3 under this system's configuration");
+  if (newest != 0 && newest < TLS1_3_VERSION) {
+    throw VanError(
+        "This system's OpenSSL configuration forbids TLS 1.3, which the TCP van needs. Check its "
+        "MaxProtocol.");
+  }
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
   SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);

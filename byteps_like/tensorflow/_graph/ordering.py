@@ -55,6 +55,8 @@ def _order_exchanges(function_name: str, graph: tf.Graph) -> None:
             last.update(dict.fromkeys(names, op))
     if last:
         _of_functions[function_name] = set(last)
+        # A graph that calls the function keeps the function's own graph alive.
+        weakref.finalize(graph, _of_functions.pop, function_name, None)
 
 
 _internals.before_each_function_is_defined(_order_exchanges)

@@ -112,7 +112,7 @@ def test_a_system_that_forbids_tls_1_3_is_named(tmp_path):
     lines = ["openssl_conf=all", "[all]", "ssl_conf=ssl", "[ssl]", "system_default=own", "[own]"]
     (tmp_path / "openssl.cnf").write_text("\n".join([*lines, "MaxProtocol=TLSv1.2", ""]))
     with Job(2, OPENSSL_CONF=tmp_path / "openssl.cnf") as job:
-        all_fail_with([job.start("scheduler")], "cannot use TLS 1.3 under this system's")
+        all_fail_with([job.start("scheduler")], "configuration forbids TLS 1.3")
 
 
 def test_the_start_up_line_says_that_rdma_is_not_encrypted():

@@ -8,7 +8,7 @@ import mixed_training_torch
 import mixes
 import pytest
 from mixes import VANS, Mix
-from strikes import outlive_strikes
+from strikes import SCHEDULER, outlive_strikes
 
 SEEDS = int(os.environ.get("SEEDS", 6))
 
@@ -16,7 +16,8 @@ SEEDS = int(os.environ.get("SEEDS", 6))
 @pytest.mark.parametrize("van", VANS)
 def test_everything_at_once(van):
     seed, train, mix = list(VANS).index(van), mixed_training_torch.train, Mix(local_stage="nccl")
-    outlive_strikes(seed, train, mix, [2, 1], 2, BYTEPS_MIN_RANKS=1, **VANS[van])
+    first = SCHEDULER, 0, 2  # Then come ranks of the first worker, and the first server.
+    outlive_strikes(seed, train, mix, [2, 1], 2, first, BYTEPS_MIN_RANKS=1, **VANS[van])
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

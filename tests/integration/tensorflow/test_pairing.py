@@ -1,6 +1,7 @@
 """Calls that only the program's order tells apart are paired rightly, whichever is ready first."""
 
 import functools
+import gc
 import time
 
 import jobs
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import byteps_like.tensorflow as bps
+from byteps_like.tensorflow._graph import ordering
 
 
 @functools.cache
@@ -147,6 +149,15 @@ def gradients_in_graphs():
     assert in_session() == [1, 100]
 
 
+def dropped_functions():
+    """Nothing is kept of their order."""
+    before = len(ordering._of_functions)
+    for _ in range(10):
+        tf.function(lambda: bps.allreduce(tf.constant(1.0)), autograph=False)()
+    gc.collect()
+    assert len(ordering._of_functions) <= before + 1
+
+
 def in_graphs():
     tf.config.threading.set_inter_op_parallelism_threads(4)
     delays()
@@ -154,6 +165,7 @@ def in_graphs():
     optimizers_that_have_run_alone()
     backward_function()
     gradients_in_graphs()
+    dropped_functions()
 
 
 def test_a_graph_pairs_the_calls_that_the_program_means():

@@ -200,6 +200,13 @@ def test_an_elastic_job_of_srun_outlives_rank_0_and_its_scheduler(slurm, fate):
     assert "has taken over as the scheduler" in process.output
 
 
+@pytest.mark.parametrize(
+    "both", [{"BYTEPS_ENCRYPT": 1, "DMLC_ENABLE_RDMA": 1}, {"BYTEPS_DDP": 1, "BYTEPS_MIN_RANKS": 1}]
+)
+def test_srun_refuses_features_that_cannot_work_together(slurm, both):
+    jobs.all_fail_with([srun(slurm, "-N2", "-n2", *jobs.INIT, **both)], "ConfigError", *both)
+
+
 def test_srun_refuses_a_wrong_number_of_workers(slurm):
     process = srun(slurm, "-n2", "-N2", *RANK, "report", DMLC_NUM_WORKER=1)
     jobs.all_fail_with([process], "DMLC_NUM_WORKER is 1, but srun has put 2 ranks on 2 hosts")

@@ -165,7 +165,7 @@ TEST(Shard, AnUndoLogStopsGrowingOnceItHasEachRowAndIsFreedOnRelease) {
 }
 
 // Returns the most bytes that a shard of two rows takes during 2000 calls of `change` after a mark.
-// It also checks that the shard can still go back.
+// It also checks that the shard can still go back, there and to a second mark halfway.
 template <typename Change>
 size_t peak_bytes(const TableSpec& spec, Change change) {
   Shard shard(spec, 0, 0);
@@ -173,17 +173,24 @@ size_t peak_bytes(const TableSpec& spec, Change change) {
   const std::string at_mark = contents_of(shard);
   shard.mark(1);
   size_t peak = 0;
+  std::string halfway;
   for (size_t turn = 0; turn < 2000; ++turn) {
+    if (turn == 1000) {
+      halfway = contents_of(shard);
+      shard.mark(2);
+    }
     change(shard, turn);
     peak = std::max(peak, shard.bytes());
   }
+  shard.rewind(2);
+  EXPECT_EQ(contents_of(shard), halfway);
   shard.rewind(1);
   EXPECT_EQ(contents_of(shard), at_mark);
   return peak;
 }
 
 TEST(Shard, AnUndoLogDoesNotGrowWithRepeatedChangesOrWithIdsThatComeAndGo) {
-  constexpr size_t kBound = 4000;  // One entry for each change would take over 100,000 bytes.
+  constexpr size_t kBound = 8000;  // One entry for each change would take over 100,000 bytes.
   const auto assign = [](Shard& shard, size_t) { store(shard.change(id_at(0), true), 7.0F); };
   EXPECT_LT(peak_bytes(spec_with(1, 0), assign), kBound);
   const auto remove_and_train = [](Shard& shard, size_t) {
