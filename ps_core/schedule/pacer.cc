@@ -20,11 +20,11 @@ constexpr double kRoundsInQueue = 4;
 constexpr double kMinWindow = 64 * kKiB;
 constexpr double kMaxWindow = 256 * 1024 * kKiB;
 constexpr double kMinChunk = 8 * kKiB;
-// A job with many sites has small chunks, whose packets and wake-ups then take most of its CPU
-// time. So a chunk grows to this size, as long as the queue holds enough rounds to keep every site
-// busy.
+// A job with many sites has small chunks, whose packets and wake-ups take most of its CPU time. So
+// a chunk grows to this size, as long as the queue holds three rounds. With fewer, the balancer
+// sometimes misjudges slow spares.
 constexpr double kSmallChunk = 16 * kKiB;
-constexpr double kFewestRoundsInQueue = 2;
+constexpr double kFewestRoundsInQueue = 3;
 // A chunk costs some microseconds whatever its size. So a fast thread gets chunks that take this
 // long, as far as the next three sizes allow. A longer round leaves the links idle at both ends of
 // a step, and takes more memory at every site.

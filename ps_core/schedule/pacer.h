@@ -8,8 +8,8 @@
 //   window = Q + 2 x round trip x rate, and at least 64 KiB
 //   round  = min(Q, 4 MiB) / 4
 //
-// A *round* is one chunk for each summing site. It grows up to twofold to bring its largest chunk
-// to 16 KiB, and up to fourfold for a large sum, since that saves much CPU time. However many sites
+// A *round* is one chunk for each summing site. It grows to Q / 3 if its largest chunk is under
+// 16 KiB, and up to fourfold for a large sum, since that saves much CPU time. However many sites
 // there are, the largest chunk has at least 8 KiB, and on a fast link 32 to 128 KiB. A job on one
 // host has no link to measure, and its sizes are fixed so that chunks stay in the cache.
 //

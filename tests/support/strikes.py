@@ -43,7 +43,7 @@ class Strikes:
         job = self.job
         if host == SCHEDULER:
             job.lost.append(job.scheduler)
-            job.scheduler.popen.kill()
+            job.scheduler.popen.send_signal(signal.SIGKILL)
             self.done["killed the scheduler"] += 1
         elif host in self.roles:
             self._kill(host)

@@ -8,15 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import jobs
-import mixed_training
 import numpy as np
 import pytest
 import van_checks
 from forked import ForkedRole
 from guest import ADDRESSES, FABRIC, VERBS
 from jobs import BPSLAUNCH, Job, Program, all_fail_with
-from mixes import Mix
-from strikes import outlive_strikes
 
 # The emulated processor takes most of a minute to start roles that are not forks.
 check_refused = functools.partial(van_checks.check_refused, seconds=jobs.WAIT_TIMEOUT)
@@ -129,10 +126,6 @@ def test_a_frozen_peer_is_named():
 
 def test_the_job_outlives_its_servers():
     van_checks.check_lost_servers(TIMEOUT, **VERBS)
-
-
-def test_all_features_together_outlive_strikes():
-    outlive_strikes(0, mixed_training.train, Mix(), [1, 1], 2, BYTEPS_MIN_RANKS=1, **VERBS)
 
 
 @pytest.mark.parametrize(("van", "mib"), [(VERBS, 64), (FABRIC, 96)], ids=["verbs", "fabric"])

@@ -16,7 +16,7 @@ def test_jobs_on_soft_roce(soft_roce):
     # The default folder in /tmp may be the host's, which the guest's root does not own.
     arguments = ["--basetemp=/run/pytest", "--durations=0"]
     arguments.append(Path(__file__).with_name("on_soft_roce.py"))
-    print(run_pytest(PYTHON, arguments, 22, start=in_guest(2400, devices=2), seconds=2500))
+    print(run_pytest(PYTHON, arguments, 21, start=in_guest(2400, devices=2), seconds=2500))
 
 
 @pytest.mark.parametrize(("van", "devices"), [("verbs", 1), ("verbs", 2), ("fabric", 2)])

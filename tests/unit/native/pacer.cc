@@ -39,12 +39,12 @@ TEST(Pacer, OnlyALargeSumOnAFastLinkGetsLargerChunks) {
   EXPECT_EQ(slow.chunk_bytes(0.25, 1 << 30), slow.chunk_bytes(0.25));
 }
 
-TEST(Pacer, SmallChunksGrowWhileTheQueueHoldsTwoRounds) {
+TEST(Pacer, SmallChunksGrowWhileTheQueueHoldsThreeRounds) {
   const Topology topology = topology_of("ab", "");
   const Pacer pacer(topology, 1);  // Q is a million bytes.
   EXPECT_EQ(pacer.chunk_bytes(1.0 / 8), 31250U);
   EXPECT_EQ(pacer.chunk_bytes(1.0 / 16), 16U << 10);
-  EXPECT_EQ(pacer.chunk_bytes(1.0 / 32), 15625U);
+  EXPECT_EQ(pacer.chunk_bytes(1.0 / 32), 10416U);
 }
 
 // Lets a pacer measure a link on which a chunk takes `latency` if it meets no queue.
