@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -120,6 +121,25 @@ class _Adjoint(Adjoint[tf.Tensor]):
         return tf.reduce_sum(tensor, 0)
 
 
+def custom_gradient(function: Callable[..., tuple[Any, Callable[[Any], Any]]]) -> Any:
+    """As `tf.custom_gradient`, but a graph that uses the result can still be freed.
+
+    TensorFlow keeps each gradient's function for good, and so would keep the graph of any tensor
+    that this function uses. So the graph owns the function, and TensorFlow gets a weak reference.
+    """
+
+    def forward(*inputs: Any) -> Any:
+        result, backward = function(*inputs)
+        if tf.executing_eagerly():
+            return result, backward
+        graph = tf.compat.v1.get_default_graph()
+        graph.byteps_like_gradients = [*getattr(graph, "byteps_like_gradients", ()), backward]
+        weak: Any = weakref.ref(backward)
+        return result, lambda gradient: weak()(gradient)
+
+    return tf.custom_gradient(forward)
+
+
 def _with_gradient(request: Request, reply: Reply) -> Reply:
     if not request.tensor.dtype.is_floating:
         return reply
@@ -137,4 +157,4 @@ def _with_gradient(request: Request, reply: Reply) -> Reply:
 
         return result, backward
 
-    return reply._replace(tensor=tf.custom_gradient(identity)(reply.tensor, request.tensor))
+    return reply._replace(tensor=custom_gradient(identity)(reply.tensor, request.tensor))

@@ -27,7 +27,7 @@ from .._tables import rules, stepping
 from .._tables.layers import LayerTable
 from .._tables.rules import Rule, RuleKind, Update
 from . import _internals
-from ._exchange import unconverted
+from ._exchange import custom_gradient, unconverted
 from ._step import DistributedStep
 
 
@@ -55,9 +55,7 @@ def look_up(table: LayerTable, placeholder: Any, ids: tf.Tensor) -> tf.Tensor:
 
         return rows, gradient
 
-    return tf.custom_gradient(rows_of)(
-        tf.convert_to_tensor(keras_internals.tf_variable(placeholder))
-    )
+    return custom_gradient(rows_of)(tf.convert_to_tensor(keras_internals.tf_variable(placeholder)))
 
 
 def _rule_of(optimizer: Any, variable: Any) -> Callable[[float], Update]:

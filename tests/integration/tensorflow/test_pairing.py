@@ -150,7 +150,7 @@ def gradients_in_graphs():
 
 
 def dropped_functions():
-    """Nothing is kept of their order."""
+    """Their graphs are freed, and nothing is kept of their order."""
     before = len(ordering._of_functions)
     for _ in range(10):
         tf.function(lambda: bps.allreduce(tf.constant(1.0)), autograph=False)()
