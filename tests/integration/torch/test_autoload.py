@@ -53,6 +53,7 @@ for scope in (vars(dist), vars(dist.distributed_c10d), vars(rendezvous)):
     seen[scope["__name__"]] = {name: origin(function) for name, function in functions.items()}
 seen["handlers"] = {name: origin(each) for name, each in rendezvous._rendezvous_handlers.items()}
 ours = sorted(name for name in sys.modules if name.startswith("byteps_like"))
+ours = [name for name in ours if hasattr(sys.modules[name], "__file__")]  # Not names for pickles.
 print(json.dumps([seen, ours, dist.is_backend_available("byteps")]))
 """
 
@@ -68,7 +69,8 @@ def stock_behaviour():
 def test_an_unrelated_program_gets_stock_pytorch(stock_behaviour, variables):
     seen, ours, is_available = json.loads(run(UNRELATED, variables))
     assert seen == stock_behaviour
-    assert ours == ["byteps_like", "byteps_like._errors", "byteps_like._torch_autoload"]
+    loaded = "_errors", "_pickled_names", "_torch_autoload"
+    assert ours == ["byteps_like", *(f"byteps_like.{name}" for name in loaded)]
     assert is_available
 
 
