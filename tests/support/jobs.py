@@ -12,6 +12,7 @@ A test that signals a role or reads its output starts a `Job` itself, with a `Pr
 """
 
 import inspect
+import itertools
 import os
 import pickle
 import re
@@ -38,6 +39,8 @@ TOKEN = secrets.token_hex(32)
 # The default limit of every wait, in seconds. Beside other tests, a job takes up to four times as
 # long as it does alone.
 WAIT_TIMEOUT = 480
+# Schedulers' ports on netlab hosts. The kernel gives none of them to a role that asks for any port.
+_LAB_PORTS = itertools.cycle(range(20_000, 29_000, 10))
 
 
 def wait_until(condition, seconds=WAIT_TIMEOUT):
@@ -162,12 +165,7 @@ class Job(ExitStack):
         super().__init__()
         self.lab, self.roles = lab, []
         self.worker_count, self.server_count = workers, servers
-        # A socket that is bound but does not listen keeps its port from other tests, and still
-        # lets the scheduler bind it.
-        reservation = self.enter_context(socket.socket())
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        self.port = reservation.getsockname()[1]
+        self.port = next(_LAB_PORTS) if lab else self._reserve_port()
         self.variables = {
             "DMLC_NUM_WORKER": workers,
             "DMLC_NUM_SERVER": servers,
@@ -176,6 +174,20 @@ class Job(ExitStack):
             "BYTEPS_ENABLE_IPC": None if lab else 0,
             "OMP_NUM_THREADS": 1,
         } | variables
+
+    def __exit__(self, kind, *details):
+        """A role other than the one that a test waits for may have the cause of its failure."""
+        for role in self.roles if kind is not None else ():
+            with suppress(OSError):  # The test may have left that role's own block.
+                print(f"--- {role.command}, status {role.popen.poll()}\n{role.output[-2000:]}")
+        return super().__exit__(kind, *details)
+
+    def _reserve_port(self):
+        """A bound socket that does not listen keeps other tests off, but not the scheduler."""
+        reservation = self.enter_context(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        return reservation.getsockname()[1]
 
     def start(self, role, command=(), host=0, launcher=(BPSLAUNCH,), **variables):
         """Starts one role, and returns its `Process`. Only a worker runs the command."""
