@@ -116,7 +116,10 @@ class StoredTable:
     def place(self, processes: list[Process], position: Position | None = None) -> None:
         """Give the table, which has no rows yet, its holders."""
         if not processes:
-            raise stop_job(f'Table "{self.name}" has nowhere to go, since every server is lost.')
+            raise stop_job(
+                f'Table "{self.name}" has nowhere to go, since every server is lost: '
+                f"{listed(holders().lost_names()) or 'the warnings of rank 0 name them'}."
+            )
         planned = self.plan(NOWHERE, processes)
         if len(planned[0]) < (self.options.copies or 0):
             raise UsageError(

@@ -66,14 +66,15 @@ class Stage(Component):
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self.post = self._tasks.put
         self.turns = Turns(self._host, self.post)
-        self.watch = Watch(generation, lambda: self.post(self._end_calls), self._close_group)
-        self._thread = threading.Thread(target=self._run, name="bps-local", daemon=True)
+        self.watch = Watch(generation)
+        self._thread = threading.Thread()  # It never runs, and `start` replaces it.
         self._start_once = threading.Lock()
 
     def start(self) -> None:
         """Start the threads, unless they run."""
         if self._start_once.acquire(blocking=False):
-            self.watch.start()
+            self.watch.start(lambda: self.post(self._end_calls), self._close_group)
+            self._thread = threading.Thread(target=self._run, name="bps-local", daemon=True)
             self._thread.start()
 
     def layout_of(self, ranks: ProcessSet) -> Layout | None:

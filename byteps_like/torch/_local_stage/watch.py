@@ -53,26 +53,26 @@ def _exit(failure: Error) -> None:
 
 
 class Watch:
-    """Follows a generation's receipts. It counts ticks, so a suspended job does not time out.
+    """Follows a generation's receipts. It counts ticks, so a suspended job does not time out."""
 
-    Args:
-        generation: That of the stage.
-        end_calls: Called once the generation has failed. It must not block.
-        abort: Called if the device is still waiting after that.
-    """
+    _thread: threading.Thread
 
-    def __init__(
-        self, generation: Generation, end_calls: Callable[[], None], abort: Callable[[], None]
-    ) -> None:
+    def __init__(self, generation: Generation) -> None:
         self._node, self._settings = generation.node, generation.settings
-        self._end_calls, self._abort = end_calls, abort
         self._receipts: deque[Receipt] = deque()
         self._guard = core.ExitGuard(self._node, _EXIT_AFTER_SECONDS)
         self._is_finishing = False
         self._woken = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="bps-local-watch", daemon=True)
 
-    def start(self) -> None:
+    def start(self, end_calls: Callable[[], None], abort: Callable[[], None]) -> None:
+        """Start the thread. Only that holds the callbacks, so that no cycle keeps an old node.
+
+        Args:
+            end_calls: Called once the generation has failed. It must not block.
+            abort: Called if the device is still waiting after that.
+        """
+        arguments = end_calls, abort
+        self._thread = threading.Thread(None, self._run, "bps-local-watch", arguments, daemon=True)
         self._thread.start()
 
     def follow(self, receipt: Receipt) -> None:
@@ -102,12 +102,12 @@ class Watch:
         self._woken.set()
         self._thread.join()
 
-    def _run(self) -> None:
+    def _run(self, end_calls: Callable[[], None], abort: Callable[[], None]) -> None:
         try:
             self._watch()
         except Error as failure:
-            self._end_calls()
-            self._clear_device(failure)
+            end_calls()
+            self._clear_device(failure, abort)
 
     def _watch(self) -> None:
         """Return when the stage has finished, or raise the job's failure."""
@@ -137,7 +137,7 @@ class Watch:
             self._guard.release(id(receipt))
         return self._receipts[0] if self._receipts else None
 
-    def _clear_device(self, failure: Error) -> None:
+    def _clear_device(self, failure: Error, abort: Callable[[], None]) -> None:
         script_exit.flush_output()  # The guard cannot.
         for _ in range(_ABORT_AFTER_TICKS):
             if self._oldest() is None:
@@ -146,7 +146,7 @@ class Watch:
         last_resort = threading.Timer(_ABORT_SECONDS, _exit, [failure])
         last_resort.daemon = True
         last_resort.start()
-        self._abort()
+        abort()
         while self._oldest() is not None:
             time.sleep(TICK_SECONDS)
         last_resort.cancel()

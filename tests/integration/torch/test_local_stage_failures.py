@@ -1,11 +1,13 @@
 """A rank is lost in each phase of the local stage, and a kernel never ends."""
 
 import ctypes
+import gc
 import os
 import signal
 import time
 
 import jobs
+import psutil
 import pytest
 import torch
 from slow_device import plug_in
@@ -113,6 +115,22 @@ def test_an_elastic_job_goes_on(phase):
         job.workers[0].succeed()
         job.workers[1].wait()
     assert program.results() == [[4, 4, 4, 3, 3, 3]] * 3
+
+
+def count_descriptors_in_each_generation():
+    gc.disable()  # A process that has imported PyTorch seldom collects its old objects.
+    counts = []
+    for _ in range(8):
+        add_up("some")
+        counts.append(psutil.Process().num_fds())
+        bps.suspend()
+        bps.resume(1, 0)
+    return counts
+
+
+def test_a_generations_stage_is_freed_when_it_ends():
+    for counts in jobs.run(count_descriptors_in_each_generation, BYTEPS_LOCAL_STAGE="gloo"):
+        assert counts[-1] < counts[1] + 10, counts
 
 
 def go_on_without_a_result():
