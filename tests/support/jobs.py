@@ -39,8 +39,9 @@ TOKEN = secrets.token_hex(32)
 # The default limit of every wait, in seconds. Beside other tests, a job takes up to four times as
 # long as it does alone.
 WAIT_TIMEOUT = 480
-# Schedulers' ports on netlab hosts. The kernel gives none of them to a role that asks for any port.
-_LAB_PORTS = itertools.cycle(range(20_000, 29_000, 10))
+# Schedulers' ports on netlab hosts. They lie below the ports that the kernel gives out, and below
+# those that the product and the tests' scripts choose, which start at 20,000.
+_LAB_PORTS = itertools.cycle(range(10_000, 15_000, 10))
 
 
 def wait_until(condition, seconds=WAIT_TIMEOUT):
