@@ -12,6 +12,8 @@ from .._native import core
 from .components import Component, Layer
 from .state import job
 
+_MAX_COUNTED_NAMES = 1 << 14
+
 
 class ProcessSet:
     """Some ranks of the job. Pass it as `process_set` to an operation or an optimizer.
@@ -89,12 +91,22 @@ class GroupState:
         group: The core's handle for these ranks.
         unnamed: The operations without a name since the last `join()`.
         joins: The calls of `join()` so far.
+        named: What `count` has counted since the last `join()`.
     """
 
     def __init__(self, group: core.Group) -> None:
         self.group = group
         self.unnamed = 0
         self.joins = 0
+        self.named: dict[str, int] = {}
+
+    def count(self, name: str) -> int:
+        """Count an operation under its name, and return how many such came before it."""
+        if name not in self.named and len(self.named) == _MAX_COUNTED_NAMES:
+            self.named.clear()  # A script whose names never repeat must not fill the memory.
+        earlier = self.named.get(name, 0)
+        self.named[name] = earlier + 1
+        return earlier
 
     @property
     def next_name(self) -> str:

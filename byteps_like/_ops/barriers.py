@@ -57,6 +57,7 @@ def join(device: int = -1) -> int:
     everybody = group_state(global_process_set)
     everybody.joins += 1
     everybody.unnamed = 0
+    everybody.named.clear()
     operation.wait()
     job.rejoin_components(last[0])
     return last[0]

@@ -16,7 +16,7 @@ from .._ops.autodiff import Adjoint
 from .._ops.operations import Call, Kind, Operation, check_needs_no_name, check_numbers, declare
 from . import _internals
 from ._graph import graphs, xla_collectives
-from ._requests import Reply, Request, name_with, submit, unpack, wait_for_all
+from ._requests import Reply, Request, name_with, number_of, submit, unpack, wait_for_all
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,9 +54,16 @@ def _submit_eagerly(request: Request) -> tuple[Operation, str]:
     return submit(call, name_with(request.name, request.number), values), request.hint
 
 
-def _reply_of(ended: Operation) -> Reply:
+def _reply_of(request: Request, ended: Operation) -> Reply:
     result, received = unpack(ended.wait()[0], ended.pendings[0].received)
-    return Reply(tf.convert_to_tensor(result), received, ended.number)
+    number = number_of(request.call, request.name, request.is_counted, ended.number)
+    return Reply(tf.convert_to_tensor(result), received, number)
+
+
+def _named_for_v1(request: Request) -> Request:
+    name = graphs.name_in_graph(request.name or _IN_V1)
+    number = graphs.number_of_function_call(name) if request.number is None else request.number
+    return request._replace(name=name, number=number)
 
 
 def exchange(requests: Sequence[Request], differentiable: bool = False) -> list[Reply]:
@@ -74,9 +81,11 @@ def exchange(requests: Sequence[Request], differentiable: bool = False) -> list[
         else:
             declare(request.name)
     if not tf.compat.v1.executing_eagerly_outside_functions():
-        requests = [one._replace(name=graphs.name_in_graph(one.name or _IN_V1)) for one in requests]
+        requests = list(map(_named_for_v1, requests))
+    if differentiable:
+        requests = [one._replace(is_counted=one.number is None) for one in requests]
     if tf.executing_eagerly():
-        replies = list(map(_reply_of, wait_for_all(map(_submit_eagerly, requests))))
+        replies = list(map(_reply_of, requests, wait_for_all(map(_submit_eagerly, requests))))
     elif _internals.is_in_xla_function():
         replies = xla_collectives.add_collectives(requests)
     else:
@@ -101,10 +110,8 @@ class _Adjoint(Adjoint[tf.Tensor]):
         call = request.call
         if call.kind == Kind.ROWS:  # All ranks get the same rows, so it is like a dense sum.
             call = call._replace(kind=Kind.ALLREDUCE, row_ids=(), table_rows=0)
-        self._number = reply.number if request.name is None else request.number
-        if self._number is not None:
-            call = call.numbered()
-        super().__init__(call, request.name or "unnamed", [reply.received])
+        self._number = reply.number if request.number is None else request.number
+        super().__init__(call.numbered(), request.name or "unnamed", [reply.received])
 
     def exchange(self, call: Call, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         (part,) = parts
@@ -132,8 +139,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[[Any], Any]]]) -
         result, backward = function(*inputs)
         if tf.executing_eagerly():
             return result, backward
-        graph = tf.compat.v1.get_default_graph()
-        graph.byteps_like_gradients = [*getattr(graph, "byteps_like_gradients", ()), backward]
+        graphs.keep_alive(backward)
         weak: Any = weakref.ref(backward)
         return result, lambda gradient: weak()(gradient)
 

@@ -114,6 +114,24 @@ def keeps_program_order(graph: tf.Graph) -> bool:
     return getattr(graph, "experimental_acd_manager", None) is not None
 
 
+def is_branch_or_loop(graph: tf.Graph) -> bool:
+    """Whether the graph is that of a `cond` or a `while_loop`, and so has only one caller."""
+    return bool(getattr(graph, "is_control_flow_graph", False))
+
+
+def add_argument(graph: tf.Graph, make: Callable[[], tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    """Give a function a hidden scalar argument, which `make` builds in the graph of each caller.
+
+    The graph's own `capture_call_time_value` does that too, but refuses a v1 graph as a caller.
+    """
+    key = object()
+    with graph.as_default():
+        argument = graph.capture_call_time_value(make, tf.TensorSpec([], dtype), key)
+    captures = graph.function_captures
+    captures.add_or_replace(key, make, argument, captures.by_ref_tracetype[key], is_by_ref=True)
+    return argument
+
+
 def run_without_ordering(graph: tf.Graph, op: tf.Operation) -> None:
     """Make a function run `op` even if nothing uses its result, but let no later op wait for it."""
     if keeps_program_order(graph):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from .._errors import Error, MismatchError
+from .._job.process_sets import group_state
 from .._job.state import job
 from .._ops.arrays import arrays
 from .._ops.calls import RESHAPING
@@ -29,8 +30,10 @@ class Request(NamedTuple):
     Attributes:
         hint: It is appended to the message of a MismatchError.
         gate: Only in a graph.
-        number: For the gradient of a call that had no name, that call's `Reply.number`. It is
-            appended to the name, so ranks pair the gradients as they have paired the calls.
+        number: It is appended to the name. A gradient has that of its call, so ranks pair the
+            gradients as they have paired the calls. In a v1 graph it also tells the calls of one
+            function apart.
+        is_counted: Whether the reply needs a number even though the request has a name.
     """
 
     call: Call
@@ -39,6 +42,7 @@ class Request(NamedTuple):
     hint: str = ""
     gate: Gate | None = None
     number: Any = None
+    is_counted: bool = False
 
 
 class Reply(NamedTuple):
@@ -46,8 +50,8 @@ class Reply(NamedTuple):
 
     Attributes:
         received: How many rows came from each rank, or the ids of merged rows.
-        number: If the request had no name, how many such calls came before it. In a graph this is
-            a tensor, since each run has another number.
+        number: How many calls of the same name came before, or else how many without a name. In a
+            graph this is a tensor, since each run has another number.
     """
 
     tensor: tf.Tensor
@@ -57,7 +61,17 @@ class Reply(NamedTuple):
 
 def name_with(name: str | None, number: Any) -> str | None:
     """The name under which a request is submitted, given the value of its `number`."""
-    return name if number is None else f"{name}.{int(number)}"
+    return f"{name}@{int(number)}" if number is not None and int(number) else name
+
+
+def number_of(call: Call, name: str | None, is_counted: bool, unnamed: int | None) -> int:
+    """Return `Reply.number` for a request that has just been submitted.
+
+    `unnamed` is the number that a request without a name has got.
+    """
+    if name is not None and is_counted:
+        return group_state(call.process_set).count(name)
+    return unnamed or 0
 
 
 def with_hint(error: MismatchError, hint: str) -> MismatchError:

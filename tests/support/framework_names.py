@@ -8,7 +8,15 @@ from jobs import ROOT
 
 PACKAGE = ROOT / "byteps_like"
 # Names without an underscore that are private all the same, and private modules.
-UNDOCUMENTED = {"__internal__", "ag_pass_through", "control_outputs", "experimental_acd_manager"}
+UNDOCUMENTED = {
+    "__internal__",
+    "ag_pass_through",
+    "capture_call_time_value",
+    "control_outputs",
+    "experimental_acd_manager",
+    "function_captures",
+    "is_control_flow_graph",
+}
 PRIVATE_MODULES = (
     "tensorflow.python",
     "tensorflow.compiler",
@@ -17,7 +25,7 @@ PRIVATE_MODULES = (
     "mxnet.base",
     "jax._src",
 )
-OF_PYTHON = {"_replace", "_asdict", "_fields_"}  # Of NamedTuple and ctypes.
+OF_PYTHON = {"_replace", "_asdict", "_fields", "_fields_"}  # Of NamedTuple and ctypes.
 
 
 def _is_private(name):

@@ -32,6 +32,8 @@ class _GraphNotes:
 
     name_counts: Counter[str] = field(default_factory=Counter)
     last_starts: list[tf.Operation] = field(default_factory=list)  # Those of the latest call.
+    function_calls: Counter[str] = field(default_factory=Counter)
+    kept: list[object] = field(default_factory=list)
 
 
 def _notes_of(graph: tf.Graph) -> _GraphNotes:
@@ -39,6 +41,11 @@ def _notes_of(graph: tf.Graph) -> _GraphNotes:
         setattr(graph, _NOTES, _GraphNotes())
     notes: _GraphNotes = getattr(graph, _NOTES)
     return notes
+
+
+def keep_alive(value: object) -> None:
+    """Keep `value` for as long as the graph that is being built."""
+    _notes_of(tf.compat.v1.get_default_graph()).kept.append(value)
 
 
 def may_change_size(ranks: ProcessSet) -> bool:
@@ -76,6 +83,22 @@ def name_in_graph(name: str) -> str:
     while graph.building_function:
         graph = graph.outer_graph
     return unique_name(name, graph)
+
+
+def number_of_function_call(name: str) -> tf.Tensor:
+    """For the exchange `name` under a v1 graph, tell which call of its function is running.
+
+    TensorFlow builds a function only once, so all of its calls have the same names, and a session
+    runs them in any order. They are numbered here as the v1 graph is built, from 0.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    while _internals.is_branch_or_loop(graph):
+        graph = graph.outer_graph
+    if graph.building_function:
+        return _internals.add_argument(graph, lambda: number_of_function_call(name), tf.int64)
+    calls = _notes_of(graph).function_calls
+    calls[name] += 1
+    return tf.constant(calls[name] - 1, tf.int64)
 
 
 def check_can_exchange(graph: tf.Graph) -> None:
@@ -171,7 +194,7 @@ def _add_finish(graph: tf.Graph, request: Request, start: tf.Operation) -> Reply
     result, received = finish.outputs
     result.set_shape(_shape_of_result(request.call, request.tensor.shape))
     received.set_shape([None])
-    return Reply(result, received, start.outputs[0][1] if request.name is None else None)
+    return Reply(result, received, start.outputs[0][1] if request.is_counted else None)
 
 
 def _as_tensor(value: Any, dtype: tf.DType) -> tf.Tensor:

@@ -1,7 +1,7 @@
 """The ops that make up a collective in a graph.
 
 Start submits a tensor. In a function the Starts run in the program's order (`ordering`), which
-numbers the calls that have no name. Start returns two *ids*: one for Finish, and that number.
+numbers the calls. Start returns two *ids*: one for Finish, and the call's number.
 Finish returns the result.
 
 From TensorFlow 2.22 on, Finish holds no thread while it waits. Before 2.22 a waiting kernel blocks
@@ -28,7 +28,7 @@ from ..._ops.calls import RESHAPING
 from ..._ops.codecs import Codec
 from ..._ops.operations import Call, Exchange, Kind, Op
 from ..._ops.ordered_calls import OrderedCall
-from .._requests import Request, name_with, unpack, with_hint, wrap
+from .._requests import Request, name_with, number_of, unpack, with_hint, wrap
 from . import c_api
 from .c_api import KernelRun, Tensor
 
@@ -45,6 +45,17 @@ _THREADS_MAY_BE_BLOCKED = (
     "the calls in one order or as one grouped call, set inter_op_parallelism_threads to at least "
     "the number of independent calls, or upgrade TensorFlow."
 )
+
+
+class _Described(NamedTuple):
+    """What `describe` has encoded. See `Request`, but `gate` is only the gate's key."""
+
+    call: Call
+    name: str | None
+    has_number: bool
+    is_counted: bool
+    hint: str
+    gate: str | None
 
 
 class _Started(NamedTuple):
@@ -90,6 +101,8 @@ def describe(request: Request) -> bytes:
     fields = {
         "name": request.name,
         "has_number": request.number is not None,
+        "has_numbered_name": call.has_numbered_name,
+        "is_counted": request.is_counted,
         "hint": request.hint,
         "gate": request.gate and request.gate.key,
         "kind": call.kind.name,
@@ -105,8 +118,7 @@ def describe(request: Request) -> bytes:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _decode(description: bytes) -> tuple[Call, str | None, str, str | None]:
-    """Return the call, the name, the hint and the gate's key that `describe` has encoded."""
+def _decode(description: bytes) -> _Described:
     fields = json.loads(description)
     call = Call(
         getattr(Kind, fields["kind"]),
@@ -117,13 +129,13 @@ def _decode(description: bytes) -> tuple[Call, str | None, str, str | None]:
         prescale=fields["prescale"],
         postscale=fields["postscale"],
         codec=fields["codec"] and job.component(_GraphCollectives).codecs[fields["codec"]],
-        has_numbered_name=fields["has_number"],
+        has_numbered_name=fields["has_numbered_name"],
     )
-    return call, fields["name"], fields["hint"], fields["gate"]
+    return _Described(call, *(fields[key] for key in _Described._fields[1:]))
 
 
 def _start(run: KernelRun) -> None:
-    call, name, hint, gate = _decode(run.read(_DESCRIPTION).tobytes())
+    call, name, has_number, is_counted, hint, gate = _decode(run.read(_DESCRIPTION).tobytes())
     buffer = None
     if call.kind == Kind.ROWS:
         call = call._replace(row_ids=run.read(_ROWS), table_rows=int(run.read(_TABLE_ROWS)))
@@ -137,10 +149,8 @@ def _start(run: KernelRun) -> None:
         call = call._replace(lr_and_loss_scale=run.read(_FACTORS).tolist())
     collectives = job.component(_GraphCollectives)
     source, collective_id = run.input(_TENSOR), next(collectives.ids)
-    if call.has_numbered_name:
-        name = name_with(name, run.read(_NUMBER))
-    ordered = OrderedCall(call, name)
-    run.write(_IDS, [collective_id, ordered.number or 0])
+    ordered = OrderedCall(call, name_with(name, run.read(_NUMBER)) if has_number else name)
+    run.write(_IDS, [collective_id, number_of(call, name, is_counted, ordered.number)])
     collectives.started[collective_id] = _Started(ordered.outcome, source, buffer, hint)
     output = None if buffer is None else buffer.view()
 

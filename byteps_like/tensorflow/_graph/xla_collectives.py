@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..._errors import UsageError
 from ..._ops.operations import Kind, Operation
-from .._requests import Reply, Request, name_with, submit, wait_for_all
+from .._requests import Reply, Request, name_with, number_of, submit, wait_for_all
 from . import graphs, xla
 
 _FIX = "Make this call outside of the function that has jit_compile=True."
@@ -38,19 +38,25 @@ def add_collectives(requests: Sequence[Request]) -> list[Reply]:
     for request in requests:
         _check(request)
     # The compiled function keeps these for good, so they must hold none of the graph's tensors.
-    described = [(one.call._replace(lr_and_loss_scale=()), one.name, one.hint) for one in requests]
+    described = [
+        one._replace(call=one.call._replace(lr_and_loss_scale=()), tensor=None, number=None)
+        for one in requests
+    ]
 
     def exchange(inputs: list[NDArray[Any]], outputs: list[NDArray[Any]]) -> None:
         (*sources, factors, given_numbers), (*targets, numbers) = inputs, outputs
 
         def submit_one(index: int) -> tuple[Operation, str]:
-            call, name, hint = described[index]
-            call = call._replace(lr_and_loss_scale=factors[index].tolist())
-            name = name_with(name, given_numbers[index] if call.has_numbered_name else None)
-            return submit(call, name, sources[index], targets[index]), hint
+            request = described[index]
+            call = request.call._replace(lr_and_loss_scale=factors[index].tolist())
+            name = name_with(request.name, given_numbers[index])
+            return submit(call, name, sources[index], targets[index]), request.hint
 
         operations = wait_for_all(map(submit_one, range(len(described))))
-        numbers[:] = [operation.number or 0 for operation in operations]
+        numbers[:] = [
+            number_of(request.call, request.name, request.is_counted, operation.number)
+            for request, operation in zip(described, operations, strict=True)
+        ]
 
     tensors = [request.tensor for request in requests]
     factors = [tf.convert_to_tensor(one.call.lr_and_loss_scale, tf.float64) for one in requests]
@@ -63,6 +69,6 @@ def add_collectives(requests: Sequence[Request]) -> list[Reply]:
         [request.name for request in requests],
     )
     return [
-        Reply(result, (), numbers[index] if request.name is None else None)
+        Reply(result, (), numbers[index] if request.is_counted else None)
         for index, (request, result) in enumerate(zip(requests, results, strict=True))
     ]

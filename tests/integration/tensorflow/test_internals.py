@@ -19,8 +19,11 @@ OF_TENSORFLOW = {
     "_physical_devices": ("runtime", "runtime"),
     "_ZN3xla3ffi12GetXlaFfiApiEv": (None, None),  # A symbol. The tests of XLA need it.
     "ag_pass_through": (None, None),  # AutoGraph reads it from our errors. SCRIPT tries that.
+    "capture_call_time_value": ("graph", "graph"),
     "control_outputs": ("graph", "graph"),
     "experimental_acd_manager": ("graph", "graph"),
+    "function_captures": ("graph", "graph"),
+    "is_control_flow_graph": ("graph", "graph"),
 }
 OF_KERAS = {
     "_built": ("sgd", None),

@@ -133,6 +133,12 @@ np.testing.assert_allclose(tape.gradient(total, inputs), 1 + np.arange(8), 1e-4)
 independent = lambda _: [bps.allreduce(value) for value in staggered(threads)]
 np.testing.assert_array_equal(in_session(independent), wanted[:threads])
 
+# A function is built once, but each of its calls is paired with the same call of the other rank.
+shared = tf.function(bps.allreduce, autograph=False)
+np.testing.assert_array_equal(
+    in_session(lambda _: [shared(value) for value in staggered(threads)]), wanted[:threads]
+)
+
 for call, text in (
     (lambda: tf.data.Dataset.range(3).map(bps.push_pull), "dataset's functions"),
     (lambda: tf.function(bps.push_pull, jit_compile=True)(1.0), "with TensorFlow 2.15"),

@@ -6,6 +6,7 @@ import time
 
 import jobs
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import byteps_like.tensorflow as bps
@@ -131,22 +132,42 @@ def backward_function():
     assert gradients_of(loss, lambda function: function) == [1, 100]
 
 
-def loss_in_the_ranks_own_order(first, second):
+def loss_in_the_ranks_own_order(first, second, name=None):
     """The ranks make the same calls, but their backward passes reach them in opposite orders."""
-    terms = [bps.allreduce(first) * 1, bps.allreduce(second) * 100]
+    terms = [bps.allreduce(first, name=name) * 1, bps.allreduce(second, name=name) * 100]
     return tf.add_n(terms[:: 1 - 2 * bps.rank()])
 
 
-def in_session():
+def in_session(loss):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         inputs = [tf.constant(1.0), tf.constant(1.0)]
-        return session.run(tf.gradients(loss_in_the_ranks_own_order(*inputs), inputs))
+        return session.run(tf.gradients(loss(*inputs), inputs))
 
 
 def gradients_in_graphs():
-    assert gradients_of(loss_in_the_ranks_own_order, tf.function) == [1, 100]
-    assert gradients_of(tf.function(loss_in_the_ranks_own_order), lambda plain: plain) == [1, 100]
-    assert in_session() == [1, 100]
+    for name in (None, "same"):
+        loss = functools.partial(loss_in_the_ranks_own_order, name=name)
+        assert gradients_of(loss, tf.function) == [1, 100], name
+        assert gradients_of(tf.function(loss), lambda plain: plain) == [1, 100], name
+        assert in_session(loss) == in_session(tf.function(loss)) == [1, 100], name
+
+
+def one_function_twice_in_a_session():
+    """TensorFlow builds it once, and a session runs its two calls as their inputs are ready."""
+    inner = tf.function(lambda value: bps.allreduce(value, name="same"), autograph=False)
+
+    @tf.function(autograph=False)
+    def outer(value):
+        return tf.cond(value > 0, lambda: inner(value), lambda: value)
+
+    for function in (inner, outer):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            own = tf.compat.v1.placeholder(tf.float32, [2])
+            inputs = [held_back(tf.constant([1.0, 100.0][call]), own[call]) for call in (0, 1)]
+            results = [function(one) for one in inputs]
+            feed = {own: [0.2 * (bps.rank() == call) for call in (0, 1)]}
+            assert session.run(results, feed) == [1, 100]
+            assert session.run(results[1], feed) == 100
 
 
 def dropped_functions():
@@ -165,6 +186,7 @@ def in_graphs():
     optimizers_that_have_run_alone()
     backward_function()
     gradients_in_graphs()
+    one_function_twice_in_a_session()
     dropped_functions()
 
 
@@ -172,12 +194,15 @@ def test_a_graph_pairs_the_calls_that_the_program_means():
     jobs.run(in_graphs)
 
 
-def eagerly():
-    gradients_of(loss_in_the_ranks_own_order, lambda function: function)
+def eagerly(name):
+    loss = functools.partial(loss_in_the_ranks_own_order, name=name)
+    gradients_of(loss, lambda function: function)
 
 
-def test_eager_backward_passes_in_different_orders_end_in_an_error():
-    program = jobs.Program(eagerly)
+@pytest.mark.parametrize("name", [None, "same"])
+def test_eager_backward_passes_in_different_orders_end_in_an_error(name):
+    program = jobs.Program(eagerly, name)
     command = [jobs.BPS, "run", "-np", 2, *program.command]
+    first, second = (f'"{name or "unnamed"}.grad{number}"' for number in ("", "@1"))
     with jobs.Process(command, {"BYTEPS_STALL_TIMEOUT": 5}) as job:
-        jobs.all_fail_with([job], "StallError", '"unnamed.grad.0"', '"unnamed.grad.1"', seconds=200)
+        jobs.all_fail_with([job], "StallError", first, second, seconds=200)
