@@ -787,8 +787,9 @@ class TableRequest(enum.Enum):
     RESET = 14
     MARK = 15
     RELEASE = 16
-    REWIND = 17
-    DROP = 18
+    MERGE = 17
+    REWIND = 18
+    DROP = 19
 
 class Refusal(enum.Enum):
     NONE = 0

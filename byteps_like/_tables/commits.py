@@ -2,7 +2,8 @@
 
 At a commit, the holders begin an undo log, which has a number: the *mark*. When the job goes back
 to rank 0's last commit, the tables go back to the mark that rank 0 has noted with it. Ranks may
-differ by one commit, so an undo log stays until all have saved a later one.
+differ by one commit, so an undo log stays until all have saved a later one. A rank that waits in
+`join()` saves none. Meanwhile a log whose mark no rank has noted is merged into the one before it.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ class Commits(Component):
         self.replaced: list[StoredTable] = []
         self._last: _Commit | None = None
         self._mark = 0
+        self._committers: list[int] = []  # The ranks of this generation that made the last commit.
         self._has_restored = False
         self._is_committing = self._is_restoring = False
 
@@ -63,7 +65,7 @@ class Commits(Component):
         ranks = present(marks)
         # A rank that waits in join() keeps its older commit, whose copies and logs must stay.
         are_all, leads = len(ranks) == basics.size(), basics.rank() == ranks[0]
-        self._mark = 1 + max(marks[rank] for rank in ranks)
+        previous, self._mark = self._mark, 1 + max(marks[rank] for rank in ranks)
         has_surplus = are_all and moving.is_filled(agreement)
         if has_surplus:
             moving.take_planned_places(agreement)
@@ -77,7 +79,10 @@ class Commits(Component):
             self._is_committing = False
         self._last, self._has_restored = _Commit(self._mark, registry.positions()), False
         allgather_object(True, "commit() of the tables")
+        committers, self._committers = self._committers, ranks
         if not are_all:
+            if leads and committers == ranks:
+                _send_to_all(Request.MERGE, previous)
             return
         replaced, self.replaced = self.replaced, []
         if leads:
@@ -115,6 +120,7 @@ class Commits(Component):
         """Give every rank the tables of rank 0, and go back to its commit if it has gone back."""
         if job.node.generation == 0:
             return
+        self._committers = []
         own = registry.positions(), self._last, self._has_restored, self._mark
         positions, self._last, self._has_restored, self._mark = broadcast_object(
             own, 0, "the tables of elastic.run"

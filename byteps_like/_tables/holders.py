@@ -75,7 +75,8 @@ class Holders(Component):
         return self._names[number]
 
     def lost_names(self) -> list[str]:
-        return [printable(item.name) for item in self._news if item.is_lost]
+        names = {item.process: printable(item.name) for item in self._news if item.is_lost}
+        return list(names.values())
 
     def processes(self, news_count: int) -> list[Process]:
         """The processes that were there after so many news items."""

@@ -118,7 +118,7 @@ class StoredTable:
         if not processes:
             raise stop_job(
                 f'Table "{self.name}" has nowhere to go, since every server is lost: '
-                f"{listed(holders().lost_names()) or 'the warnings of rank 0 name them'}."
+                f"{listed(holders().lost_names())}."
             )
         planned = self.plan(NOWHERE, processes)
         if len(planned[0]) < (self.options.copies or 0):

@@ -226,6 +226,7 @@ void bind_table_messages(py::module_& module) {
       .value("RESET", TableRequest::kReset)
       .value("MARK", TableRequest::kMark)
       .value("RELEASE", TableRequest::kRelease)
+      .value("MERGE", TableRequest::kMerge)
       .value("REWIND", TableRequest::kRewind)
       .value("DROP", TableRequest::kDrop);
   py::enum_<Refusal>(module, "Refusal")

@@ -11,7 +11,7 @@
 namespace bps {
 
 // Roles with different versions refuse each other. Raise the version with any change to a message.
-constexpr uint32_t kProtocolVersion = 11;
+constexpr uint32_t kProtocolVersion = 12;
 
 // The type of a control message. Each comment gives the sender, and then the message's fields.
 // M is a member (a rank or a server), S the scheduler, D a deputy, and C a status client such as

@@ -233,6 +233,8 @@ Refusal HeldTable::change(const ReceivedRequest& request, const ShardSet& shards
         return shard.mark(header.detail);
       case Type::kRelease:
         return shard.release_below(header.detail);
+      case Type::kMerge:
+        return shard.merge(header.detail);
       case Type::kRewind:
         if (shard.has_mark(header.detail)) return shard.rewind(header.detail);
         refusal = Refusal::kNoMark;

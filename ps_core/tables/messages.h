@@ -37,6 +37,7 @@ enum class TableRequest : uint8_t {
   kReset,    // * Empties the shards, which then count `step` steps.
   kMark,     // Begins the undo log number `detail`.
   kRelease,  // * Drops the undo logs below number `detail`.
+  kMerge,    // * Makes the undo log number `detail` a part of the one before it.
   kRewind,   // * Goes back to where the undo log number `detail` began.
   kDrop,     // * Deletes the table.
 };

@@ -230,10 +230,14 @@ void Shard::load_piece(const Buffer& piece) {
   }
 }
 
+bool Shard::is_too_long(const UndoLog& undo_log) const {
+  return undo_log.changes.size() > 2 * (undo_log.ids + id_count());
+}
+
 void Shard::log(const RowMap& map, int64_t id, uint32_t slot) {
   if (undo_logs_.empty()) return;
   UndoLog& latest = undo_logs_.back();
-  if (latest.changes.size() > 2 * (latest.ids + id_count())) compact(latest);
+  if (is_too_long(latest)) compact(latest);
   Before before{id, 0, &map == &candidates_, {}};
   if (slot != kAbsent) {
     before.stamp = map.stamp(slot);
@@ -291,6 +295,21 @@ void Shard::release_below(uint32_t number) {
     undo_bytes_ -= undo_logs_.front().bytes;
     undo_logs_.erase(undo_logs_.begin());
   }
+}
+
+void Shard::merge(uint32_t number) {
+  const auto merged = std::find_if(undo_logs_.begin(), undo_logs_.end(),
+                                   [&](const UndoLog& one) { return one.number == number; });
+  if (merged == undo_logs_.end()) return;
+  if (merged == undo_logs_.begin()) return release_below(number + 1);
+  UndoLog& earlier = *std::prev(merged);
+  std::move(merged->changes.begin(), merged->changes.end(), std::back_inserter(earlier.changes));
+  earlier.bytes += merged->bytes;
+  // Compacting goes by the ids that the shard has now, so they must not have changed since.
+  const bool is_unchanged = std::all_of(std::next(merged), undo_logs_.end(),
+                                        [](const UndoLog& later) { return later.changes.empty(); });
+  if (is_unchanged && is_too_long(earlier)) compact(earlier);
+  undo_logs_.erase(merged);
 }
 
 void Shard::rewind(uint32_t number) {

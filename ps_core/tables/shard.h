@@ -37,6 +37,7 @@ class Shard {
 
   void mark(uint32_t number);
   void release_below(uint32_t number);
+  void merge(uint32_t number);  // Forgets that mark. The earlier ones can still be reached.
   bool has_mark(uint32_t number) const;
   void rewind(uint32_t number);
 
@@ -70,6 +71,7 @@ class Shard {
   void use_rule(Rule::Kind rule);
   void update(const Rule& rule, int64_t id, float* gradient, std::vector<float>& widened);
   void sweep(RowMap& map, uint32_t& cursor, uint32_t slots);
+  bool is_too_long(const UndoLog& undo_log) const;
   void log(const RowMap& map, int64_t id, uint32_t slot);
   void compact(UndoLog& undo_log);
   void undo(const Before& before);

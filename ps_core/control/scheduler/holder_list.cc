@@ -4,6 +4,16 @@
 
 namespace bps {
 
+HolderNews HolderList::news_of(const Member& member, HolderNews::State state,
+                               std::vector<EndpointAddress> addresses) const {
+  return {state,
+          member.is_server,
+          member.process,
+          member.name(),
+          member.host(shared_memory_),
+          std::move(addresses)};
+}
+
 void HolderList::ask(const std::shared_ptr<Peer>& peer, uint64_t generation) {
   if (peer->is_gone() || !entries_.try_emplace(peer.get(), Entry{peer}).second) return;
   peer->send(Control::kHold, generation);
@@ -41,15 +51,9 @@ void HolderList::on_answer(const Peer& peer, Reader& reader) {
   if (addresses.empty() || addresses.size() > kMaxIoThreads) throw Garbled();
   const auto entry = entries_.find(&peer);
   if (entry == entries_.end() || generation != generation_) return;
-  const Member& member = peer.member;
   const auto state = is_leaving ? HolderNews::kLeaving : HolderNews::kServing;
   if (entry->second.is_told && entry->second.news.state == state) return;
-  entry->second.news = {state,
-                        member.is_server,
-                        member.process,
-                        member.name(),
-                        member.host(shared_memory_),
-                        std::move(addresses)};
+  entry->second.news = news_of(peer.member, state, std::move(addresses));
   entry->second.is_told = false;
 }
 
@@ -78,6 +82,12 @@ void HolderList::update(const Generation& generation, const Peers& waiting) {
     at = is_gone ? entries_.erase(at) : std::next(at);
   }
   if (have_all_answered && !std::exchange(is_first_list_sent_, true)) {
+    // These were never asked, but the ranks must be able to say why a table has nowhere to go.
+    for (const auto& peer : roster) {
+      const Member& member = peer->member;
+      if (!member.is_server || !peer->is_gone()) continue;
+      generation.tell_ranks(Control::kHolderNews, news_of(member, HolderNews::kLost, {}));
+    }
     generation.tell_ranks(Control::kHolderNews);
   }
 }

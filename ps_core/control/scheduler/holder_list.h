@@ -30,6 +30,8 @@ class HolderList {
     bool is_told = false;
   };
 
+  HolderNews news_of(const Member& member, HolderNews::State state,
+                     std::vector<EndpointAddress> addresses) const;
   void ask(const std::shared_ptr<Peer>& peer, uint64_t generation);
 
   bool shared_memory_;

@@ -134,6 +134,52 @@ def test_a_load_and_a_write_are_undone_with_the_steps(tmp_path):
     assert program.results() == [[(0, [0, 0]), (2, [33, 0])]] * 2
 
 
+def lose_a_rank_while_another_waits():
+    """All logs together would take 160 MB, and the job goes back to before all of them."""
+    table, ids, seen = bps.Table("t", 256, "sum"), np.arange(2000), []
+
+    @bps.elastic.run
+    def train(state):
+        seen.append((table.steps, np.unique(table.pull(ids)).tolist()))
+        if bps.size() == 2:
+            return
+        for _ in range(1 if bps.rank() == 0 else 80):
+            table.push(ids, np.ones((len(ids), 256)))
+            table.step()
+            state.commit()
+        if bps.rank() == 2:
+            os._exit(1)
+        bps.join()
+
+    train(bps.elastic.ObjectState())
+    return seen
+
+
+def test_commits_during_a_join_do_not_fill_the_servers():
+    program = Program(lose_a_rank_while_another_waits)
+    with Job(3, 1, BYTEPS_MIN_RANKS=2, BYTEPS_TABLE_MEMORY_MB=80) as job:
+        job.start_all(program.command)
+        for role in (*job.workers[:2], *job.servers):
+            role.succeed()
+    assert [seen[-1] for seen in program.results()] == [(1, [3])] * 2
+
+
+def first_use_after(flag):
+    print("Started.", flush=True)
+    jobs.wait_until(flag.exists)
+    bps.Table("t", 1, "sum").pull([1])
+
+
+def test_a_table_names_the_server_that_was_lost_before_its_first_use(tmp_path):
+    program = Program(first_use_after, tmp_path / "go")
+    with Job(2, 1) as job:
+        job.start_all(program.command).workers[0].wait_for_output("Started.")
+        job.servers[0].popen.kill()
+        job.workers[0].wait_for_output("take over the server's share")
+        (tmp_path / "go").touch()
+        all_fail_with(job.workers, "every server is lost: server 0")
+
+
 def resume_with_more(is_new):
     table, ids = bps.Table("t", 1, "sum"), np.arange(1000)
     if not is_new:

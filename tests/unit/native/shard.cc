@@ -141,6 +141,10 @@ TEST(Shard, RewindingRestoresRowsStatesAndCandidates) {
       } else if (choice == 2) {
         shard.release_below(mark->first);
         at_marks.erase(at_marks.begin(), mark);
+      } else if (choice == 3 && std::next(mark) != at_marks.end()) {
+        shard.merge(mark->first);
+        ASSERT_FALSE(shard.has_mark(mark->first));
+        at_marks.erase(mark);
       } else {
         change_at_random(shard, turn);
       }
@@ -162,6 +166,24 @@ TEST(Shard, AnUndoLogStopsGrowingOnceItHasEachRowAndIsFreedOnRelease) {
   shard.release_below(2);
   EXPECT_FALSE(shard.has_mark(1));
   EXPECT_EQ(shard.bytes(), without_log);
+}
+
+TEST(Shard, MergedUndoLogsDoNotPileUp) {
+  const TableSpec spec = spec_with(1, 0);
+  Shard shard(spec, 0, 0);
+  step(shard, {0, 1}, Rule::kAdagrad);
+  const std::string at_mark = contents_of(shard);
+  shard.mark(1);
+  shard.mark(2);
+  for (uint32_t mark = 3; mark < 2000; ++mark) {
+    shard.remove(id_at(mark - 1));
+    step(shard, {0, mark}, mark % 100 < 50 ? Rule::kAdagrad : Rule::kAdam);
+    shard.mark(mark);
+    shard.merge(mark - 1);
+    ASSERT_LT(shard.bytes(), 8000U) << mark;  // All logs together would take over 400,000 bytes.
+  }
+  shard.rewind(1);
+  EXPECT_EQ(contents_of(shard), at_mark);
 }
 
 // Returns the most bytes that a shard of two rows takes during 2000 calls of `change` after a mark.
