@@ -169,6 +169,7 @@ def _resnet_trainer(wrapped, batch_size):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     if wrapped:
         optimizer = bps.DistributedOptimizer(optimizer, model.named_parameters())
+        bps.broadcast_parameters(model.state_dict(), root_rank=0)
     batch = torch.randn(batch_size, 3, 224, 224)
 
     def step():
