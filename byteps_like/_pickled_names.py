@@ -5,7 +5,6 @@ A pickle of a whole model, optimizer or compressor names each class by its modul
 
 from __future__ import annotations
 
-import pkgutil
 import sys
 from types import ModuleType
 from typing import Any
@@ -36,6 +35,8 @@ class _OldModule(ModuleType):
         moved = _MOVED[self.__name__.rpartition(".")[2]]
         if name not in moved:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        import pkgutil  # Here, because every `import torch` loads this module.
+
         return pkgutil.resolve_name(f"byteps_like.{moved[name]}")
 
 

@@ -8,6 +8,7 @@ ADDRESSES = {"rxe0": "198.18.0.1", "rxe1": "198.18.0.2"}
 # The variables of a job on each van.
 VERBS = {"DMLC_ENABLE_RDMA": 1, "DMLC_NODE_HOST": ADDRESSES["rxe0"]}
 FABRIC = VERBS | {"DMLC_ENABLE_RDMA": "fabric", "FI_UNIVERSE_SIZE": 16}
+VANS = {"verbs": VERBS, "verbs-fabric": FABRIC}
 # Without -B the interpreter would write its caches through the slow shared folder.
 PYTHON = [sys.executable, "-B"]
 # How much longer than the guest's own timeout a test waits for the emulator to exit.

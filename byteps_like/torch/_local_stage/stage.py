@@ -67,7 +67,7 @@ class Stage(Component):
         self.post = self._tasks.put
         self.turns = Turns(self._host, self.post)
         self.watch = Watch(generation)
-        self._thread = threading.Thread()  # It never runs, and `start` replaces it.
+        self._thread: threading.Thread | None = None
         self._start_once = threading.Lock()
 
     def start(self) -> None:
@@ -136,12 +136,12 @@ class Stage(Component):
         job.component(Downloads).flush()
 
     def finish(self) -> None:
-        if self._thread.is_alive():
+        if self._thread is not None and self._thread.is_alive():
             self.flush()
             self.watch.finish()
 
     def close(self) -> None:
-        if self._thread.is_alive():
+        if self._thread is not None and self._thread.is_alive():
             self.post(self._end_calls)
             self.post(None)
             self.watch.finish()

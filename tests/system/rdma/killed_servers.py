@@ -17,13 +17,10 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[2] / "support"))
 
 import faults
 import guest
+import mixes
 from forked import ForkedRole
 
-ON_THIS_MACHINE = {
-    "tcp": {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "tcp;ofi_rxm"},
-    "shm": {"DMLC_ENABLE_RDMA": "fabric", "FI_PROVIDER": "shm"},
-}
-IN_THE_GUEST = {"verbs": guest.VERBS, "verbs-fabric": guest.FABRIC}
+ON_THIS_MACHINE = {provider: mixes.VANS[f"fabric-{provider}"] for provider in ("tcp", "shm")}
 GUEST_SECONDS_FOR_A_JOB = 60
 
 
@@ -57,14 +54,14 @@ def failures_among(seeds, variables):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("vans", nargs="+", choices=[*ON_THIS_MACHINE, *IN_THE_GUEST])
+    parser.add_argument("vans", nargs="+", choices=[*ON_THIS_MACHINE, *guest.VANS])
     parser.add_argument("--jobs", type=int, default=200, help="for each van [200]")
     parser.add_argument("--in-guest", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     has_failed = False
     for van in options.vans:
         if van in ON_THIS_MACHINE or options.in_guest:
-            failures = failures_among(range(options.jobs), (ON_THIS_MACHINE | IN_THE_GUEST)[van])
+            failures = failures_among(range(options.jobs), (ON_THIS_MACHINE | guest.VANS)[van])
             print(f"{van}: {options.jobs - failures} of {options.jobs} jobs went on", flush=True)
             has_failed |= failures != 0
             continue

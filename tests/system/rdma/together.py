@@ -18,19 +18,18 @@ from forked import ForkedRole
 from mixes import Mix
 from strikes import SCHEDULER, outlive_strikes
 
-VANS = {"verbs": guest.VERBS, "verbs-fabric": guest.FABRIC}
 GUEST_SECONDS = 1800
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("vans", nargs="+", choices=VANS)
+    parser.add_argument("vans", nargs="+", choices=guest.VANS)
     parser.add_argument("--in-guest", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for van in options.vans:
         if options.in_guest:
             jobs.Job.role_class = ForkedRole
-            variables = {"BYTEPS_MIN_RANKS": 1, **VANS[van]}
+            variables = {"BYTEPS_MIN_RANKS": 1, **guest.VANS[van]}
             first = SCHEDULER, 0, 2  # Then come the first worker and the first server.
             outlive_strikes(0, mixed_training.train, Mix(), [1, 1], 2, first, **variables)
         else:
