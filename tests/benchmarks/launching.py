@@ -85,6 +85,7 @@ def _train(model_name):
         model = runpy.run_path(str(jobs.ROOT / "example/pytorch/models.py"))["resnet50"]()
         batch = torch.randn(2, 3, 128, 128)
     optimizer = bps.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1e-4))
+    bps.broadcast_parameters(model.state_dict(), root_rank=0)
     ends = []
     for _ in range(16):
         optimizer.zero_grad()
