@@ -102,11 +102,17 @@ class GroupState:
 
     def count(self, name: str) -> int:
         """Count an operation under its name, and return how many such came before it."""
-        if name not in self.named and len(self.named) == _MAX_COUNTED_NAMES:
-            self.named.clear()  # A script whose names never repeat must not fill the memory.
         earlier = self.named.get(name, 0)
         self.named[name] = earlier + 1
         return earlier
+
+    def limit_counted_names(self) -> None:
+        """Start counting anew if there are many names, so that they cannot fill the memory.
+
+        Call this only where all ranks have counted the same operations.
+        """
+        if len(self.named) >= _MAX_COUNTED_NAMES:
+            self.named.clear()
 
     @property
     def next_name(self) -> str:

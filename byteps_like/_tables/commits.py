@@ -53,6 +53,15 @@ class Commits(Component):
         if job.suspension is None:
             self.replaced, self._last, self._has_restored = [], None, False
 
+    def rejoin(self, last_rank: int) -> None:
+        if job.is_elastic and registry.tables:
+            self._agree_on_latest_mark()
+
+    def _agree_on_latest_mark(self) -> None:
+        """A rank in `join()` misses the others' marks, and must not use their numbers again."""
+        self._mark = max(allgather_object(self._mark, "the tables' last commit"))
+        self._committers = []
+
     @contextmanager
     def committing(self) -> Iterator[None]:
         """Make a commit of the tables, for the state that the block saves."""
@@ -120,11 +129,12 @@ class Commits(Component):
         """Give every rank the tables of rank 0, and go back to its commit if it has gone back."""
         if job.node.generation == 0:
             return
-        self._committers = []
-        own = registry.positions(), self._last, self._has_restored, self._mark
-        positions, self._last, self._has_restored, self._mark = broadcast_object(
+        own = registry.positions(), self._last, self._has_restored
+        positions, self._last, self._has_restored = broadcast_object(
             own, 0, "the tables of elastic.run"
         )
+        if positions:
+            self._agree_on_latest_mark()
         job.generation.component(Agreement).knows_positions = True
         if self._last is None or not self._has_restored:
             registry.adopt(positions)

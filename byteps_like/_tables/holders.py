@@ -59,7 +59,8 @@ class Holders(Component):
             if self.news_count < 0:
                 self.client = core.TableClient(job.node, job.generation.settings.stall_timeout)
             news = self.client.news()
-            lost = {item.process for item in news if item.is_lost}
+            # A server that was lost before it had any holder thread may come back.
+            lost = {item.process for item in news if item.is_lost and item.threads}
             every = {
                 Holder(item.process, thread): printable(item.name)
                 for item in news
@@ -75,8 +76,8 @@ class Holders(Component):
         return self._names[number]
 
     def lost_names(self) -> list[str]:
-        names = {item.process: printable(item.name) for item in self._news if item.is_lost}
-        return list(names.values())
+        latest = {item.process: item for item in self._news}
+        return [printable(item.name) for item in latest.values() if item.is_lost]
 
     def processes(self, news_count: int) -> list[Process]:
         """The processes that were there after so many news items."""

@@ -21,6 +21,7 @@ from ._requests import Reply, Request, name_with, number_of, submit, unpack, wai
 F = TypeVar("F", bound=Callable[..., Any])
 
 _IN_V1 = "unnamed in a graph"  # A v1 graph numbers such calls as they are built.
+_MAX_CALLS_OF_A_FUNCTION = 1_000_000  # In one v1 graph, which could not hold so many ops.
 
 
 def unconverted(function: F) -> F:
@@ -42,6 +43,7 @@ def accept(value: Any, name: str | None) -> tf.Tensor:
 
 def _submit_eagerly(request: Request) -> tuple[Operation, str]:
     call, tensor = request.call, request.tensor
+    group_state(call.process_set).limit_counted_names()  # A graph's calls have no common order.
     if tf.is_tensor(call.splits):
         call = call._replace(splits=np.ravel(call.splits).tolist())
     if call.kind == Kind.ROWS:
@@ -61,8 +63,11 @@ def _reply_of(request: Request, ended: Operation) -> Reply:
 
 
 def _named_for_v1(request: Request) -> Request:
+    """A gradient's number has that of its call, and that of its own function's call."""
     name = graphs.name_in_graph(request.name or _IN_V1)
-    number = graphs.number_of_function_call(name) if request.number is None else request.number
+    number = graphs.number_of_function_call(name)
+    if request.number is not None:
+        number += request.number * _MAX_CALLS_OF_A_FUNCTION
     return request._replace(name=name, number=number)
 
 

@@ -85,7 +85,8 @@ void HolderList::update(const Generation& generation, const Peers& waiting) {
     // These were never asked, but the ranks must be able to say why a table has nowhere to go.
     for (const auto& peer : roster) {
       const Member& member = peer->member;
-      if (!member.is_server || !peer->is_gone()) continue;
+      const bool is_back = find(member.process) != nullptr;
+      if (!member.is_server || !peer->is_gone() || is_back) continue;
       generation.tell_ranks(Control::kHolderNews, news_of(member, HolderNews::kLost, {}));
     }
     generation.tell_ranks(Control::kHolderNews);

@@ -164,6 +164,37 @@ def test_commits_during_a_join_do_not_fill_the_servers():
     assert [seen[-1] for seen in program.results()] == [(1, [3])] * 2
 
 
+def lose_a_rank_in_the_second_join():
+    """Rank 0 makes its last commit alone, and the others make theirs while it waits."""
+    table, ids, seen = bps.Table("t", 1, "sum"), np.arange(100), []
+
+    @bps.elastic.run
+    def train(state):
+        seen.append((table.steps, np.unique(table.pull(ids)).tolist()))
+        if bps.size() == 2:
+            return
+        for epoch, steps in enumerate((2, 0) if bps.rank() == 0 else (1, 3)):
+            for _ in range(steps):
+                table.push(ids, np.ones((len(ids), 1)))
+                table.step()
+                state.commit()
+            if (epoch, bps.rank()) == (1, 2):
+                os._exit(1)
+            bps.join()
+
+    train(bps.elastic.ObjectState())
+    return seen
+
+
+def test_a_table_goes_back_to_a_commit_that_other_ranks_have_missed():
+    program = Program(lose_a_rank_in_the_second_join)
+    with Job(3, 1, BYTEPS_MIN_RANKS=2) as job:
+        job.start_all(program.command)
+        for role in (*job.workers[:2], *job.servers):
+            role.succeed()
+    assert [seen[-1] for seen in program.results()] == [(2, [4])] * 2
+
+
 def first_use_after(flag):
     print("Started.", flush=True)
     jobs.wait_until(flag.exists)

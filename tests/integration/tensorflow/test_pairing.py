@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import byteps_like.tensorflow as bps
+from byteps_like._job import process_sets
 from byteps_like.tensorflow._graph import ordering
 
 
@@ -170,6 +171,35 @@ def one_function_twice_in_a_session():
             assert session.run(results[1], feed) == 100
 
 
+def two_backward_passes_in_a_session():
+    """TensorFlow uses one backward function for both."""
+    function = tf.function(lambda value: bps.allreduce(value, name="same"), autograph=False)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        own, source = tf.compat.v1.placeholder(tf.float32, [2]), tf.constant(1.0)
+        result = function(source)
+        tf.gradients(result, source)  # The first gets a backward function of its own.
+        factors = [held_back(tf.constant([1.0, 100.0][call]), own[call]) for call in (0, 1)]
+        gradients = [tf.gradients(result, source, factor)[0] for factor in factors]
+        feed = {own: [0.2 * (bps.rank() == call) for call in (0, 1)]}
+        assert session.run(gradients, feed) == [1, 100]
+
+
+def more_names_than_are_counted():
+    """The counts start anew at one point on all ranks, whatever the order of a graph's calls."""
+    process_sets._MAX_COUNTED_NAMES = 3
+    bps.join()  # It clears the counts so far.
+    for name in ("old", "old", "second", "third"):
+        bps.allreduce(1.0, name=name)
+
+    def loss(first, second):
+        terms = [(first, "new", 1), (second, "old", 100)][:: 1 - 2 * bps.rank()]
+        return sum(bps.allreduce(value, name=name) * factor for value, name, factor in terms)
+
+    assert gradients_of(loss, tf.function) == [1, 100]
+    bps.allreduce(1.0, name="last")
+    assert process_sets.group_state(bps.global_process_set).named == {"last": 1}
+
+
 def dropped_functions():
     """Their graphs are freed, and nothing is kept of their order."""
     before = len(ordering._of_functions)
@@ -187,7 +217,9 @@ def in_graphs():
     backward_function()
     gradients_in_graphs()
     one_function_twice_in_a_session()
+    two_backward_passes_in_a_session()
     dropped_functions()
+    more_names_than_are_counted()
 
 
 def test_a_graph_pairs_the_calls_that_the_program_means():

@@ -603,7 +603,23 @@ TEST_F(Scheduling, TheFirstListOfHoldersIgnoresAStaleAnswerAndDoesNotWaitForALos
   EXPECT_EQ(rank.holder_news, "x+");
   silent.exit();
   settle();
-  EXPECT_EQ(rank.holder_news, "x+.");
+  EXPECT_EQ(rank.holder_news, "x+y-.");
+}
+
+TEST_F(Scheduling, AServerThatHasComeBackAtAnotherPlaceIsNoLostHolder) {
+  start_scheduler(1, 2);
+  auto& rank = add(rank_on("a"));
+  auto& first = add(server_on("x"));
+  auto& second = add(server_on("y"));
+  settle();
+  first.exit();
+  second.exit();
+  settle();
+  add(second.registration);
+  settle();
+  rank.send(Control::kHold);
+  settle();
+  EXPECT_EQ(rank.holder_news, "y+.");
 }
 
 }  // namespace
