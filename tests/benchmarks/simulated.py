@@ -11,7 +11,7 @@ from simulated_fabric import simulate
 # Each has a rate, a delay one way, and whether its queues are like EFA's.
 LINKS = (100, 5, 0), (100, 75, 0), (400, 5, 0), (400, 75, 0), (400, 75, 1)
 # A run with 128 hosts takes minutes, so those have only the hardest link.
-LINKS_OF_THE_LARGEST = (LINKS[3],)
+HARDEST_LINK = LINKS[3]
 
 
 def simulated_links(options):
@@ -22,21 +22,17 @@ def simulated_links(options):
 
     headings = [f"{gbit} Gbit/s, {delay} µs{', as EFA' * efa}" for gbit, delay, efa in LINKS]
     table = Table("Hosts + spares", *headings)
-    shapes = [(hosts, spares) for hosts in (2, 8, 32, 128) for spares in (0, hosts)]
+
+    def cell(result):
+        return table.judge(f"{result:.1%}", result >= 0.9)
+
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        cells = {
-            (*shape, *link): pool.submit(share, *shape, *link)
-            for shape in shapes
-            for link in (LINKS if shape[0] < 128 else LINKS_OF_THE_LARGEST)
-        }
-
-        def text(case):
-            if case not in cells:
-                return ""
-            return table.judge(f"{cells[case].result():.1%}", cells[case].result() >= 0.9)
-
-        for hosts, spares in shapes:
-            table.add(f"{hosts} + {spares}", *(text((hosts, spares, *link)) for link in LINKS))
+        for hosts, spares in ((2, 0), (2, 2), (8, 0), (8, 8), (32, 0), (32, 32)):
+            runs = [pool.submit(share, hosts, spares, *link) for link in LINKS]
+            table.add(f"{hosts} + {spares}", *(cell(run.result()) for run in runs))
+    for spares in (0, 128):  # One at a time, since each takes over 10 GB of memory.
+        hardest = cell(share(128, spares, *HARDEST_LINK))
+        table.add(f"128 + {spares}", *(hardest if link == HARDEST_LINK else "" for link in LINKS))
     return table
 
 
