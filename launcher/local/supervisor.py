@@ -73,9 +73,14 @@ class Supervisor:
     """
 
     def __init__(
-        self, children: list[Child], min_ranks: int, tell_job: Callable[[ExitResult], None] | None
+        self,
+        children: list[Child],
+        notices: int,
+        min_ranks: int,
+        tell_job: Callable[[ExitResult], None] | None,
     ) -> None:
         self.children, self.min_ranks = children, min_ranks
+        self._notices = notices  # The pipe on which the children's notices arrive.
         self.is_paused = False
         self._tell_job = tell_job  # It becomes None once it has been called.
         self._grace_period = read_some(children[0].task.environment, "grace_period").grace_period
@@ -90,15 +95,15 @@ class Supervisor:
         self._stop_signal = 0  # The signal of the first request to stop.
         self._own_signal = 0  # The same, if it came directly and not through another launcher.
 
-    def run(self, signals: int, notices: int, wait: WaitFunction) -> None:
-        """Loop until all children have ended. `signals` and `notices` are pipes to read."""
+    def run(self, signals: int, wait: WaitFunction) -> None:
+        """Loop until all children have ended. `signals` is a pipe to read."""
         while self._must_wait():
             began = time.monotonic()
             is_stopping = any(c.deadline and c.status is None for c in self.children)
             is_stopping |= all(child.status is not None for child in self.children)
             wait(
                 self,
-                [signals, notices],
+                [signals, self._notices],
                 _TICK_SECONDS_WHILE_STOPPING if is_stopping else _TICK_SECONDS,
             )
             # Count one tick at most. If the launcher was stopped itself, the time that has passed
@@ -109,7 +114,7 @@ class Supervisor:
             for child in self.children:
                 if child.has_just_exited() and child.status and not child.last_signal:
                     self._failed.append(child)
-            self._read_notices(notices)
+            self._read_notices()
             self._stop_children()
         wait(self, [signals], 0)
 
@@ -138,6 +143,7 @@ class Supervisor:
         """
         if not self._stop_signal:
             self._stop_signal = number
+            self._read_notices()  # They say which process is the rank, and so which are helpers.
             for child in self.children:
                 # Ctrl-C reaches a whole group, as it does in a terminal.
                 child.stop(
@@ -225,9 +231,9 @@ class Supervisor:
             os.kill(os.getpid(), signal.SIGSTOP)
             self.send_signal(signal.SIGCONT)
 
-    def _read_notices(self, descriptor: int) -> None:
+    def _read_notices(self) -> None:
         by_session = {str(child.process.pid): child for child in self.children}
-        for notice in drain(descriptor).decode(errors="replace").split("\0")[:-1]:
+        for notice in drain(self._notices).decode(errors="replace").split("\0")[:-1]:
             kind, (session, _, text) = notice[0], notice[1:].partition(" ")
             if kind == Notice.ENTERING:
                 self._entered.add(int(text.split()[0]))
@@ -356,8 +362,8 @@ def supervise(
         for task in tasks:
             children.append(start(task, writer))
             cleanup.callback(children[-1].remove)
-        supervisor = Supervisor(children, min_ranks, tell_job)
-        supervisor.run(signals, notices, wait)
+        supervisor = Supervisor(children, notices, min_ranks, tell_job)
+        supervisor.run(signals, wait)
     return supervisor.result()
 
 

@@ -126,6 +126,18 @@ def test_a_ranks_own_processes_get_the_signal_only_after_it_has_ended(checkpoint
     assert len(program.results()) == 2
 
 
+def test_a_ranks_own_processes_are_spared_by_a_launcher_that_was_held_up(checkpoint):
+    """It then finds the signal and the rank's first notice at the same moment."""
+    program = Program(train_with_a_helper, checkpoint)
+    script = f"kill -STOP $PPID; {shlex.join(map(str, program.command))}; true"
+    with Process([BPS, "run", "-np", 1, script], {"BYTEPS_GRACE_PERIOD": 999}) as launcher:
+        launcher.wait_for_output("training")
+        launcher.popen.terminate()
+        launcher.popen.send_signal(signal.SIGCONT)
+        assert launcher.wait(120) == 143
+        assert_is_saved(checkpoint, 1, launcher.output)
+
+
 def never_stops():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
