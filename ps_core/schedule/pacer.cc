@@ -9,6 +9,9 @@ namespace {
 
 constexpr double kKiB = 1024;
 constexpr double kInitialRate = 125e6;  // 1 Gbit/s
+// A longer round trip may only show that the hosts are busy, so it takes a measured rate to fill
+// it.
+constexpr double kLongestRoundTripAtAssumedRate = 0.02;
 // The queue is long enough to bridge a late wake-up on any host, and switches can still buffer it.
 constexpr double kQueueSeconds = 0.008;
 // More would fall out of the caches. Only a link that would otherwise run empty gets more:
@@ -50,7 +53,8 @@ constexpr double kMaxEager = 64 * kKiB;
 Pacer::Pacer(const Topology& topology, uint32_t io_thread_count)
     : topology_(topology),
       io_thread_count_(io_thread_count),
-      rate_(kInitialRate / io_thread_count) {}
+      rate_(kInitialRate / io_thread_count),
+      assumed_rate_(rate_) {}
 
 void Pacer::record(const Delivery& delivery, double round_trip) {
   const auto bytes = static_cast<double>(delivery.bytes);
@@ -66,6 +70,7 @@ void Pacer::record(const Delivery& delivery, double round_trip) {
   const bool queues_grew = interval_.byte_seconds > interval_.bytes * target_latency;
   if (delivery.backlog || queues_grew) {
     rate_ = (rate_ + interval_.bytes / std::max(interval_.seconds, 1e-6)) / 2;
+    assumed_rate_ /= 2;
   }
   interval_ = {};
 }
@@ -88,8 +93,9 @@ double Pacer::queue_bytes() const {
 
 size_t Pacer::window(double round_trip) const {
   if (topology_.hosts() == 1) return size_t{2} * topology_.ranks() * chunk_bytes(1);
-  return static_cast<size_t>(
-      std::clamp(queue_bytes() + 2 * rate_ * round_trip, kMinWindow, kMaxWindow));
+  const double on_path = (rate_ - assumed_rate_) * round_trip +
+                         assumed_rate_ * std::min(round_trip, kLongestRoundTripAtAssumedRate);
+  return static_cast<size_t>(std::clamp(queue_bytes() + 2 * on_path, kMinWindow, kMaxWindow));
 }
 
 // With less than two rounds in flight, some summing sites would be idle. A long round also delays

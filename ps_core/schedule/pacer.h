@@ -64,7 +64,8 @@ class Pacer {
 
   const Topology& topology_;
   uint32_t io_thread_count_;
-  double rate_;  // Tensor bytes per second, through this I/O thread.
+  double rate_;          // Tensor bytes per second, through this I/O thread.
+  double assumed_rate_;  // The part of it that is left of the first guess.
   // Of the chunks that other sites have summed, and that had about `timed_bytes_`.
   double least_latency_ = 0;
   size_t timed_bytes_ = 0;

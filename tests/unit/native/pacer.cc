@@ -13,10 +13,10 @@ namespace {
 
 TEST(Pacer, WindowFollowsTheLinkUpAndDown) {
   const Topology topology = topology_of("ab", "");
-  for (const double round_trip : {0.0001, 0.01}) {
+  for (const double round_trip : {0.0001, 0.01, 0.2}) {
     Pacer pacer(topology, 1);
     for (const double link : {12.5e6, 400e6, 30e6}) {
-      for (int i = 0; i < 3000; ++i) {
+      for (int i = 0; i < 100000; ++i) {
         const auto window = static_cast<double>(pacer.window(round_trip));
         const double rate = std::min(link, window / round_trip);
         const uint32_t bytes = pacer.chunk_bytes(0.5);
@@ -25,6 +25,19 @@ TEST(Pacer, WindowFollowsTheLinkUpAndDown) {
       EXPECT_NEAR(static_cast<double>(pacer.window(round_trip)) / link, 0.008 + 2 * round_trip,
                   1e-3);
     }
+  }
+}
+
+TEST(Pacer, BusyHostsWithALongRoundTripNeverGetALargeWindow) {
+  const Topology topology = topology_of("ab", "");
+  constexpr double kRoundTrip = 0.7;
+  constexpr double kRate = 5e6;
+  Pacer pacer(topology, 1);
+  for (int i = 0; i < 3000; ++i) {
+    const auto window = static_cast<double>(pacer.window(kRoundTrip));
+    ASSERT_LT(window, 10e6) << i;
+    const uint32_t bytes = pacer.chunk_bytes(0.5);
+    pacer.record({bytes, 0, window / kRate, bytes / kRate, true}, kRoundTrip);
   }
 }
 
