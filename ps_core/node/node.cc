@@ -28,6 +28,7 @@ Node::Node(NodeConfig config) : config_(std::move(config)), launcher_(config_.la
     registration.member.rank = registration.member.worker_id = 0;
     registration.member.addresses.resize(1);
     adopt({Roster{0, {registration.member}}, true});
+    launcher_.tell_registering(registration.member.local_rank);
     outcome_.reach(Stage::kRunning);
     return;
   }
