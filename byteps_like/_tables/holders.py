@@ -75,16 +75,18 @@ class Holders(Component):
         """Such as "server 2 (host7, 198.18.0.8)"."""
         return self._names[number]
 
+    def _latest(self, news_count: int) -> list[core.HolderNews]:
+        """Each process's last item among so many."""
+        return list({item.process: item for item in self._news[:news_count]}.values())
+
     def lost_names(self) -> list[str]:
-        latest = {item.process: item for item in self._news}
-        return [printable(item.name) for item in latest.values() if item.is_lost]
+        return [printable(item.name) for item in self._latest(self.news_count) if item.is_lost]
 
     def processes(self, news_count: int) -> list[Process]:
         """The processes that were there after so many news items."""
-        latest = {item.process: item for item in self._news[:news_count]}
         return sorted(
             Process(item.host, item.process, item.threads, item.is_server, item.is_leaving)
-            for item in latest.values()
+            for item in self._latest(news_count)
             if not item.is_lost
         )
 

@@ -134,51 +134,21 @@ def test_a_load_and_a_write_are_undone_with_the_steps(tmp_path):
     assert program.results() == [[(0, [0, 0]), (2, [33, 0])]] * 2
 
 
-def lose_a_rank_while_another_waits():
-    """All logs together would take 160 MB, and the job goes back to before all of them."""
-    table, ids, seen = bps.Table("t", 256, "sum"), np.arange(2000), []
+def lose_a_rank_while_another_waits(rows, width, epochs):
+    """Each epoch has the steps of rank 0 and of the others. Rank 2 dies before its last join."""
+    table, ids, seen = bps.Table("t", width, "sum"), np.arange(rows), []
 
     @bps.elastic.run
     def train(state):
         seen.append((table.steps, np.unique(table.pull(ids)).tolist()))
         if bps.size() == 2:
             return
-        for _ in range(1 if bps.rank() == 0 else 80):
-            table.push(ids, np.ones((len(ids), 256)))
-            table.step()
-            state.commit()
-        if bps.rank() == 2:
-            os._exit(1)
-        bps.join()
-
-    train(bps.elastic.ObjectState())
-    return seen
-
-
-def test_commits_during_a_join_do_not_fill_the_servers():
-    program = Program(lose_a_rank_while_another_waits)
-    with Job(3, 1, BYTEPS_MIN_RANKS=2, BYTEPS_TABLE_MEMORY_MB=80) as job:
-        job.start_all(program.command)
-        for role in (*job.workers[:2], *job.servers):
-            role.succeed()
-    assert [seen[-1] for seen in program.results()] == [(1, [3])] * 2
-
-
-def lose_a_rank_in_the_second_join():
-    """Rank 0 makes its last commit alone, and the others make theirs while it waits."""
-    table, ids, seen = bps.Table("t", 1, "sum"), np.arange(100), []
-
-    @bps.elastic.run
-    def train(state):
-        seen.append((table.steps, np.unique(table.pull(ids)).tolist()))
-        if bps.size() == 2:
-            return
-        for epoch, steps in enumerate((2, 0) if bps.rank() == 0 else (1, 3)):
-            for _ in range(steps):
-                table.push(ids, np.ones((len(ids), 1)))
+        for epoch, (of_rank_0, of_others) in enumerate(epochs, 1):
+            for _ in range(of_rank_0 if bps.rank() == 0 else of_others):
+                table.push(ids, np.ones((rows, width)))
                 table.step()
                 state.commit()
-            if (epoch, bps.rank()) == (1, 2):
+            if epoch == len(epochs) and bps.rank() == 2:
                 os._exit(1)
             bps.join()
 
@@ -186,13 +156,25 @@ def lose_a_rank_in_the_second_join():
     return seen
 
 
-def test_a_table_goes_back_to_a_commit_that_other_ranks_have_missed():
-    program = Program(lose_a_rank_in_the_second_join)
-    with Job(3, 1, BYTEPS_MIN_RANKS=2) as job:
+def seen_after_a_loss_in_join(rows, width, epochs, **variables):
+    """Returns the table's steps and distinct values, as each survivor then finds them."""
+    program = Program(lose_a_rank_while_another_waits, rows, width, epochs)
+    with Job(3, 1, BYTEPS_MIN_RANKS=2, **variables) as job:
         job.start_all(program.command)
         for role in (*job.workers[:2], *job.servers):
             role.succeed()
-    assert [seen[-1] for seen in program.results()] == [(2, [4])] * 2
+    return [seen[-1] for seen in program.results()]
+
+
+def test_commits_during_a_join_do_not_fill_the_servers():
+    """All logs together would take 160 MB, and the job goes back to before all of them."""
+    seen = seen_after_a_loss_in_join(2000, 256, [(1, 80)], BYTEPS_TABLE_MEMORY_MB=80)
+    assert seen == [(1, [3])] * 2
+
+
+def test_a_table_goes_back_to_a_commit_that_other_ranks_have_missed():
+    """Rank 0 makes its last commit alone, and the others make theirs while it waits."""
+    assert seen_after_a_loss_in_join(100, 1, [(2, 1), (0, 3)]) == [(2, [4])] * 2
 
 
 def first_use_after(flag):
